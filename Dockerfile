@@ -1,0 +1,23 @@
+# Any glibc image with Python 3.11 or later, and its venv module. NVIDIA's libraries need glibc.
+ARG BASE=python:3.13-slim
+
+FROM ${BASE} AS build
+WORKDIR /src
+COPY requirements/runtime.txt requirements/build.txt ./
+# pip and the build backend get an environment of their own, which is left behind.
+RUN python3 -m venv /build && python3 -m venv --without-pip /opt/draplugin \
+ && /build/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r build.txt \
+ && /build/bin/pip --python /opt/draplugin install --no-cache-dir --require-hashes --only-binary :all: -r runtime.txt
+COPY pyproject.toml README.md ./
+COPY draplugin draplugin
+RUN /build/bin/pip wheel --no-cache-dir --no-deps --no-build-isolation . \
+ && /build/bin/pip --python /opt/draplugin install --no-index --no-deps draplugin-*.whl
+
+FROM ${BASE}
+# The root file system is read-only in a pod, so what is not compiled here is compiled again at every start.
+RUN python3 -c "import compileall, re, sysconfig; \
+compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2, rx=re.compile('/(test|site-packages|idlelib)/'))"
+COPY --from=build /opt/draplugin /opt/draplugin
+ENV PATH=/opt/draplugin/bin:/usr/local/bin:/usr/bin:/bin NVIDIA_VISIBLE_DEVICES=void
+ENTRYPOINT ["draplugin"]
+CMD ["serve"]

@@ -1,0 +1,71 @@
+PYTHON ?= python3
+IMAGE ?= draplugin:dev
+K8S ?= 1.34.3
+K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
+# Cluster tests mostly wait, so several clusters run side by side even on two cores.
+CLUSTERS ?= 3
+
+BIN = .venv/bin
+WIRE = draplugin/kubelet/wire
+protoc = $(BIN)/python -m grpc_tools.protoc -I$(WIRE)=protos --python_out=$(1) --pyi_out=$(1) protos/*.proto
+compile = uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
+
+.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu bench protos image lock
+
+demo: .venv/runtime.stamp
+	@$(BIN)/draplugin demo
+
+demo-cluster: .venv/dev.stamp
+	@$(BIN)/python -m tests.cluster.demo $(K8S)
+
+check: lint
+	$(BIN)/pytest -q -n 4 tests/fast
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+		diff -r -x __init__.py -x __pycache__ "$$fresh/$(WIRE)" $(WIRE) || \
+		{ echo "The gRPC stubs are stale: run 'make protos'."; exit 1; }
+
+test: check
+	$(BIN)/pytest -q tests/chart
+	@$(MAKE) --no-print-directory test-cluster
+
+test-cluster: .venv/dev.stamp
+	@if $(BIN)/python -m tests.harness.host; then \
+		$(BIN)/pytest -q -n $(CLUSTERS) --dist worksteal --k8s $(K8S) tests/cluster; \
+	else test -z "$(REQUIRE_CLUSTER)"; fi
+
+test-matrix:
+	@for version in $(K8S_VERSIONS); do $(MAKE) test-cluster K8S=$$version REQUIRE_CLUSTER=1 || exit; done
+
+test-gpu: .venv/dev.stamp
+	$(BIN)/pytest -v tests/gpu
+
+bench: .venv/dev.stamp
+	@$(BIN)/python -m tests.cluster.bench $(K8S)
+
+protos: .venv/dev.stamp
+	$(call protoc,.)
+
+image:
+	docker build -t $(IMAGE) .
+
+lock:
+	$(compile) pyproject.toml -o requirements/runtime.txt
+	$(compile) --group build -o requirements/build.txt
+	$(compile) --group dev -c requirements/runtime.txt -c requirements/build.txt -o requirements/dev.txt
+
+.venv/runtime.stamp: requirements/runtime.txt requirements/build.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile --require-hashes -r requirements/runtime.txt -r requirements/build.txt
+	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	@touch $@
+
+.venv/dev.stamp: requirements/dev.txt .venv/runtime.stamp
+	$(BIN)/pip install -q --no-compile --require-hashes -r requirements/dev.txt
+	@touch $@

@@ -1,0 +1,3 @@
+from draplugin.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,83 @@
+"""The CDI spec of a claim: the file from which the container runtime learns what to put in a container.
+
+Its name follows from the claim's UID alone, so a release can remove it without reading anything.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from draplugin.claims.folder import Folder
+from draplugin.claims.model import Grant, is_uid
+
+# The oldest version that has `hostPath` and allows names that start with a digit.
+_VERSION = "0.5.0"
+_SUFFIX = ".json"
+ADMIN_ACCESS = "DRA_ADMIN_ACCESS=true"
+
+Edits = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Specs:
+    folder: Folder
+    driver_name: str
+
+    @property
+    def _kind(self) -> str:
+        return f"draplugin.{self.driver_name}/claim"
+
+    @property
+    def _prefix(self) -> str:
+        return f"draplugin.{self.driver_name}-claim_"
+
+    def _name(self, uid: str) -> str:
+        return self._prefix + uid + _SUFFIX
+
+    def device_id(self, uid: str, device: str) -> str:
+        return f"{self._kind}={uid}-{device}"
+
+    def render(self, uid: str, common: Edits, devices: Mapping[str, Edits]) -> bytes:
+        spec = {
+            "cdiVersion": _VERSION,
+            "kind": self._kind,
+            "containerEdits": common,
+            "devices": [{"name": f"{uid}-{name}", "containerEdits": edits} for name, edits in devices.items()],
+        }
+        return json.dumps(spec).encode()
+
+    def write(self, uid: str, spec: bytes) -> None:
+        """Make the file say `spec`. An equal one is left alone: every change makes the runtime reload."""
+        if self._read(uid) != spec:
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self.folder.write(self._name(uid), spec, durable=False, mode=0o644)
+
+    def grants(self, uid: str) -> tuple[Grant, ...]:
+        """What the spec gives away, without the request names; empty if there is no usable spec."""
+        try:
+            return tuple(
+                Grant(
+                    "",
+                    device["name"].removeprefix(f"{uid}-"),
+                    ADMIN_ACCESS in device["containerEdits"].get("env", []),
+                )
+                for device in json.loads(self._read(uid))["devices"]
+            )
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return ()
+
+    def _read(self, uid: str) -> bytes:
+        try:
+            return self.folder.read(self._name(uid))
+        except OSError:
+            return b""
+
+    def uids(self) -> set[str]:
+        return set(filter(is_uid, self.folder.names(self._prefix, _SUFFIX)))
+
+    def remove(self, uid: str) -> None:
+        self.folder.remove(self._name(uid))
+
+    def remove_unfinished(self) -> None:
+        self.folder.remove_unfinished(self._prefix)

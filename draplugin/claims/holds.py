@@ -1,0 +1,74 @@
+"""A hold is an empty file that says "the kubelet asked for this claim and has not given it back".
+
+It is all that a release has to know. It does not say that the prepare succeeded.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from draplugin.claims.folder import Folder
+from draplugin.claims.model import is_uid
+from draplugin.errors import Problem
+
+_SUFFIX = ".hold"
+
+
+class Released(Problem):
+    def __init__(self) -> None:
+        super().__init__("the claim was released while it was being prepared")
+
+
+@dataclass(frozen=True)
+class OpenHold:
+    """One particular hold: a later one for the same claim does not stand in for it."""
+
+    descriptor: int
+    stamp: int
+
+    def is_gone(self) -> bool:
+        return os.fstat(self.descriptor).st_nlink == 0
+
+
+@dataclass(frozen=True)
+class Holds:
+    folder: Folder
+
+    def make(self, uid: str) -> None:
+        try:
+            hold = self.folder.open(uid + _SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        except FileExistsError:
+            return
+        try:
+            # The time tells this hold from the claim's next one, and the kernel's own is too coarse for that.
+            now = time.time_ns()
+            os.utime(hold, ns=(now, now))
+        finally:
+            os.close(hold)
+
+    @contextmanager
+    def opened(self, uid: str) -> Iterator[OpenHold]:
+        try:
+            descriptor = self.folder.open(uid + _SUFFIX)
+        except FileNotFoundError:
+            raise Released from None
+        try:
+            yield OpenHold(descriptor, os.fstat(descriptor).st_mtime_ns)
+        finally:
+            os.close(descriptor)
+
+    def stamp(self, uid: str) -> int | None:
+        """When the hold was made, in nanoseconds; None if there is none."""
+        status = self.folder.stat(uid + _SUFFIX)
+        return status.st_mtime_ns if status else None
+
+    def has(self, uid: str) -> bool:
+        return self.stamp(uid) is not None
+
+    def uids(self) -> set[str]:
+        return set(filter(is_uid, self.folder.names(suffix=_SUFFIX)))
+
+    def remove(self, uid: str) -> None:
+        self.folder.remove(uid + _SUFFIX)

@@ -1,0 +1,67 @@
+"""A claim as the kubelet names it, and what it is given."""
+
+import re
+from dataclasses import dataclass
+
+from draplugin.errors import Problem
+
+_UID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,127}")
+_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_SUBDOMAIN = re.compile(rf"{_LABEL}(\.{_LABEL})*")
+
+
+def is_uid(text: str) -> bool:
+    """Whether this is safe as part of a file name and of a CDI device name."""
+    return _UID.fullmatch(text) is not None
+
+
+def is_object_name(text: str) -> bool:
+    return len(text) <= 253 and _SUBDOMAIN.fullmatch(text) is not None
+
+
+@dataclass(frozen=True)
+class Claim:
+    uid: str
+    namespace: str = ""
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name} ({self.uid})" if self.name else self.uid
+
+    def check(self) -> None:
+        if not is_uid(self.uid):
+            raise Problem(
+                f"{self.uid!r} is not a claim UID: send the ResourceClaim's metadata.uid, "
+                "which has only letters, digits and '-'"
+            )
+        for field, value in (("namespace", self.namespace), ("name", self.name)):
+            if not is_object_name(value):
+                raise Problem(
+                    f"{value!r} is not a claim {field}: send the ResourceClaim's metadata.{field}, "
+                    "which has only lower-case letters, digits, '-' and '.'"
+                )
+
+
+@dataclass(frozen=True)
+class Grant:
+    """One device that the scheduler allocated to one of a claim's requests."""
+
+    request: str
+    device: str
+    admin_access: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedDevice:
+    requests: tuple[str, ...]
+    pool: str
+    device: str
+    cdi_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The answer to one claim of a prepare."""
+
+    devices: tuple[PreparedDevice, ...] = ()
+    error: str = ""

@@ -1,0 +1,162 @@
+"""Requests to the API server, as plain JSON.
+
+The `kubernetes` client supplies configuration, credentials and connections. Its typed models are passed
+over: they differ between the three API versions, and would drop fields that they do not know.
+"""
+
+import json
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import urllib3
+
+from draplugin import __version__
+from draplugin.errors import Problem
+from draplugin.names import RESOURCE_API_VERSIONS
+
+Object = dict[str, Any]
+Query = Mapping[str, str]
+
+_TIMEOUT_SECONDS = 10
+_PAGE_SIZE = 500
+
+
+class ApiError(Problem):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        # None if the server did not answer.
+        self.status = status
+
+
+class Api:
+    def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
+        # This import takes a second, and registering with the kubelet should not wait for it.
+        from kubernetes import client, config
+
+        settings = client.Configuration()
+        try:
+            if kubeconfig is None and context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+                config.load_incluster_config(settings)
+            else:
+                file = str(kubeconfig) if kubeconfig else None
+                config.load_kube_config(file, context, settings, persist_config=False)
+        except Exception as error:  # The loader raises whatever its parsers do.
+            where = kubeconfig or "the default kubeconfig"
+            raise Problem(f"cannot use {where} ({error}): check --kubeconfig") from error
+        # Once, for a kept connection that has gone stale. Callers do the rest, with their own deadlines.
+        settings.retries = urllib3.Retry(total=1, respect_retry_after_header=False)
+        settings.connection_pool_maxsize = 32
+        settings.keep_alive = True
+        self._client = client.ApiClient(settings)
+        self._client.user_agent = f"draplugin/{__version__}"
+        self._failures = (urllib3.exceptions.HTTPError, client.ApiException, OSError, ValueError)
+        self._resource_version: str | None = None
+
+    def resource_api(self) -> str:
+        """The group and version to use, such as resource.k8s.io/v1."""
+        if self._resource_version is None:
+            group = self.find("/apis/resource.k8s.io") or {"versions": []}
+            served = {entry["version"] for entry in group["versions"]}
+            self._resource_version = next((name for name in RESOURCE_API_VERSIONS if name in served), None)
+        if self._resource_version is None:
+            raise ApiError(
+                "the API server does not serve resource.k8s.io v1, v1beta2 or v1beta1: use Kubernetes 1.34 "
+                "or later, or turn on the DynamicResourceAllocation gate and that API group"
+            )
+        return f"resource.k8s.io/{self._resource_version}"
+
+    def rediscover(self) -> None:
+        """For when the server may have been upgraded past the version in use."""
+        self._resource_version = None
+
+    def text(self, path: str, query: Query | None = None) -> str:
+        with self._errors():
+            return self._send("GET", path, query, None, _TIMEOUT_SECONDS).data.decode(errors="replace")
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        query: Query | None = None,
+        seconds: float = _TIMEOUT_SECONDS,
+    ) -> Object:
+        with self._errors():
+            return dict(json.loads(self._send(method, path, query, body, seconds).data))
+
+    def find(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> Object | None:
+        with unless_gone():
+            return self.request("GET", path, seconds=seconds)
+        return None
+
+    def delete(self, path: str, preconditions: Query | None = None) -> None:
+        options: Object = {"propagationPolicy": "Background", "preconditions": dict(preconditions or {})}
+        with unless_gone():
+            self.request("DELETE", path, options)
+
+    def items(self, path: str, query: Query | None = None) -> Iterator[Object]:
+        query = {**(query or {}), "limit": str(_PAGE_SIZE)}
+        while True:
+            page = self.request("GET", path, query=query)
+            yield from page["items"] or []
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    def watch(self, path: str, query: Query) -> Iterator[Object]:
+        """Events, until the server ends the watch."""
+        seconds = random.randint(300, 600)
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
+        with self._errors():
+            response = self._send("GET", path, query, None, (_TIMEOUT_SECONDS, seconds + _TIMEOUT_SECONDS))
+            try:
+                yield from map(json.loads, response)
+            finally:
+                response.close()
+                response.release_conn()
+
+    def _send(
+        self, method: str, path: str, query: Query | None, body: Object | None, timeout: object
+    ) -> urllib3.BaseHTTPResponse:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json, */*", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response: urllib3.BaseHTTPResponse = self._client.call_api(*request, _request_timeout=timeout).response
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(f"the API server answered {response.status}: {_message(response)}", response.status)
+        return response
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except self._failures as error:
+            cause = getattr(error, "reason", None) or error
+            raise ApiError(f"cannot reach the API server ({cause})") from error
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+
+
+def _message(response: urllib3.BaseHTTPResponse) -> str:
+    try:
+        return str(json.loads(response.data)["message"])
+    except (ValueError, LookupError, TypeError):
+        return response.reason or "no reason given"

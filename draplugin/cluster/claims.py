@@ -1,0 +1,61 @@
+"""Reads from a ResourceClaim what the scheduler gave it on this node."""
+
+from dataclasses import dataclass
+
+from draplugin.claims.model import Claim, Grant
+from draplugin.cluster.api import Api, Object
+from draplugin.errors import Problem
+
+
+class NotAllocated(Problem):
+    """The API server answered, and by its account the claim has nothing here."""
+
+
+@dataclass(frozen=True)
+class Allocation:
+    grants: tuple[Grant, ...]
+    # The opaque parameters meant for this driver, the class's before the claim's.
+    configs: tuple[object, ...] = ()
+
+
+@dataclass(frozen=True)
+class ClaimReader:
+    api: Api
+    driver_name: str
+    node_name: str
+
+    def allocation(self, claim: Claim, seconds: float) -> Allocation:
+        claim.check()
+        path = f"/apis/{self.api.resource_api()}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
+        return self._parse(claim, self.api.find(path, seconds))
+
+    def _parse(self, claim: Claim, found: Object | None) -> Allocation:
+        what = f"ResourceClaim {claim.namespace}/{claim.name}"
+        if found is None:
+            raise NotAllocated(f"{what} does not exist: create it, and then the pod, again")
+        if (uid := found["metadata"]["uid"]) != claim.uid:
+            raise NotAllocated(
+                f"{what} has UID {uid}, not {claim.uid}: the claim was replaced, so create the pod again"
+            )
+        devices = ((found.get("status") or {}).get("allocation") or {}).get("devices")
+        if devices is None:
+            raise NotAllocated(
+                f"{what} is not allocated: let the scheduler place the pod, rather than setting its nodeName"
+            )
+        results = [result for result in devices.get("results") or [] if result["driver"] == self.driver_name]
+        if not results:
+            raise NotAllocated(f"{what} has no device of {self.driver_name}: check its DeviceClass")
+        for result in results:
+            if result["pool"] != self.node_name:
+                raise NotAllocated(
+                    f"{what} has {result['device']} of node {result['pool']}, and this is {self.node_name}: "
+                    "run the pod there, or correct --node-name"
+                )
+        return Allocation(
+            tuple(Grant(r["request"], r["device"], bool(r.get("adminAccess"))) for r in results),
+            tuple(
+                config["opaque"].get("parameters")
+                for config in devices.get("config") or []
+                if (config.get("opaque") or {}).get("driver") == self.driver_name
+            ),
+        )

@@ -1,0 +1,61 @@
+"""A local copy of a few API objects, kept current by a watch."""
+
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+
+from draplugin.cluster.api import Api, ApiError, Object
+from draplugin.timing import Loop
+
+# A watch that ends sooner than this counts as a failure, and is followed by a growing pause.
+_HEALTHY_WATCH_SECONDS = 1
+
+
+class Mirror:
+    def __init__(
+        self, api: Api, what: str, path: Callable[[], str], fields: str, on_change: Callable[[], None]
+    ) -> None:
+        self._api = api
+        self._path = path
+        self._query = {"fieldSelector": fields}
+        self._on_change = on_change
+        # By name; None until the first list. Replaced, never changed, so any thread may read it.
+        self.objects: dict[str, Object] | None = None
+        self._loop = Loop(f"watching {what}", self._list_and_watch)
+
+    def start(self) -> None:
+        self._loop.start()
+
+    def _list_and_watch(self) -> float:
+        path = self._path()
+        try:
+            listed = self._api.request("GET", path, query=self._query)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                self._api.rediscover()
+            raise
+        objects = {item["metadata"]["name"]: item for item in listed["items"] or []}
+        self._replace(objects)
+        started = time.monotonic()
+        try:
+            for event in self._api.watch(
+                path, self._query | {"resourceVersion": listed["metadata"]["resourceVersion"]}
+            ):
+                item = event["object"]
+                match event["type"]:
+                    case "ADDED" | "MODIFIED":
+                        objects[item["metadata"]["name"]] = item
+                    case "DELETED":
+                        objects.pop(item["metadata"]["name"], None)
+                    case "ERROR":
+                        break
+                self._replace(objects)
+        except ApiError:
+            if time.monotonic() - started < _HEALTHY_WATCH_SECONDS:
+                raise
+        return max(0, started + _HEALTHY_WATCH_SECONDS - time.monotonic())
+
+    def _replace(self, objects: dict[str, Object]) -> None:
+        if objects != self.objects:
+            self.objects = dict(objects)
+            self._on_change()

@@ -1,0 +1,128 @@
+"""The driver process. It registers first, and then finds its GPUs and the API server in the background."""
+
+import logging
+import os
+import threading
+from collections.abc import Mapping, Sequence
+
+from draplugin.claims.model import Claim, Outcome
+from draplugin.cluster.api import Api
+from draplugin.cluster.view import NodeView
+from draplugin.driver.term import Term
+from draplugin.gpu.scanner import Machine, Scanner
+from draplugin.kubelet.locks import lock_folder
+from draplugin.kubelet.probes import serve_probes
+from draplugin.kubelet.server import NotActive
+from draplugin.kubelet.siblings import Flag, Role
+from draplugin.logs import Notice
+from draplugin.shim.endpoint import Endpoint, NodeSettings
+from draplugin.timing import Deadline, Loop, wait_until
+
+log = logging.getLogger(__name__)
+
+_WITHDRAW_SECONDS = 3
+
+
+class Driver:
+    def __init__(self, settings: NodeSettings, machine: Machine, boot_id: str) -> None:
+        self._settings = settings
+        self._boot_id = boot_id
+        self._endpoint = Endpoint(settings, Role.DRIVER, prepare=self._prepare)
+        self._scanner = Scanner(machine, self._wake)
+        self._view: NodeView | None = None
+        self._term: Term | None = None
+        self._active_lock: int | None = None
+        self._has_published = False
+        self._foreign = self._endpoint.front.foreign
+        self._notice = Notice(log)
+        self._duty = Loop("becoming the active driver", self._round)
+
+    def run(self, stop: threading.Event) -> None:
+        """Serve until `stop` is set, then drain."""
+        endpoint = self._endpoint
+        if port := self._settings.probe_port:
+            serve_probes(port, {"/healthz": endpoint.why_not_alive, "/readyz": self._why_not_ready})
+        endpoint.start()
+        self._scanner.start()
+        self._duty.start()
+        stop.wait()
+        endpoint.drain(self)
+        self._duty.stop()
+        self._end_term()
+        self._scanner.close()
+        endpoint.close()
+
+    def left_alone(self) -> None:
+        if term := self._term:
+            term.publisher.withdraw()
+
+    def turn_off_the_lights(self) -> None:
+        self._endpoint.release_the_rest()
+        if term := self._term:
+            term.publisher.withdraw()
+            wait_until(lambda: not term.publisher.has_slices(), _WITHDRAW_SECONDS)
+
+    def _prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
+        if term := self._term:
+            return term.prepare(claims, deadline)
+        raise NotActive
+
+    def _wake(self) -> None:
+        self._duty.wake()
+        if term := self._term:
+            term.wake()
+
+    def _why_not_ready(self) -> str | None:
+        if term := self._term:
+            return term.publisher.why_none
+        # A driver that has made way for its successor stays ready, until the rollout removes it.
+        return None if self._has_published else self._why_unfit() or "waiting for the active driver to make way"
+
+    def _why_unfit(self) -> str | None:
+        scan = self._scanner.latest
+        if scan is None or not scan.gpus:
+            return "; ".join(scan.troubles) if scan else "waiting for NVML"
+        return self._view.why_incomplete() if self._view else "waiting for the API server"
+
+    def _round(self) -> float:
+        if self._view is None:
+            view = NodeView(Api(self._settings.kubeconfig), self._settings.node_name, self._wake)
+            view.start()
+            self._view = view
+        siblings = self._endpoint.siblings
+        unfit = self._why_unfit()
+        siblings.set(Flag.FIT, not unfit)
+        # The newest driver takes over, but only once it is fit: a broken rollout leaves the old one at work.
+        succeeded = any(other.has(Flag.FIT) and (unfit or other > siblings.me) for other in siblings.staying())
+        if succeeded:
+            self._end_term()
+        elif self._term is None:
+            self._begin_term(self._view)
+        if self._term is None:
+            self._notice.say(unfit and f"standing by: {unfit}", logging.INFO)
+            return 1 if succeeded or unfit else 0.05
+        if self._foreign != (foreign := self._endpoint.front.foreign):
+            self._foreign = foreign
+            self._term.wake()
+        self._has_published |= self._term.publisher.why_none is None
+        return 1
+
+    def _begin_term(self, view: NodeView) -> None:
+        if self._active_lock is None:
+            self._active_lock = lock_folder(self._endpoint.checkpoint.folder)
+        if self._active_lock is not None:
+            self._term = Term(self._settings, self._endpoint, self._scanner, view, self._boot_id)
+            self._term.wake()  # For what changed while it was starting.
+            self._endpoint.siblings.set(Flag.ACTIVE, True)
+            log.info("this is now the active driver")
+
+    def _end_term(self) -> None:
+        if term := self._term:
+            self._has_published |= term.publisher.why_none is None
+            self._term = None
+            term.end()
+            log.info("this is no longer the active driver")
+        self._endpoint.siblings.set(Flag.ACTIVE, False)
+        if self._active_lock is not None:
+            os.close(self._active_lock)
+            self._active_lock = None

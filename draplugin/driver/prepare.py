@@ -1,0 +1,163 @@
+"""Prepares one claim: learn its GPUs, reserve them, record that, and write the CDI spec.
+
+A release can come at any moment, from another process, and waits for nothing. So a prepare keeps its hold
+open and looks at it last: if the hold has gone, the prepare takes back all that it wrote.
+"""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from draplugin.claims.checkpoint import Checkpoint
+from draplugin.claims.holds import OpenHold, Released
+from draplugin.claims.model import Claim, Grant, PreparedDevice
+from draplugin.claims.records import PIECED_TOGETHER, Record
+from draplugin.cluster.api import ApiError
+from draplugin.cluster.claims import Allocation
+from draplugin.driver.config import check_configs
+from draplugin.driver.holders import Busy, Holders
+from draplugin.errors import Problem
+from draplugin.gpu.edits import device_edits
+from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.kubelet.server import NotActive
+from draplugin.paths import unwritable
+from draplugin.timing import Backoff, Deadline
+
+log = logging.getLogger(__name__)
+
+_API_SECONDS = 5
+# With a record to fall back on, the API server gets one short chance to say that something has changed.
+_RECHECK_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Preparer:
+    checkpoint: Checkpoint
+    holders: Holders
+    node_name: str
+    boot_id: str
+    read_allocation: Callable[[Claim, float], Allocation]
+    scan: Callable[[Deadline], Scan]
+    names: Callable[[Scan], Mapping[str, UsableGpu]]
+    rival: Callable[[Scan], str | None]
+    # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
+    closing: threading.Event = field(default_factory=threading.Event)
+
+    def prepare(self, claim: Claim, deadline: Deadline) -> tuple[PreparedDevice, ...]:
+        claim.check()
+        with (
+            self.holders.only_one_on(claim.uid, deadline.remaining()),
+            self.checkpoint.holds.opened(claim.uid) as hold,
+        ):
+            earlier = self.holders.record(claim.uid)
+            # A record from under another hold may be of an allocation that has since been released.
+            trusted = earlier if earlier and earlier.hold == hold.stamp else None
+            grants = self._grants(claim, trusted, hold, deadline)
+            scan = self.scan(deadline)
+            spec = self._spec(claim.uid, grants, scan)
+            if trusted and trusted.grants == grants:
+                # The sweep writes down the new boot ID, so that a full disk cannot keep a pod from restarting.
+                self.holders.update(dataclasses.replace(trusted, boot_id=self.boot_id))
+                self._write_spec(claim.uid, spec, hold)
+            elif rival := self.rival(scan):
+                raise Problem(rival)
+            else:
+                self._prepare_anew(Record(claim, grants, self.boot_id, hold.stamp), earlier, spec, hold, deadline)
+        log.info("prepared claim %s with %s", claim, ", ".join(grant.device for grant in grants))
+        return tuple(self._answer(claim, grant) for grant in grants)
+
+    def restore(self, uid: str, scan: Scan) -> None:
+        """Put a prepared claim's files right: a container restarts from its spec, with no new prepare."""
+        with self.holders.only_one_on(uid, 0), self.checkpoint.holds.opened(uid) as hold:
+            record = self.holders.record(uid)
+            if record and record.hold in (hold.stamp, PIECED_TOGETHER):
+                if not self.checkpoint.records.matches(record):
+                    self._write_record(record)
+                self._write_spec(uid, self._spec(uid, record.grants, scan), hold)
+
+    def _prepare_anew(
+        self, record: Record, earlier: Record | None, spec: bytes, hold: OpenHold, deadline: Deadline
+    ) -> None:
+        uid = record.claim.uid
+        may_be_in_use = earlier is not None and earlier.exclusive_devices == record.exclusive_devices
+        if earlier and not may_be_in_use:
+            self.holders.forget(uid)
+        self._reserve(record, hold, deadline)
+        try:
+            self._write_record(record)
+            self._write_spec(uid, spec, hold)
+        except Problem:
+            if not may_be_in_use:
+                self.holders.forget(uid)
+            raise
+
+    def _spec(self, uid: str, grants: tuple[Grant, ...], scan: Scan) -> bytes:
+        gpus = self.names(scan)
+        for grant in grants:
+            if grant.device not in gpus:
+                raise Problem(_unknown_device(grant.device, gpus, scan))
+        devices = {g.device: device_edits(gpus[g.device].node, admin_access=g.admin_access) for g in grants}
+        return self.checkpoint.specs.render(uid, scan.common_edits, devices)
+
+    def _grants(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> tuple[Grant, ...]:
+        backoff = Backoff(2)
+        while True:
+            try:
+                seconds = _RECHECK_SECONDS if trusted else min(_API_SECONDS, deadline.remaining() / 4)
+                allocation = self.read_allocation(claim, seconds)
+            except ApiError as error:
+                if trusted:
+                    return trusted.grants
+                self._wait(backoff.next(), hold, deadline, Problem(f"cannot read the claim: {error}"))
+            else:
+                check_configs(allocation.configs)
+                return allocation.grants
+
+    def _reserve(self, record: Record, hold: OpenHold, deadline: Deadline) -> None:
+        # After a force-deletion the scheduler reallocates a GPU while the old container still runs.
+        while True:
+            try:
+                return self.holders.take(record)
+            except Busy as busy:
+                self._wait(0.05, hold, deadline, busy)
+
+    def _wait(self, seconds: float, hold: OpenHold, deadline: Deadline, otherwise: Problem) -> None:
+        if not deadline.wait(seconds):
+            raise otherwise
+        if self.closing.is_set():
+            raise NotActive
+        if hold.is_gone():
+            raise Released
+
+    def _write_record(self, record: Record) -> None:
+        try:
+            self.checkpoint.records.write(record)
+        except OSError as error:
+            raise unwritable(self.checkpoint.folder.path, error, "--kubelet-dir") from error
+
+    def _write_spec(self, uid: str, spec: bytes, hold: OpenHold) -> None:
+        specs = self.checkpoint.specs
+        try:
+            specs.write(uid, spec)
+        except OSError as error:
+            raise unwritable(specs.folder.path, error, "--cdi-dir") from error
+        if hold.is_gone():
+            self.holders.forget(uid)
+            raise Released
+
+    def _answer(self, claim: Claim, grant: Grant) -> PreparedDevice:
+        # Pods name the request, never the subrequest that satisfied it.
+        request = grant.request.partition("/")[0]
+        cdi_id = self.checkpoint.specs.device_id(claim.uid, grant.device)
+        return PreparedDevice((request,), self.node_name, grant.device, (cdi_id,))
+
+
+def _unknown_device(device: str, gpus: Mapping[str, UsableGpu], scan: Scan) -> str:
+    if scan.troubles:
+        return f"{device!r} is not usable on this node: {'; '.join(scan.troubles)}"
+    return (
+        f"this node has no device {device!r}, only {', '.join(gpus)}: "
+        "delete the pod, so that its claim is allocated again"
+    )

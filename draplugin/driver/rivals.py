@@ -1,0 +1,38 @@
+"""Tells from the API whether someone else hands out this node's GPUs. Two who do would give one GPU twice."""
+
+import re
+from collections.abc import Iterable
+
+from draplugin.cluster.api import Object
+from draplugin.cluster.slices import devices_of, is_labelled_ours
+from draplugin.gpu.inventory import Gpu
+
+# Not all of nvidia.com/*: NVIDIA's network operator names its resources there too.
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(p?gpu($|[.-])|mig-)")
+_IDENTIFIERS = ("uuid", "parentUUID", "pciBusID")
+
+
+def find_rival(driver_name: str, node: Object, slices: list[Object], gpus: Iterable[Gpu]) -> str | None:
+    for resource, count in ((node.get("status") or {}).get("allocatable") or {}).items():
+        if _GPU_RESOURCE.match(resource) and count != "0":
+            return f"a device plugin hands out this node's GPUs as {resource}: remove it from the node"
+    ours = {identifier for gpu in gpus for identifier in (gpu.uuid, gpu.pci_bus_id) if identifier}
+    for found in slices:
+        other = found["spec"]["driver"]
+        # Two installs of this program must not both give way, so the name that sorts first goes on.
+        gives_way = is_labelled_ours(found) and other > driver_name
+        if other != driver_name and not gives_way and ours & _identifiers(found):
+            return (
+                f"the DRA driver {other} hands out this node's GPUs in ResourceSlice "
+                f"{found['metadata']['name']}: remove one of the two drivers from the node"
+            )
+    return None
+
+
+def _identifiers(resource_slice: Object) -> set[str]:
+    return {
+        value.get("string")
+        for device in devices_of(resource_slice)
+        for key, value in (device.get("attributes") or {}).items()
+        if key.rpartition("/")[2] in _IDENTIFIERS
+    }

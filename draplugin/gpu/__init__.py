@@ -1,0 +1,1 @@
+"""The GPUs of this node and the files of their driver. Only the worker process touches NVML."""

@@ -1,0 +1,118 @@
+"""Asks NVML what GPUs there are. `nvml` is the `pynvml` module, or the fake that has its shape.
+
+Any of these calls can hang, so this runs only in the worker process.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from draplugin.errors import Problem
+from draplugin.gpu.inventory import Gpu, Inventory
+
+# Spelled as NVIDIA's DRA driver publishes them, since manifests select on these.
+_BRANDS = {
+    pynvml.NVML_BRAND_QUADRO: "Quadro",
+    pynvml.NVML_BRAND_TESLA: "Tesla",
+    pynvml.NVML_BRAND_NVS: "NVS",
+    pynvml.NVML_BRAND_GRID: "Grid",
+    pynvml.NVML_BRAND_GEFORCE: "GeForce",
+    pynvml.NVML_BRAND_TITAN: "Titan",
+    pynvml.NVML_BRAND_NVIDIA_VAPPS: "NvidiaVApps",
+    pynvml.NVML_BRAND_NVIDIA_VPC: "NvidiaVPC",
+    pynvml.NVML_BRAND_NVIDIA_VCS: "NvidiaVCS",
+    pynvml.NVML_BRAND_NVIDIA_VWS: "NvidiaVWS",
+    pynvml.NVML_BRAND_NVIDIA_CLOUD_GAMING: "NvidiaCloudGaming",
+    pynvml.NVML_BRAND_QUADRO_RTX: "QuadroRTX",
+    pynvml.NVML_BRAND_NVIDIA_RTX: "NvidiaRTX",
+    pynvml.NVML_BRAND_NVIDIA: "Nvidia",
+    pynvml.NVML_BRAND_GEFORCE_RTX: "GeForceRTX",
+    pynvml.NVML_BRAND_TITAN_RTX: "TitanRTX",
+}
+_ARCHITECTURES = {
+    pynvml.NVML_DEVICE_ARCH_KEPLER: "Kepler",
+    pynvml.NVML_DEVICE_ARCH_MAXWELL: "Maxwell",
+    pynvml.NVML_DEVICE_ARCH_PASCAL: "Pascal",
+    pynvml.NVML_DEVICE_ARCH_VOLTA: "Volta",
+    pynvml.NVML_DEVICE_ARCH_TURING: "Turing",
+    pynvml.NVML_DEVICE_ARCH_AMPERE: "Ampere",
+    pynvml.NVML_DEVICE_ARCH_ADA: "Ada Lovelace",
+    pynvml.NVML_DEVICE_ARCH_HOPPER: "Hopper",
+    pynvml.NVML_DEVICE_ARCH_BLACKWELL: "Blackwell",
+    pynvml.NVML_DEVICE_ARCH_RUBIN: "Rubin",
+}
+_ADDRESSING_MODES = {
+    pynvml.NVML_DEVICE_ADDRESSING_MODE_NONE: "None",
+    pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM: "HMM",
+    pynvml.NVML_DEVICE_ADDRESSING_MODE_ATS: "ATS",
+}
+_FIXES = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "reload the nvidia kernel module, or reboot the node",
+    pynvml.NVML_ERROR_NO_PERMISSION: "run the driver privileged",
+}
+_NOT_AVAILABLE = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+def discover(nvml: Any) -> Inventory:
+    try:
+        nvml.nvmlInit()
+        try:
+            return _inventory(nvml)
+        finally:
+            nvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        fix = _FIXES.get(error.value, "see whether nvidia-smi works on the node")
+        raise Problem(f"NVML does not work ({error}): {fix}") from error
+
+
+def _inventory(nvml: Any) -> Inventory:
+    gpus, left_out = [], []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            mig_mode = _optional(nvml.nvmlDeviceGetMigMode, handle)
+            if mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+                left_out.append(f"the GPU at index {index} is in MIG mode, which is not supported")
+            else:
+                gpus.append(_describe(nvml, handle))
+        except pynvml.NVMLError as error:
+            left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
+    cuda = nvml.nvmlSystemGetCudaDriverVersion()
+    cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
+    return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), tuple(left_out))
+
+
+def _describe(nvml: Any, handle: object) -> Gpu:
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    pci = _optional(nvml.nvmlDeviceGetPciInfo, handle)
+    # GPUs that share the CPU's memory have none of their own.
+    memory = _optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    return Gpu(
+        uuid=nvml.nvmlDeviceGetUUID(handle),
+        minor=nvml.nvmlDeviceGetMinorNumber(handle),
+        product=nvml.nvmlDeviceGetName(handle),
+        brand=_BRANDS.get(_optional(nvml.nvmlDeviceGetBrand, handle), "Unknown"),
+        architecture=_ARCHITECTURES.get(_optional(nvml.nvmlDeviceGetArchitecture, handle), "Unknown"),
+        compute_capability=f"{major}.{minor}",
+        memory_bytes=memory.total if memory else 0,
+        pci_bus_id=_as_in_sysfs(pci.busId) if pci else None,
+        addressing_mode=_ADDRESSING_MODES.get(_optional(nvml.nvmlDeviceGetAddressingMode, handle)),
+    )
+
+
+def _optional(query: Callable[[object], Any], handle: object) -> Any:
+    """None if this GPU or this driver does not have the query."""
+    try:
+        return query(handle)
+    except pynvml.NVMLError as error:
+        if error.value in _NOT_AVAILABLE:
+            return None
+        raise
+
+
+def _as_in_sysfs(bus_id: str) -> str | None:
+    """00000000:3B:00.0 becomes 0000:3b:00.0."""
+    domain, colon, rest = bus_id.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}" if colon else None

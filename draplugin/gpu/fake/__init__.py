@@ -1,0 +1,1 @@
+"""Made-up GPUs. They replace only NVML and the driver root; all the code above those is the real one."""

@@ -1,0 +1,24 @@
+"""Where a PCI device sits, from sysfs."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Topology:
+    pcie_root: str | None = None
+    numa_node: int | None = None
+
+
+def read_topology(sysfs: Path, bus_id: str | None) -> Topology:
+    if bus_id is None:
+        return Topology()
+    device = sysfs / "bus/pci/devices" / bus_id
+    pcie_root, numa_node = None, -1
+    with suppress(OSError):
+        pcie_root = next((part for part in Path(os.readlink(device)).parts if part.startswith("pci")), None)
+    with suppress(OSError, ValueError):
+        numa_node = int((device / "numa_node").read_text())
+    return Topology(pcie_root, numa_node if numa_node >= 0 else None)

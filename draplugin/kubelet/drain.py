@@ -1,0 +1,76 @@
+"""Leaving without stranding a pod. It needs no API server, whose permissions may be gone by now.
+
+A process leaves at once if a sibling stays. Otherwise it serves releases until the kubelet owes none.
+"""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from draplugin.claims.model import Claim
+from draplugin.kubelet.front import KUBELET_NOTICES_SECONDS, Front
+from draplugin.kubelet.siblings import Flag, Siblings
+from draplugin.logs import Notice
+from draplugin.timing import wait_until
+
+log = logging.getLogger(__name__)
+
+_HANDOVER_SECONDS = 5
+
+
+class Leaver(Protocol):
+    def left_alone(self) -> None:
+        """No sibling stays, so this node should attract no more pods. May come many times."""
+
+    def turn_off_the_lights(self) -> None:
+        """Nothing is owed and nobody follows. Best effort, in bounded time; may come twice."""
+
+
+def drain(siblings: Siblings, front: Front, owed: Callable[[], list[Claim]], leaver: Leaver) -> None:
+    """Return when this process may exit."""
+    waiting = Notice(log)
+    while True:
+        if _pass_the_duty(siblings, front):
+            log.info("leaving: a sibling stays to answer the kubelet")
+            return
+        if front.foreign and not front.links.current():
+            log.info("leaving: another plugin answers the kubelet")
+            leaver.turn_off_the_lights()
+            return
+        leaver.left_alone()
+        if claims := owed():
+            waiting.say(f"staying until these claims are released: {', '.join(map(str, claims))}", logging.INFO)
+        elif _close_down(front, owed, leaver):
+            log.info("leaving: the kubelet has no claim left to release")
+            return
+        # The jitter parts two siblings that keep deferring to each other.
+        time.sleep(random.uniform(0.2, 0.5))
+
+
+def _pass_the_duty(siblings: Siblings, front: Front) -> bool:
+    heirs = [sibling for sibling in siblings.staying() if siblings.answers(sibling)]
+    if not heirs:
+        return False
+
+    def an_heir_stays() -> bool:
+        return any(heir.has(Flag.STAYING) for heir in heirs)
+
+    # Lower our flag before the look that counts. Of two that leave together, at least one sees the other's down.
+    siblings.set(Flag.STAYING, False)
+    wait_until(lambda: not front.is_mine() or not an_heir_stays(), _HANDOVER_SECONDS)
+    if an_heir_stays() and not front.is_mine():
+        return True
+    siblings.set(Flag.STAYING, True)
+    return False
+
+
+def _close_down(front: Front, owed: Callable[[], list[Claim]], leaver: Leaver) -> bool:
+    leaver.turn_off_the_lights()
+    front.deregister()
+    # A pod that was already on its way can still start before the kubelet notices.
+    if wait_until(owed, KUBELET_NOTICES_SECONDS, interval=0.1):
+        front.resume()
+        return False
+    return True

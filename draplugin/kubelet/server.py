@@ -1,0 +1,125 @@
+"""The gRPC side of a plugin: wire messages in, plain calls on a `Plugin` out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+from urllib.parse import quote
+
+import grpc
+
+from draplugin.claims.model import Claim, Outcome
+from draplugin.errors import Problem
+from draplugin.kubelet.wire import dra_v1_pb2, dra_v1beta1_pb2, registration_pb2
+from draplugin.timing import Deadline
+
+# What the kubelet allows a prepare or an unprepare.
+CALL_SECONDS = 45
+DRA_VERSIONS: Mapping[str, ModuleType] = {"v1.DRAPlugin": dra_v1_pb2, "v1beta1.DRAPlugin": dra_v1beta1_pb2}
+PLUGIN_TYPE = "DRAPlugin"
+
+# Prepares may wait for many seconds, so nothing else shares their threads. Threads start on demand.
+_PREPARES = ThreadPoolExecutor(512, "prepare")
+_RELEASES = ThreadPoolExecutor(16, "release")
+_HANDSHAKES = ThreadPoolExecutor(2, "handshake")
+
+
+class NotActive(Exception):
+    """This driver is not the one that prepares; the caller should ask whichever is."""
+
+
+class Plugin(Protocol):
+    """Either call may come twice, at once, and for claims that were never seen."""
+
+    def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
+        """One outcome for each claim, by UID."""
+
+    def release(self, claim: Claim) -> None:
+        """Must neither fail nor wait."""
+
+
+class Registrant(Protocol):
+    def info(self) -> registration_pb2.PluginInfo: ...
+
+    def registered(self, error: str | None) -> None: ...
+
+
+def address(socket: Path) -> str:
+    return "unix:" + quote(str(socket))
+
+
+def service_name(wire: ModuleType) -> str:
+    (service,) = wire.DESCRIPTOR.services_by_name.values()
+    return str(service.full_name)
+
+
+def serve(socket: Path, plugin: Plugin, registrant: Registrant | None = None) -> grpc.Server:
+    """Listen on `socket`. Stopping the server unlinks that path, so no two servers may ever share one."""
+    handlers = [_dra_service(wire, plugin) for wire in DRA_VERSIONS.values()]
+    if registrant:
+        handlers.append(_registration_service(registrant))
+    server = grpc.server(_HANDSHAKES, handlers)
+    try:
+        server.add_insecure_port(address(socket))
+    except RuntimeError as error:
+        raise Problem(f"cannot listen on {socket}: check that its directory is writable") from error
+    server.start()
+    return server
+
+
+def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
+    def claims_of(request: Any) -> list[Claim]:
+        return [Claim(claim.uid, claim.namespace, claim.name) for claim in request.claims]
+
+    def prepare(request: Any, context: grpc.ServicerContext) -> Any:
+        deadline = Deadline(min(context.time_remaining(), CALL_SECONDS), context.is_active)
+        try:
+            outcomes = plugin.prepare(claims_of(request), deadline)
+        except NotActive:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "this driver is not the active one")
+        response = wire.NodePrepareResourcesResponse()
+        for uid, outcome in outcomes.items():
+            entry = response.claims[uid]
+            entry.error = outcome.error
+            for device in outcome.devices:
+                entry.devices.add(
+                    request_names=device.requests,
+                    pool_name=device.pool,
+                    device_name=device.device,
+                    cdi_device_ids=device.cdi_ids,
+                )
+        return response
+
+    def unprepare(request: Any, _: grpc.ServicerContext) -> Any:
+        response = wire.NodeUnprepareResourcesResponse()
+        for claim in claims_of(request):
+            plugin.release(claim)
+            response.claims.get_or_create(claim.uid)
+        return response
+
+    methods = {
+        "NodePrepareResources": _method(prepare, wire.NodePrepareResourcesRequest, _PREPARES),
+        "NodeUnprepareResources": _method(unprepare, wire.NodeUnprepareResourcesRequest, _RELEASES),
+    }
+    return grpc.method_handlers_generic_handler(service_name(wire), methods)
+
+
+def _registration_service(registrant: Registrant) -> grpc.GenericRpcHandler:
+    def notify(status: registration_pb2.RegistrationStatus, _: grpc.ServicerContext) -> Any:
+        registrant.registered(None if status.plugin_registered else status.error)
+        return registration_pb2.RegistrationStatusResponse()
+
+    methods = {
+        "GetInfo": _method(lambda *_: registrant.info(), registration_pb2.InfoRequest, _HANDSHAKES),
+        "NotifyRegistrationStatus": _method(notify, registration_pb2.RegistrationStatus, _HANDSHAKES),
+    }
+    return grpc.method_handlers_generic_handler(service_name(registration_pb2), methods)
+
+
+def _method(
+    behaviour: Callable[..., Any], request: Any, threads: ThreadPoolExecutor
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    # This attribute is how grpcio lets one method have threads of its own.
+    vars(behaviour)["experimental_thread_pool"] = threads
+    return grpc.unary_unary_rpc_method_handler(behaviour, request.FromString, lambda m: m.SerializeToString())

@@ -1,0 +1,130 @@
+"""How the drivers and shims of one node know of each other, with no API server.
+
+Each process keeps files named `<role>-<id>.<what>` in the run directory: a socket, and a lock for each
+flag. A lock shows that the process lives; only a ping shows that it is not frozen.
+"""
+
+import fcntl
+import os
+import re
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from draplugin.claims.folder import Folder
+from draplugin.kubelet.client import Client
+from draplugin.kubelet.locks import is_locked
+
+_MEMBER_FILE = re.compile(r"((?:driver|shim)-[0-9a-f]{8})\.\w+")
+
+
+class Role(StrEnum):
+    DRIVER = "driver"
+    SHIM = "shim"
+
+
+class Flag(StrEnum):
+    ALIVE = "alive"
+    # It serves, and will not exit before it has seen to it that someone else does.
+    STAYING = "staying"
+    # A driver that has found its GPUs and reached the API server.
+    FIT = "fit"
+    # The one driver that prepares and publishes.
+    ACTIVE = "active"
+
+
+@dataclass(frozen=True, order=True)
+class Member:
+    born: int
+    name: str
+    folder: Folder
+
+    @property
+    def role(self) -> Role:
+        return Role(self.name.partition("-")[0])
+
+    @property
+    def socket(self) -> Path:
+        return self.folder.path / f"{self.name}.sock"
+
+    def has(self, flag: Flag) -> bool:
+        return is_locked(self.folder, f"{self.name}.{flag}")
+
+    def wait_while(self, flag: Flag) -> None:
+        is_locked(self.folder, f"{self.name}.{flag}", wait=True)
+
+
+def living_members(folder: Folder) -> list[Member]:
+    """Oldest first."""
+    members = []
+    for name in folder.names(suffix=f".{Flag.ALIVE}"):
+        file = f"{name}.{Flag.ALIVE}"
+        if _MEMBER_FILE.fullmatch(file) and is_locked(folder, file) and (status := folder.stat(file)):
+            members.append(Member(status.st_mtime_ns, name, folder))
+    return sorted(members)
+
+
+class Siblings:
+    """This process's entry among the members, and its connections to the others."""
+
+    def __init__(self, folder: Folder, role: Role) -> None:
+        self._folder = folder
+        name = f"{role}-{os.urandom(4).hex()}"
+        # Locked before it is visible, or a sibling could take it for a dead process's.
+        self._locks = {Flag.ALIVE: self._create(f".{name}")}
+        self.set(Flag.ALIVE, True)
+        folder.rename(f".{name}", f"{name}.{Flag.ALIVE}")
+        self._locks |= {flag: self._create(f"{name}.{flag}") for flag in Flag if flag != Flag.ALIVE}
+        self.me = Member(os.fstat(self._locks[Flag.ALIVE]).st_mtime_ns, name, folder)
+        self._clients: dict[Member, Client] = {}
+        self._clients_lock = threading.Lock()
+
+    def _create(self, name: str) -> int:
+        return self._folder.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+    def set(self, flag: Flag, raised: bool) -> None:
+        fcntl.flock(self._locks[flag], fcntl.LOCK_EX if raised else fcntl.LOCK_UN)
+
+    def everyone(self) -> list[Member]:
+        return living_members(self._folder)
+
+    def others(self) -> list[Member]:
+        return [member for member in self.everyone() if member != self.me]
+
+    def staying(self) -> list[Member]:
+        return [member for member in self.others() if member.has(Flag.STAYING)]
+
+    def client(self, member: Member) -> Client:
+        with self._clients_lock:
+            if member not in self._clients:
+                self._clients[member] = Client(member.socket)
+            return self._clients[member]
+
+    def answers(self, member: Member) -> bool:
+        return self.client(member).answers()
+
+    def hang_up(self, member: Member) -> None:
+        with self._clients_lock:
+            client = self._clients.pop(member, None)
+        if client:
+            client.close()
+
+    def bury_the_dead(self) -> None:
+        # Files first: whoever has one at that moment already shows as alive below.
+        files = [match for name in self._folder.names() if (match := _MEMBER_FILE.fullmatch(name))]
+        known = list(self._clients)
+        living = {member.name for member in self.everyone()}
+        for member in known:
+            if member.name not in living:
+                self.hang_up(member)
+        for file in files:
+            if file[1] not in living:
+                with suppress(OSError):
+                    self._folder.remove(file[0])
+
+    def leave(self) -> None:
+        for flag in reversed(Flag):
+            self.set(flag, False)
+        self.bury_the_dead()

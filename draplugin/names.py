@@ -1,0 +1,13 @@
+"""Names in the Kubernetes API that the driver, the shim and the chart must agree on."""
+
+from collections.abc import Mapping
+
+DEFAULT_DRIVER_NAME = "gpu.nvidia.com"
+# Most preferred first.
+RESOURCE_API_VERSIONS = ("v1", "v1beta2", "v1beta1")
+# On the slices that we publish.
+OUR_LABEL = {"app.kubernetes.io/managed-by": "draplugin"}
+
+
+def selector(wanted: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in wanted.items())

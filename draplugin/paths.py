@@ -1,0 +1,87 @@
+"""Where things are on a node.
+
+The kubelet is told some of these paths, so a pod must mount them where the host has them.
+"""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from draplugin.errors import Problem
+
+MAX_SOCKET_PATH = 107
+_LONGEST_SOCKET_NAME = "driver-00000000.sock"
+
+
+@dataclass(frozen=True)
+class NodePaths:
+    kubelet_dir: Path
+    cdi_dir: Path
+    driver_name: str
+
+    @property
+    def registry(self) -> Path:
+        return self.kubelet_dir / "plugins_registry"
+
+    @property
+    def ledger(self) -> Path:
+        return self.kubelet_dir / "dra_manager_state"
+
+    @property
+    def state(self) -> Path:
+        return self.kubelet_dir / "plugins" / self.driver_name / "draplugin"
+
+    @property
+    def claims(self) -> Path:
+        return self.state / "claims"
+
+    @property
+    def run(self) -> Path:
+        return self.state / "run"
+
+    @property
+    def fake_hardware(self) -> Path:
+        # Its files end up in containers, so it lies outside what the shim may write.
+        return self.state.with_name("draplugin-fake")
+
+    def check(self) -> None:
+        """Refuse paths that can never work, before anything is created."""
+        if not self.registry.is_dir():
+            raise Problem(
+                f"{self.registry} is not a directory, so {self.kubelet_dir} is not the kubelet's: set "
+                "--kubelet-dir (chart value kubeletDir) to the kubelet's --root-dir, such as "
+                "/var/lib/kubelet, /var/lib/k0s/kubelet or /var/snap/microk8s/common/var/lib/kubelet"
+            )
+        socket = self.run / _LONGEST_SOCKET_NAME
+        if (length := len(os.fsencode(socket))) > MAX_SOCKET_PATH:
+            raise Problem(
+                f"the socket path {socket} has {length} bytes, and the limit is {MAX_SOCKET_PATH}: "
+                "use a shorter --driver-name, or give --kubelet-dir a shorter link to the same directory"
+            )
+
+    def create(self) -> None:
+        self.check()
+        _make(self.cdi_dir, "--cdi-dir", 0o755)
+        _make(self.claims, "--kubelet-dir", 0o700)
+        _make(self.run, "--kubelet-dir", 0o700)
+        # Only these two are vital: releases are answered even if the others cannot be written.
+        for directory in (self.run, self.registry):
+            try:
+                tempfile.TemporaryFile(dir=directory, prefix=".").close()
+            except OSError as error:
+                raise unwritable(directory, error, "--kubelet-dir") from error
+
+
+def _make(directory: Path, flag: str, mode: int) -> None:
+    try:
+        directory.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(directory, error, flag) from error
+
+
+def unwritable(directory: Path, error: OSError, flag: str) -> Problem:
+    return Problem(
+        f"cannot write to {directory} ({error.strerror}): "
+        f"check {flag}, and that this is a directory, mounted writable, with free space"
+    )

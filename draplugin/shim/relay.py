@@ -1,0 +1,69 @@
+"""What the process in front does with the kubelet's calls: release here, and pass prepares on.
+
+The kubelet retries a failed prepare only after a minute, so a prepare is held while a driver may come back.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from draplugin.claims.checkpoint import Checkpoint
+from draplugin.claims.model import Claim, Outcome
+from draplugin.errors import Problem
+from draplugin.kubelet.client import NoAnswer
+from draplugin.kubelet.siblings import Flag, Member, Siblings
+from draplugin.timing import Deadline
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(self, checkpoint: Checkpoint, siblings: Siblings, why_no_driver: Callable[[], str | None]) -> None:
+        self._checkpoint = checkpoint
+        self._siblings = siblings
+        self._why_no_driver = why_no_driver
+        self._driver: Member | None = None
+
+    def release(self, claim: Claim) -> None:
+        self._checkpoint.release(claim.uid)
+        log.info("released claim %s", claim)
+
+    def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
+        outcomes: dict[str, Outcome] = {}
+        held = []
+        for claim in claims:
+            try:
+                claim.check()
+                if not deadline.listening():
+                    # Its release may have come and gone, and then nobody would remove a hold.
+                    raise Problem("the kubelet stopped waiting for this prepare")
+                self._checkpoint.hold(claim.uid)
+                held.append(claim)
+            except Problem as problem:
+                outcomes[claim.uid] = refuse(claim, problem)
+        try:
+            return outcomes | (self._pass_on(held, deadline) if held else {})
+        except Problem as problem:
+            return outcomes | {claim.uid: refuse(claim, problem) for claim in held}
+
+    def _pass_on(self, claims: list[Claim], deadline: Deadline) -> dict[str, Outcome]:
+        while True:
+            if reason := self._why_no_driver():
+                raise Problem(reason)
+            if driver := self._active_driver():
+                with suppress(NoAnswer):
+                    # A little less than our own time, so that the kubelet hears why and not just "timeout".
+                    return self._siblings.client(driver).prepare(claims, deadline.remaining() * 0.95)
+            if not deadline.wait(0.05):
+                raise Problem("the draplugin driver on this node did not answer in time: see its pod's log")
+
+    def _active_driver(self) -> Member | None:
+        driver = self._driver
+        if not (driver and driver.has(Flag.ACTIVE)):
+            driver = self._driver = next((m for m in self._siblings.everyone() if m.has(Flag.ACTIVE)), None)
+        return driver
+
+
+def refuse(claim: Claim, problem: Problem) -> Outcome:
+    log.warning("cannot prepare claim %s: %s", claim, problem)
+    return Outcome(error=str(problem))
