@@ -1,0 +1,102 @@
+{{/*
+Most helpers take (dict "root" $ "part" "driver"), where the part is driver, shim or retirer.
+The retirer derives the same names in draplugin/ops/kept.py.
+*/}}
+
+{{- define "draplugin.prefix" -}}
+{{- $name := contains "draplugin" .Release.Name | ternary .Release.Name (printf "%s-draplugin" .Release.Name) -}}
+{{- $name | trunc 55 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "draplugin.name" -}}
+{{ include "draplugin.prefix" .root }}-{{ .part }}
+{{- end -}}
+
+{{/* For objects with no namespace, so that releases of one name in two namespaces do not collide. */}}
+{{- define "draplugin.clusterName" -}}
+{{ include "draplugin.name" . }}.{{ .root.Release.Namespace }}
+{{- end -}}
+
+{{- define "draplugin.selector" -}}
+app.kubernetes.io/name: draplugin
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+app.kubernetes.io/component: {{ .part }}
+{{- end -}}
+
+{{- define "draplugin.labelsAndAnnotations" -}}
+labels:
+  {{- include "draplugin.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+{{- if ne .part "driver" }}
+annotations:
+  helm.sh/resource-policy: keep
+  argocd.argoproj.io/sync-options: Prune=false
+  {{- /* An install changes each object that it adopts, which voids any deletion the retirer has under way. */}}
+  {{- $retirer := include "draplugin.clusterName" (dict "root" .root "part" "retirer") }}
+  {{- with and .root.Release.IsInstall (lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" $retirer) }}
+  draplugin/adopted-at: {{ .metadata.resourceVersion | quote }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "draplugin.metadata" -}}
+metadata:
+  name: {{ include "draplugin.name" . }}
+  namespace: {{ .root.Release.Namespace | quote }}
+  {{- include "draplugin.labelsAndAnnotations" . | nindent 2 }}
+{{- end -}}
+
+{{- define "draplugin.clusterMetadata" -}}
+metadata:
+  name: {{ include "draplugin.clusterName" . }}
+  {{- include "draplugin.labelsAndAnnotations" . | nindent 2 }}
+{{- end -}}
+
+{{/* The parts that run on GPU nodes, separated by spaces. */}}
+{{- define "draplugin.nodeParts" -}}
+driver{{ if .Values.shim.enabled }} shim{{ end }}
+{{- end -}}
+
+{{- define "draplugin.image" -}}
+{{- $image := merge (dict) (eq .part "shim" | ternary (.root.Values.shim.image | default dict) (dict)) .root.Values.image -}}
+{{- $tag := $image.tag | default .root.Chart.AppVersion -}}
+{{- /* YAML reads a tag such as 20260101 as a number. */ -}}
+image: {{ printf "%s:%v" $image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
+imagePullPolicy: {{ $image.pullPolicy | default "IfNotPresent" }}
+{{- end -}}
+
+{{/* A value for an environment variable, in which the kubelet would expand $(NAME). */}}
+{{- define "draplugin.literal" -}}
+{{ . | toString | replace "$" "$$" | quote }}
+{{- end -}}
+
+{{- define "draplugin.resourceApi" -}}
+{{- $version := .Values.resourceApiVersion | default "" | trimPrefix "resource.k8s.io/" -}}
+{{- range list "v1" "v1beta2" "v1beta1" -}}
+  {{- if and (not $version) ($.Capabilities.APIVersions.Has (printf "resource.k8s.io/%s/DeviceClass" .)) -}}
+    {{- $version = . -}}
+  {{- end -}}
+{{- end -}}
+resource.k8s.io/{{ $version | default "v1" }}
+{{- end -}}
+
+{{/* A service account, with a ClusterRole of the given "rules". */}}
+{{- define "draplugin.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "draplugin.metadata" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "draplugin.clusterMetadata" . }}
+rules:
+  {{- .rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "draplugin.clusterMetadata" . }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "draplugin.clusterName" . }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "draplugin.name" . }}, namespace: {{ .root.Release.Namespace | quote }}}
+{{- end -}}

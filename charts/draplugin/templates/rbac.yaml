@@ -1,0 +1,15 @@
+{{- define "draplugin.driverRules" }}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+# Its own node only, which RBAC cannot say: for the slice's owner, and to see a device plugin's GPUs.
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+# For when the preStop hook has to leave in a frozen driver's place.
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
+{{- end }}
+{{- define "draplugin.shimRules" }}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
+{{- end }}
+{{- range $part := include "draplugin.nodeParts" . | splitList " " }}
+---
+{{ include "draplugin.account" (dict "root" $ "part" $part "rules" (include (printf "draplugin.%sRules" $part) $)) }}
+{{- end }}

@@ -1,0 +1,86 @@
+{{- define "draplugin.retirerRules" }}
+{{- $shim := include "draplugin.clusterName" (dict "root" . "part" "shim") }}
+{{- $retirer := include "draplugin.clusterName" (dict "root" . "part" "retirer") }}
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterroles, clusterrolebindings]
+  resourceNames: [{{ $shim }}, {{ $retirer }}]
+  verbs: [get, delete]
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+  resourceNames: [{{ $shim }}]
+  verbs: [get, delete]
+# It cannot delete its own permissions one by one, so it hands them to the garbage collector.
+- {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [{{ $retirer }}], verbs: [patch]}
+{{- end }}
+
+{{- if .Values.shim.enabled }}
+{{- $this := dict "root" $ "part" "retirer" }}
+{{- $prefix := include "draplugin.prefix" $ }}
+{{ include "draplugin.account" (dict "root" $ "part" "retirer" "rules" (include "draplugin.retirerRules" $)) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "draplugin.metadata" $this }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $prefix }}-driver], verbs: [get]}
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [{{ $prefix }}-driver], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $prefix }}-shim], verbs: [get, delete]}
+  - {apiGroups: [""], resources: [serviceaccounts, resourcequotas], resourceNames: [{{ $prefix }}-shim], verbs: [get, delete]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $prefix }}-retirer], verbs: [get, delete]}
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [{{ $prefix }}-retirer], verbs: [get, delete, patch]}
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    resourceNames: [{{ $prefix }}-retirer]
+    verbs: [get, delete, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "draplugin.metadata" $this }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $prefix }}-retirer}
+subjects:
+  - {kind: ServiceAccount, name: {{ $prefix }}-retirer, namespace: {{ .Release.Namespace | quote }}}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "draplugin.metadata" $this }}
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "draplugin.selector" $this | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "draplugin.selector" $this | nindent 8 }}
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
+    spec:
+      serviceAccountName: {{ $prefix }}-retirer
+      enableServiceLinks: false
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- range $key := list "nodeSelector" "tolerations" }}
+      {{- with get ($.Values.retirer | default dict) $key }}
+      {{ $key }}:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: retirer
+          {{- include "draplugin.image" (dict "root" $ "part" "shim") | nindent 10 }}
+          command: [draplugin, retire, "--namespace={{ .Release.Namespace }}", "--prefix={{ $prefix }}"]
+          {{- with (.Values.retirer).resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            runAsUser: 65532
+            seccompProfile: {type: RuntimeDefault}
+{{- end }}

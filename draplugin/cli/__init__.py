@@ -1,0 +1,49 @@
+"""The command line. A command's module is imported only when it runs, which keeps the shim small."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from draplugin import __version__, logs
+from draplugin.errors import Problem
+
+COMMANDS = {
+    "serve": "run the driver: offer this node's GPUs, and prepare claims",
+    "shim": "run the shim: release claims, even with no driver",
+    "drain": "the preStop hook: let this pod's process leave once it is safe",
+    "retire": "remove what an uninstall kept, once no node needs it",
+    "rescue": "free pods that are stuck behind a vanished DRA driver",
+    "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
+    "demo": "tell the story of one claim, with no root, cluster or GPU",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    # Read when gRPC is imported: no handlers around the NVML worker's start, and no chatter.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    parser = argparse.ArgumentParser("draplugin", description="A Kubernetes DRA driver for NVIDIA GPUs.")
+    parser.add_argument("--version", action="version", version=f"draplugin {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = importlib.import_module(f"draplugin.cli.{name}")
+            command.description, command.formatter_class = (
+                module.__doc__,
+                argparse.RawDescriptionHelpFormatter,
+            )
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    logs.configure()
+    try:
+        return int(arguments.run(arguments) or 0)
+    except Problem as problem:
+        print(f"draplugin: {logs.printable(str(problem))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

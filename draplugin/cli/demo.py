@@ -1,0 +1,14 @@
+"""Tell the story of one claim, with the real driver and fake GPUs. It needs no root, cluster or GPU."""
+
+from argparse import ArgumentParser, Namespace
+
+from draplugin.cli.options import say
+from draplugin.demo.story import tell
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: Namespace) -> None:
+    tell(say)

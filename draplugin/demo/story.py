@@ -1,0 +1,100 @@
+"""The story of one claim. Everything that it prints is read back from what the real processes did."""
+
+import json
+from collections.abc import Callable
+
+from draplugin.claims.model import Claim
+from draplugin.demo.node import StandInNode
+from draplugin.errors import Problem
+from draplugin.timing import wait_until
+
+Say = Callable[[str], None]
+
+_PATIENCE = "2"
+
+
+def tell(say: Say) -> None:
+    say("The driver and the shim below are the real ones, on real sockets.")
+    say("The GPUs are fake, and the kubelet and the API server are stand-ins.")
+    with StandInNode() as node:
+        story = _Story(node, say)
+        story.install()
+        story.release(story.run_a_pod())
+        story.uninstall()
+
+
+class _Story:
+    def __init__(self, node: StandInNode, say: Say) -> None:
+        self._node = node
+        self._say = say
+        self._chapters = 0
+
+    def _chapter(self, title: str) -> None:
+        self._chapters += 1
+        self._say("")
+        self._say(f"{self._chapters}. {title}")
+
+    def _show(self, line: str) -> None:
+        self._say(f"   {line}")
+
+    def _await(self, condition: Callable[[], object], what: str) -> None:
+        if not wait_until(condition, 60):
+            logs = " | ".join(process.log for process in self._node.processes)
+            raise Problem(f"the demo gave up waiting for {what}: {logs}")
+
+    def install(self) -> None:
+        node = self._node
+        self._chapter("The driver registers with the kubelet, and publishes the node's GPUs.")
+        self._driver = node.start("serve", "--fake-gpus=2")
+        self._await(node.offered, "a ResourceSlice")
+        for name, device in node.offered().items():
+            product, uuid = (device["attributes"][key]["string"] for key in ("productName", "uuid"))
+            self._show(f"{name}  {product}  {device['capacity']['memory']['value']}  {uuid}")
+        self._shim = node.start("shim", f"--patience={_PATIENCE}")
+        self._await(lambda: "took over" in self._shim.log, "the shim")
+        self._show(f"The shim steps in front. Registrations that the kubelet has seen: {len(node.kubelet.history)}.")
+
+    def run_a_pod(self) -> Claim:
+        self._chapter("A pod's claim is allocated gpu-1, and the kubelet asks to prepare it.")
+        claim = self._prepare("training")
+        *_, spec_file = files = self._node.files_of(claim)
+        spec = json.loads(spec_file.read_text())
+        edits = [spec["containerEdits"], *(device["containerEdits"] for device in spec["devices"])]
+        self._show("Device nodes: " + " ".join(node["path"] for edit in edits for node in edit["deviceNodes"]))
+        names = {mount["containerPath"].rpartition("/")[2] for mount in spec["containerEdits"]["mounts"]}
+        self._show("Mounts: " + " ".join(sorted(names)))
+        for file in files:
+            self._show(f"On disk: {file.parent.name}/{file.name}")
+        return claim
+
+    def _prepare(self, name: str) -> Claim:
+        claim = self._node.allocate(name, "gpu-1")
+        outcome = self._node.kubelet.prepare(claim)[claim.uid]
+        if outcome.error:
+            raise Problem(outcome.error)
+        self._show(f"Prepared {name}: {outcome.devices[0].cdi_ids[0]}")
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        self._chapter("The pod is deleted.")
+        error = self._node.kubelet.unprepare(claim)[claim.uid]
+        self._await(lambda: not self._node.files_of(claim), "the claim's files to go")
+        self._show(f"Released {claim.name}: {error or 'its files are gone, and gpu-1 is free'}.")
+
+    def uninstall(self) -> None:
+        node = self._node
+        self._chapter("Another pod gets gpu-1. While it runs, the driver is uninstalled.")
+        claim = self._prepare("inference")
+        self._driver.popen.terminate()
+        self._await(lambda: self._driver.has_exited and not node.offered(), "the driver and its slice to go")
+        self._show("The driver has exited, and the shim has withdrawn the node's GPUs.")
+        self._shim.popen.terminate()
+        self._await(lambda: claim.uid in self._shim.log.partition("staying until")[2], "the shim to drain")
+        self._show(
+            "Told to stop as well, the shim says: staying until"
+            + self._shim.log.partition("staying until")[2].strip("\n")
+        )
+        self.release(claim)
+        self._await(lambda: self._shim.has_exited, "the shim to exit")
+        left = [*node.paths.registry.iterdir(), *node.paths.run.iterdir(), *node.paths.cdi_dir.iterdir()]
+        self._show(f"That pod did not get stuck. The shim exits; sockets and specs left: {len(left)}.")

@@ -1,0 +1,1 @@
+"""What people, and the retirer, do to a cluster."""

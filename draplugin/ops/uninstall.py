@@ -1,0 +1,103 @@
+"""Finishes an uninstall with the operator's credentials. The only code that ever touches a workload."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from draplugin.cluster.api import Api, ApiError, Object, unless_gone
+from draplugin.names import OUR_LABEL, selector
+from draplugin.ops.kept import APP_LABEL, Release, label
+from draplugin.ops.workloads import Workload, workloads_of
+from draplugin.timing import wait_until
+
+_POLL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Uninstall:
+    api: Api
+    release: Release
+    seconds: float
+    say: Callable[[str], None]
+
+    def run(self, *, evict: bool) -> bool:
+        """For a release whose driver is gone. True if nothing of it is left."""
+        release = self.release
+        shim = self.api.find(release.shim)
+        if driver_name := _driver_name([shim["spec"]["template"]] if shim else release.shim_pods(self.api)):
+            self._remove_slices(driver_name)
+            if workloads := self._evict(driver_name) if evict else workloads_of(self.api, driver_name):
+                self.say(f"The shim in namespace {release.namespace} stays for these pods:")
+                for workload in workloads:
+                    self.say(f"  {workload} on {workload.node}{', terminating' if workload.terminating else ''}")
+                self.say("It goes by itself after the last." + ("" if evict else " To evict them, add --evict."))
+                return False
+        return self._remove_kept()
+
+    def _remove_slices(self, driver_name: str) -> None:
+        """Stale slices would draw evicted pods straight back. Those of a newer install are not stale."""
+        labels = selector(APP_LABEL | {"app.kubernetes.io/component": "driver"})
+        drivers = self.api.items("/apis/apps/v1/daemonsets", {"labelSelector": labels})
+        if not any(_driver_name([driver["spec"]["template"]]) == driver_name for driver in drivers):
+            query = {"fieldSelector": f"spec.driver={driver_name}", "labelSelector": selector(OUR_LABEL)}
+            path = f"/apis/{self.api.resource_api()}/resourceslices"
+            for found in list(self.api.items(path, query)):
+                self._remove(f"{path}/{found['metadata']['name']}")
+
+    def _evict(self, driver_name: str) -> list[Workload]:
+        """Return those that remain."""
+        # Only today's pods: one that comes later got its devices from some other driver of this name.
+        remaining = first = workloads_of(self.api, driver_name)
+        end = time.monotonic() + self.seconds
+        said: dict[Workload, str] = {}
+        while remaining and time.monotonic() < end:
+            for workload in remaining:
+                if not workload.terminating and (news := self._try_eviction(workload)) != said.get(workload):
+                    said[workload] = news
+                    self.say(f"{workload}: {news}")
+            time.sleep(_POLL_SECONDS)
+            before, uids = len(remaining), {workload.uid for workload in remaining}
+            remaining = [workload for workload in workloads_of(self.api, driver_name) if workload.uid in uids]
+            if len(remaining) != before:
+                self.say(f"{len(first) - len(remaining)} of {len(first)} pods have gone.")
+        return remaining
+
+    def _try_eviction(self, workload: Workload) -> str:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": workload.name, "namespace": workload.namespace},
+            "deleteOptions": {"preconditions": {"uid": workload.uid}},
+        }
+        try:
+            with unless_gone():
+                self.api.request("POST", f"{workload.path}/eviction", eviction)
+        except ApiError as error:
+            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                return "waiting for its PodDisruptionBudget to allow an eviction"
+            return f"not evicted yet: {error}"
+        return "evicted"
+
+    def _remove_kept(self) -> bool:
+        # Safe even if the API hides a claim, as after a force-deletion: a shim pod drains before it exits.
+        shim, *rest = self.release.kept
+        self._remove(shim)
+        if not wait_until(lambda: not self.release.shim_pods(self.api), self.seconds, _POLL_SECONDS):
+            for pod in self.release.shim_pods(self.api):
+                self.say(f"Pod {pod['metadata']['name']} is still draining its node; its log says what for.")
+            return False
+        for path in rest:
+            self._remove(path)
+        self.say(f"Nothing of {self.release.prefix} in namespace {self.release.namespace} is left.")
+        return True
+
+    def _remove(self, path: str) -> None:
+        if self.api.find(path):
+            self.api.delete(path)
+            self.say(f"Removed {label(path)}.")
+
+
+def _driver_name(pods: list[Object]) -> str | None:
+    variables = (variable for pod in pods for variable in pod["spec"]["containers"][0].get("env", []))
+    return next((variable["value"] for variable in variables if variable["name"] == "DRAPLUGIN_DRIVER_NAME"), None)

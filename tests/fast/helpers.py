@@ -1,0 +1,125 @@
+import dataclasses
+import json
+import signal
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+from draplugin.demo.node import StandInNode
+from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.fake.install import install
+from draplugin.kubelet.links import Links
+from tests.waiting import eventually
+
+
+class TestNode(StandInNode):
+    __test__ = False
+
+    def __exit__(self, *failure):
+        for process in self.processes:
+            print(f"--- {process.log_file.name}\n{process.log}")
+        logs = "".join(process.log for process in self.processes)
+        super().__exit__()
+        assert "Traceback" not in logs
+
+    def driver(self, *flags, gpus=4):
+        """Start a driver, and return once it is the active one and offers its GPUs."""
+        process = self.start("serve", f"--fake-gpus={gpus}", *flags)
+        says(process, "is now the active driver")
+        eventually(lambda: len(self.offered()) == gpus, "the GPUs to be offered")
+        return process
+
+    def shim(self, *flags):
+        """Start a shim, and return once it is in front."""
+        process = self.start("shim", *flags)
+        eventually(lambda: "took over" in process.log or "registered with" in process.log, "the shim to be in front")
+        return process
+
+    def in_front(self):
+        registration = Links(self.paths).current()
+        return registration and registration.door.partition("-")[0]
+
+    def prepare(self, claim, **options):
+        return self.kubelet.prepare(claim, **options)[claim.uid]
+
+    def running(self, name, *devices):
+        claim = self.allocate(name, *devices)
+        assert self.prepare(claim).error == ""
+        return claim
+
+    def release(self, claim):
+        assert self.kubelet.unprepare(claim) == {claim.uid: ""}
+
+    def spec(self, claim):
+        (file,) = self.paths.cdi_dir.glob(f"*{claim.uid}.json")
+        return json.loads(file.read_text())
+
+    def leftovers(self, claim):
+        """A failed prepare keeps its hold, since the kubelet still sends a release."""
+        return [file for file in self.files_of(claim) if file.suffix != ".hold"]
+
+    def edit_claim(self, claim, change):
+        (found,) = self.api.items("resourceclaims", {"fieldSelector": f"metadata.name={claim.name}"})
+        change(found["status"]["allocation"]["devices"])
+        self.api.put("resourceclaims", found)
+
+    def delete_claim(self, claim):
+        self.api.remove("resourceclaims", {"metadata": {"namespace": claim.namespace, "name": claim.name}})
+
+    @property
+    def hardware(self):
+        return FakeHardware(self.paths.fake_hardware)
+
+    def change_hardware(self, **changes):
+        install(self.hardware, dataclasses.replace(self.hardware.read(), **changes))
+
+
+def says(process, text, times=1):
+    eventually(lambda: process.log.count(text) >= times, f"{text!r} in {process.log_file.name}", seconds=90)
+
+
+def exits(process):
+    eventually(lambda: process.has_exited, f"{process.log_file.name} to exit", seconds=90)
+    return process.popen.returncode
+
+
+@contextmanager
+def frozen(process):
+    process.popen.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.popen.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def read_only(directory):
+    """For root too, whom permissions do not stop."""
+    directory.chmod(0o555)
+    immutable = subprocess.run(["chattr", "+i", directory], capture_output=True).returncode == 0
+    try:
+        yield
+    finally:
+        if immutable:
+            subprocess.run(["chattr", "-i", directory], check=True)
+        directory.chmod(0o700)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def probe(port, page):
+    """Status and text; None if nothing listens."""
+    try:
+        response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}{page}")
+    except urllib.error.HTTPError as error:
+        response = error
+    except OSError:
+        return None
+    with response:
+        return response.status, response.read().decode().strip()

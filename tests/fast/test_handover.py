@@ -1,0 +1,187 @@
+"""Drivers and shims coming and going, as real processes. tests/cluster shows what a real kubelet makes of it."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from draplugin.claims.model import Claim
+from tests.fast.helpers import exits, free_port, frozen, probe, says
+from tests.foreign_plugin import foreign_plugin
+from tests.waiting import eventually
+
+
+def nothing_is_left(node):
+    directories = (node.paths.registry, node.paths.run, node.paths.claims, node.paths.cdi_dir)
+    return [file for directory in directories for file in directory.iterdir()] == [] and not node.offered()
+
+
+def test_one_registration_lasts_through_rollouts_and_crashes(node):
+    old_driver = node.driver()
+    claim = node.running("job", "gpu-0")
+    old_shim = node.shim()
+    new_driver, new_shim = node.driver(), node.shim()
+    for old in (old_driver, old_shim):
+        old.popen.terminate()
+    assert (exits(old_driver), exits(old_shim)) == (0, 0)
+    new_shim.kill()
+    says(new_driver, "took over the kubelet from shim")
+    assert "still held by claim default/job" in node.prepare(node.allocate("rival", "gpu-0"), seconds=2).error
+    node.release(claim)
+    assert len(node.kubelet.history) == 1
+    assert "deleted ResourceSlice" not in old_driver.log + new_driver.log
+
+
+def test_a_new_driver_that_is_not_fit_leaves_the_old_one_at_work(node):
+    old, port = node.driver(), free_port()
+    says(node.start("serve", f"--host-root={node.home}", f"--probe-port={port}"), "standing by: libnvidia-ml.so.1")
+    assert probe(port, "/readyz")[0] == 503
+    node.running("job", "gpu-0")
+    assert "no longer the active driver" not in old.log
+
+
+def test_a_cold_start_registers_under_a_new_name_and_removes_the_old(node):
+    node.driver().kill()
+    says(node.driver(), "registered with the kubelet")
+    eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
+    assert list(node.paths.registry.iterdir()) == node.kubelet.history[1:]
+
+
+def test_removed_links_are_made_again(node):
+    node.driver()
+    node.kubelet.history[0].unlink()
+    eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
+    node.running("job", "gpu-0")
+
+
+def test_a_refused_registration_is_made_again(node):
+    node.driver()
+    with node.kubelet.connect() as plugin:
+        plugin.notify("no")
+    eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
+
+
+def test_the_shim_holds_prepares_for_a_driver_and_releases_meanwhile(node):
+    node.shim("--patience=300")
+    claims = [node.allocate(f"held-{n}", f"gpu-{n}") for n in range(50)]
+    with ThreadPoolExecutor(50) as threads:
+        held = [threads.submit(node.prepare, claim) for claim in claims]
+        eventually(lambda: len(list(node.paths.claims.glob("*.hold"))) == 50, "50 held prepares")
+        node.release(claims[0])
+        assert not any(call.done() for call in held)
+        node.driver(gpus=50)
+        assert [bool(call.result().error) for call in held] == [True] + [False] * 49
+    assert node.files_of(claims[0]) == []
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_once_the_driver_is_gone_the_shim_refuses_withdraws_and_releases(node, fate):
+    driver, _ = node.driver(), node.shim("--patience=1")
+    claim = node.running("job", "gpu-0")
+    driver.popen.send_signal(fate)
+    assert "no gpu.nvidia.com driver is running on node demo-node" in node.prepare(node.allocate("new", "gpu-1")).error
+    eventually(lambda: not node.offered(), "the slice to go")
+    node.release(claim)
+    assert not list(node.paths.cdi_dir.iterdir())
+
+
+def test_the_driver_registers_afresh_past_a_frozen_shim(node):
+    driver, shim = node.driver(), node.shim()
+    claim = node.running("job", "gpu-0")
+    with frozen(shim):
+        eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
+        node.release(claim)
+    says(shim, "took over the kubelet from driver", times=2)
+    assert driver.log.count("asking the kubelet to register") == 2
+
+
+@pytest.mark.parametrize("commands", [("driver",), ("shim",), ("driver", "shim")])
+def test_when_all_are_told_to_stop_one_stays_until_the_last_release(node, commands):
+    processes = {"driver": node.driver()} | ({"shim": node.shim()} if "shim" in commands else {})
+    claim, never_seen = node.running("job", "gpu-0"), Claim("u1", "default", "never-seen")
+    node.kubelet.remember(never_seen)
+    if "driver" not in commands:
+        processes.pop("driver").kill()
+    for process in processes.values():
+        process.popen.terminate()
+
+    def staying():
+        return [process for process in processes.values() if not process.has_exited]
+
+    eventually(lambda: len(staying()) == 1, "all but one to leave")
+    (last,) = staying()
+    says(last, f"staying until these claims are released: default/job ({claim.uid}), default/never-seen (u1)")
+    node.release(claim)
+    says(last, "staying until these claims are released: default/never-seen (u1)")
+    node.release(never_seen)
+    assert exits(last) == 0
+    assert nothing_is_left(node)
+
+
+def test_the_drain_falls_back_on_the_holds_and_needs_no_api(node):
+    driver = node.driver()
+    claim = node.running("job", "gpu-0")
+    node.paths.ledger.write_text("a format from the future")
+    node.api.interfere = lambda *_: 403
+    driver.popen.terminate()
+    says(driver, f"staying until these claims are released: {claim.uid}")
+    with node.kubelet.connect() as plugin:
+        plugin.unprepare([claim])
+    assert exits(driver) == 0
+
+
+def test_a_claim_that_arrives_at_the_last_moment_is_waited_for(node):
+    driver, late = node.driver(), Claim("u1", "default", "late")
+    deleting = threading.Event()
+    # The slice is deleted after the look that finds nothing owed, and before the registration goes.
+    node.api.interfere = lambda method, _: (node.kubelet.remember(late) or deleting.set()) if method == "DELETE" else None
+    driver.popen.terminate()
+    deleting.wait()
+    says(driver, "staying until these claims are released: default/late")
+    eventually(lambda: node.in_front() and node.kubelet.endpoints.keys() == set(node.paths.registry.iterdir()))
+    node.release(late)
+    assert exits(driver) == 0
+
+
+def test_the_hook_returns_once_the_process_has_drained(node):
+    driver = node.driver()
+    claim = node.running("job", "gpu-0")
+    hook = node.start("drain")
+    says(driver, "staying until")
+    assert not hook.has_exited
+    node.release(claim)
+    assert (exits(hook), exits(driver)) == (0, 0)
+
+
+def test_the_hook_drains_in_place_of_a_frozen_process(node):
+    driver = node.driver()
+    claim = node.running("job", "gpu-0")
+    driver.popen.send_signal(signal.SIGSTOP)
+    hook = node.start("drain")
+    eventually(lambda: len(node.kubelet.history) == 2, "the hook to register")
+    node.release(claim)
+    assert (exits(hook), exits(driver)) == (0, -signal.SIGKILL)
+
+
+def test_a_foreign_plugin_under_our_name_wins_while_it_lives(node):
+    port = free_port()
+    driver, shim = node.driver("--patience=1"), node.shim("--patience=1", f"--probe-port={port}")
+    theirs = node.api.items("resourceslices")[0] | {"metadata": {"name": "theirs"}}
+    with foreign_plugin(node.paths.registry / "other.sock", "disk.example.com"):
+        with foreign_plugin(node.paths.registry / "theirs.sock", "gpu.nvidia.com"):
+            node.api.put("resourceslices", theirs)
+            says(shim, "stepping aside")
+            says(driver, "offering no GPUs: another plugin serves gpu.nvidia.com")
+            eventually(lambda: not node.in_front(), "our registration to go")
+            eventually(lambda: [s["metadata"]["name"] for s in node.api.items("resourceslices")] == ["theirs"])
+        eventually(lambda: node.in_front() == "shim", "our registration to return")
+
+
+def test_rescue_refuses_while_the_driver_lives(node):
+    with foreign_plugin(node.paths.registry / "theirs.sock", "gpu.example.com"):
+        rescue = node.start("rescue", "--on-node", "--driver-name=gpu.example.com")
+        assert exits(rescue) == 1
+    assert "gpu.example.com is alive on node" in rescue.log
+    node.shim()
+    assert exits(node.start("rescue", "--on-node", "--driver-name=gpu.nvidia.com")) == 1

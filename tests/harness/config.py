@@ -1,0 +1,144 @@
+"""Writes the configuration of a test cluster's daemons."""
+
+import json
+import secrets
+
+from tests.harness import images, tools
+
+NODE = "node1"
+# These exist only inside the cluster's network namespace.
+NODE_ADDRESS = "10.77.0.1"
+API_ADDRESS = "10.96.0.1"
+POD_SUBNET = "10.78.0.0/22"
+
+
+def write(home, kubelet_dir, gates):
+    (home / "var").mkdir()
+    (home / "var/run").symlink_to("/run")
+    _credentials(home)
+    _runtime(home)
+    _json(
+        home / "kubelet.json",
+        apiVersion="kubelet.config.k8s.io/v1beta1",
+        kind="KubeletConfiguration",
+        authentication={"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+        authorization={"mode": "AlwaysAllow"},
+        cgroupDriver="cgroupfs",
+        cgroupsPerQOS=False,
+        enforceNodeAllocatable=[],
+        evictionHard={"memory.available": "100Mi"},
+        failSwapOn=False,
+        imageGCHighThresholdPercent=100,
+        makeIPTablesUtilChains=False,
+        oomScoreAdj=0,
+        resolvConf="",
+        volumePluginDir="/var/lib/volume-plugins",
+    )
+    _json(home / "daemons.json", **_daemons(home, kubelet_dir, gates))
+
+
+def _json(path, **body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(body))
+
+
+def _credentials(home):
+    tools.run(
+        tools.runtime() / "bin/openssl",
+        *"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -keyout tls.key -out tls.crt".split(),  # noqa: SIM905
+        *("-addext", f"subjectAltName=IP:{API_ADDRESS}", "-addext", "keyUsage=keyCertSign,digitalSignature"),
+        cwd=home,
+    )
+    lines = []
+    for file, user, group in [
+        ("admin", "admin", "system:masters"),
+        ("node", f"system:node:{NODE}", "system:nodes"),
+    ]:
+        token = secrets.token_hex(16)
+        lines.append(f"{token},{user},{file},{group}\n")
+        cluster = {"server": f"https://{API_ADDRESS}", "certificate-authority": str(home / "tls.crt")}
+        _json(
+            home / f"{file}.conf",
+            apiVersion="v1",
+            kind="Config",
+            clusters=[{"name": "test", "cluster": cluster}],
+            users=[{"name": "test", "user": {"token": token}}],
+            contexts=[{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            **{"current-context": "test"},
+        )
+    (home / "tokens.csv").write_text("".join(lines))
+
+
+def _runtime(home):
+    addresses = {"type": "host-local", "subnet": POD_SUBNET, "routes": [{"dst": "0.0.0.0/0"}]}
+    bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "ipam": addresses}
+    _json(home / "cni/pods.conflist", cniVersion="1.0.0", name="pods", plugins=[bridge])
+    (home / "containerd.toml").write_text(f"""
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{images.BUSYBOX}"
+enable_cdi = true
+cdi_spec_dirs = ["/var/run/cdi"]
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+cni.bin_dir = {json.dumps(str(tools.runtime() / "lib/cni"))}
+cni.conf_dir = {json.dumps(str(home / "cni"))}
+""")
+
+
+def _daemons(home, kubelet_dir, gates):
+    features = "--feature-gates=" + ",".join(f"{gate}=true" for gate in ("DynamicResourceAllocation", *gates))
+    # Each of these gives up if the API server is not there yet; waiting for it is cheaper than restarting.
+    after_api = [
+        "sh",
+        "-c",
+        'until kubectl get --raw /readyz >/dev/null 2>&1; do sleep 0.5; done; exec "$@"',
+        "-",
+    ]
+    controller = [features, "--kubeconfig=admin.conf", "--leader-elect=false", "--secure-port=0"]
+    return {
+        "etcd": ["etcd", "--data-dir=etcd", "--unsafe-no-fsync", "--log-level=warn"],
+        "containerd": ["containerd", "--config=containerd.toml"],
+        "apiserver": [
+            "kube-apiserver",
+            features,
+            "--runtime-config=api/all=true",
+            "--etcd-servers=http://127.0.0.1:2379",
+            f"--advertise-address={NODE_ADDRESS}",
+            "--secure-port=443",
+            f"--service-cluster-ip-range={API_ADDRESS}/24",
+            "--allow-privileged",
+            "--tls-cert-file=tls.crt",
+            "--tls-private-key-file=tls.key",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=Node,RBAC",
+            "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
+            "--kubelet-preferred-address-types=InternalIP",
+            "--service-account-issuer=https://test",
+            "--service-account-key-file=tls.key",
+            "--service-account-signing-key-file=tls.key",
+        ],
+        "scheduler": [*after_api, "kube-scheduler", *controller],
+        "controllers": [
+            *after_api,
+            "kube-controller-manager",
+            *controller,
+            "--root-ca-file=tls.crt",
+            "--service-account-private-key-file=tls.key",
+            "--flex-volume-plugin-dir=/var/lib/volume-plugins",
+        ],
+        "kubelet": [
+            *after_api,
+            "kubelet",
+            features,
+            "--config=kubelet.json",
+            "--kubeconfig=node.conf",
+            f"--root-dir={kubelet_dir}",
+            f"--node-ip={NODE_ADDRESS}",
+            "-v=2",
+        ],
+        # Lets a test outside the network namespace reach the API without starting kubectl each time.
+        "proxy": [*after_api, "kubectl", "proxy", "--unix-socket=/run/api.sock"],
+    }

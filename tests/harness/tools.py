@@ -1,0 +1,89 @@
+"""Installs the programs that a cluster needs, once, into the user's cache directory."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draplugin-tests"
+REPO = Path(__file__).parents[2]
+HELM_VERSIONS = {3: "3.19.*", 4: "4.2.*"}
+DEBIAN = "trixie"
+
+_CONDA_INSTALL = """
+import asyncio, os, sys, rattler
+async def main(prefix, *specs):
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)
+asyncio.run(main(*sys.argv[1:]))
+os._exit(0)  # Its native threads can crash an orderly exit.
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    if done.returncode:
+        raise RuntimeError(f"{done.args} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+@contextmanager
+def exclusively(name):
+    """Test processes run side by side, and share the cache."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cached(name, make):
+    directory = CACHE / name
+    with exclusively(name):
+        if not (directory / ".complete").exists():
+            shutil.rmtree(directory, ignore_errors=True)
+            directory.mkdir()
+            make(directory)
+            (directory / ".complete").touch()
+    return directory
+
+
+def conda(name, *specs):
+    return cached(name, lambda prefix: run(sys.executable, "-c", _CONDA_INSTALL, prefix, *specs))
+
+
+def helm(major):
+    return conda(f"helm-{major}", f"kubernetes-helm {HELM_VERSIONS[major]}") / "bin/helm"
+
+
+def kubernetes(version):
+    return conda(f"kubernetes-{version}", f"kubernetes-server=={version}", f"kubernetes-client=={version}")
+
+
+def runtime():
+    return conda("runtime", "runc", "cni-plugins", "openssl")
+
+
+def system_packages():
+    wanted = {"ip": "iproute2", "mmdebstrap": "mmdebstrap", "buildah": "buildah"}
+    with exclusively("apt"):
+        if missing := [package for program, package in wanted.items() if not shutil.which(program)]:
+            run("apt-get", "update")
+            environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+            run("apt-get", "install", "-y", "debian-archive-keyring", *missing, env=environment)
+
+
+def debian_programs():
+    """Unpacked, not installed: older distributions have a containerd with no CDI."""
+
+    def unpack(directory):
+        system_packages()
+        packages = "--include=containerd,etcd-server,busybox-static"
+        run("mmdebstrap", "--variant=extract", packages, DEBIAN, directory / "all")
+        for name in ("containerd", "containerd-shim-runc-v2", "ctr", "etcd", "busybox"):
+            shutil.copy(directory / "all/usr/bin" / name, directory)
+        shutil.rmtree(directory / "all")
+
+    return cached(f"{DEBIAN}-programs", unpack)
