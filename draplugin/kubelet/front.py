@@ -1,8 +1,7 @@
 """Decides whether this process is the one that the kubelet talks to, and makes it so.
 
 In front stands the newest shim, else the active driver, of those that stay and answer. Only that process
-has a *door*: a gRPC server that the links lead to. Closing a door is what moves the kubelet on to the next.
-Each process only ever takes the front; none assigns it to another.
+has a door. Each process only ever takes the front; none assigns it to another.
 """
 
 import functools
@@ -11,16 +10,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
-
 from draplugin.claims.folder import Folder
+from draplugin.kubelet.door import Door
 from draplugin.kubelet.foreign import ForeignPlugins
 from draplugin.kubelet.links import Links, Registration
 from draplugin.kubelet.locks import taking_turns
-from draplugin.kubelet.server import CALL_SECONDS, DRA_VERSIONS, PLUGIN_TYPE, Plugin, serve
+from draplugin.kubelet.server import DRA_VERSIONS, PLUGIN_TYPE, Plugin
 from draplugin.kubelet.siblings import Flag, Member, Role, Siblings
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
 from draplugin.logs import Notice
@@ -32,12 +29,6 @@ log = logging.getLogger(__name__)
 _ROUND_SECONDS = 1
 # The kubelet looks at its registry once a second.
 KUBELET_NOTICES_SECONDS = 1.5
-
-
-@dataclass(frozen=True)
-class _Door:
-    name: str
-    server: grpc.Server
 
 
 def _rank(member: Member) -> tuple[bool, bool, Member]:
@@ -55,9 +46,9 @@ class Front:
         # The socket of another plugin under our name; it stays set through that plugin's restarts.
         self.foreign: Path | None = None
         self._foreign_seen = 0.0
-        self._door: _Door | None = None
+        self._door: Door | None = None
         self._door_numbers = itertools.cycle(range(0x1000))
-        self._closing: list[threading.Event] = []
+        self._closing: list[threading.Thread] = []
         # Siblings that we have seen serving, and whose leaving will wake the loop.
         self._watched: set[Member] = set()
         self._withdrawn = False
@@ -72,7 +63,7 @@ class Front:
 
     def is_mine(self) -> bool:
         registration, door = self.links.current(), self._door
-        return bool(registration and door and registration.door == door.name)
+        return bool(registration and door and registration.door == door.path.name)
 
     def find_foreign(self) -> Path | None:
         """Look now, for callers who must not act on a second-old answer."""
@@ -96,8 +87,8 @@ class Front:
         """Return once every call in flight has been answered."""
         self._loop.stop()
         self._close_door()
-        for closed in self._closing:
-            closed.wait()
+        for closing in self._closing:
+            closing.join()
 
     def info(self) -> PluginInfo:
         registration = self.links.current()
@@ -183,7 +174,7 @@ class Front:
                 return
             self._close_door()
             name = f"{self._siblings.me.name}.{next(self._door_numbers):x}"
-            self._door = _Door(name, serve(self._paths.run / name, self._plugin, self))
+            self._door = Door(self._paths.run / name, self._plugin, self)
             if seen and not afresh:
                 self.links.hand_to(seen.id, name)
                 log.info("took over the kubelet from %s", seen.door.partition(".")[0])
@@ -195,5 +186,4 @@ class Front:
     def _close_door(self) -> None:
         if door := self._door:
             self._door = None
-            self._closing = [closed for closed in self._closing if not closed.is_set()]
-            self._closing.append(door.server.stop(CALL_SECONDS))
+            self._closing = [*filter(threading.Thread.is_alive, self._closing), door.close()]

@@ -185,3 +185,25 @@ def test_rescue_refuses_while_the_driver_lives(node):
     assert "gpu.example.com is alive on node" in rescue.log
     node.shim()
     assert exits(node.start("rescue", "--on-node", "--driver-name=gpu.nvidia.com")) == 1
+
+
+def test_no_call_is_lost_while_shims_replace_each_other(node):
+    node.driver()
+    shim, done = node.shim(), threading.Event()
+    with node.kubelet.connect() as connection, ThreadPoolExecutor() as threads:
+
+        def call_without_pause():
+            answered = []
+            while not done.is_set():
+                answered.append(connection.answers(seconds=60))
+            return answered
+
+        callers = [threads.submit(call_without_pause) for _ in range(3)]
+        try:
+            for _ in range(3):
+                old, shim = shim, node.shim()
+                old.popen.terminate()
+                assert exits(old) == 0
+        finally:
+            done.set()
+        assert {answered for caller in callers for answered in caller.result()} == {True}

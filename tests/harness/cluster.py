@@ -141,7 +141,7 @@ class Cluster:
             "-p",
             "-u",
             "-C",
-            f"--wd={tools.REPO}",
+            f"--wdns={tools.REPO}",
             "--",
             *command,
         ]
