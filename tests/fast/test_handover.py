@@ -135,7 +135,9 @@ def test_a_claim_that_arrives_at_the_last_moment_is_waited_for(node):
     driver, late = node.driver(), Claim("u1", "default", "late")
     deleting = threading.Event()
     # The slice is deleted after the look that finds nothing owed, and before the registration goes.
-    node.api.interfere = lambda method, _: (node.kubelet.remember(late) or deleting.set()) if method == "DELETE" else None
+    node.api.interfere = lambda method, _: (
+        (node.kubelet.remember(late) or deleting.set()) if method == "DELETE" else None
+    )
     driver.popen.terminate()
     deleting.wait()
     says(driver, "staying until these claims are released: default/late")

@@ -182,7 +182,10 @@ def config(**parameters):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d: d["results"][1].update(device="gpu-7"), "no device 'gpu-7', only gpu-0, gpu-1, gpu-2, gpu-3: delete"),
+        (
+            lambda d: d["results"][1].update(device="gpu-7"),
+            "no device 'gpu-7', only gpu-0, gpu-1, gpu-2, gpu-3: delete",
+        ),
         (lambda d: d["results"][1].update(pool="elsewhere"), "of node elsewhere, and this is demo-node: run the pod"),
         (lambda d: d["results"].clear(), "has no device of gpu.nvidia.com: check its DeviceClass"),
         (config(sharing={"strategy": "MPS"}), "field 'sharing' with value {'strategy': 'MPS'} is not supported"),

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
@@ -150,14 +150,24 @@ class Cluster:
         return tools.run(*self._on_node(command), env=self._environment, input=input)
 
     def attempt(self, *command, input=None):
-        """For a command that may fail. Its two outputs come together."""
-        process = self.spawn(*command)
-        output, _ = process.communicate(input)
-        return process.returncode, output
+        """For a command that may fail: its status, and its two outputs together."""
+        options = {"env": self._environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run(self._on_node(command), input=input, **options)
+        return done.returncode, done.stdout
 
-    def spawn(self, *command):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.Popen(self._on_node(map(str, command)), env=self._environment, text=True, **pipes)
+    @contextmanager
+    def background(self, *command):
+        """Run a command on the node until the block ends, and yield the file that has its output."""
+        log = self.home / "background.out"
+        with open(log, "w") as output:
+            entered = subprocess.Popen(self._on_node(command), env=self._environment, stdout=output, stderr=output)
+        try:
+            yield log
+        finally:
+            # nsenter passes no signal on to the child that it made.
+            with suppress(RuntimeError, ProcessLookupError):
+                os.kill(int(tools.run("pgrep", "-P", entered.pid)), signal.SIGTERM)
+            entered.wait()
 
     def request(self, method, path, body=None):
         """The API server's answer, as text; None if it is 404."""
@@ -181,9 +191,9 @@ class Cluster:
     def items(self, path):
         return self.get(path)["items"]
 
-    def logs(self, lines=15):
+    def logs(self, daemon="*", lines=15):
         return "\n".join(
             f"--- {log.name}\n"
             + "\n".join(line[:400] for line in log.read_text(errors="replace").splitlines()[-lines:])
-            for log in sorted(self.home.glob("*.log"))
+            for log in sorted(self.home.glob(f"{daemon}.log"))
         )

@@ -87,3 +87,10 @@ def debian_programs():
         shutil.rmtree(directory / "all")
 
     return cached(f"{DEBIAN}-programs", unpack)
+
+
+def read_if_there(file):
+    try:
+        return file.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""

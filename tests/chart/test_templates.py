@@ -1,0 +1,135 @@
+"""What Helm 3 and 4 make of the chart, with no cluster."""
+
+import subprocess
+
+import pytest
+import yaml
+
+import draplugin
+from draplugin.cli.serve import model
+from draplugin.gpu.fake.models import MODELS
+from draplugin.ops.kept import Release
+from tests.harness import tools
+
+CHART = tools.REPO / "charts/draplugin"
+
+
+@pytest.fixture(params=tools.HELM_VERSIONS, ids="helm{}".format)
+def helm(request):
+    def run(*arguments, values=""):
+        command = [tools.helm(request.param), *arguments, CHART, "--values=-", "--kube-version=1.34.3"]
+        done = subprocess.run(command, input=values, capture_output=True, text=True)
+        if done.returncode:
+            raise ValueError(done.stdout + done.stderr)
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def render(helm):
+    def objects(values="", *flags, release="draplugin"):
+        documents = yaml.safe_load_all(helm("template", "--namespace=gpus", *flags, release, values=values))
+        return {f"{item['kind']}/{item['metadata']['name']}": item for item in documents if item}
+
+    return objects
+
+
+def pod(objects, part="driver"):
+    return objects[f"DaemonSet/draplugin-{part}"]["spec"]["template"]["spec"]
+
+
+def environment(objects):
+    return {variable["name"]: variable.get("value") for variable in pod(objects)["containers"][0]["env"]}
+
+
+@pytest.mark.parametrize("values", ["", "fakeGpus: {count: 8}", "shim: {enabled: false}"])
+def test_lint(helm, values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
+
+
+def test_the_chart_and_the_package_have_one_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == draplugin.__version__
+
+
+@pytest.mark.parametrize(("release", "prefix"), [("draplugin", "draplugin"), ("my.gpus", "my.gpus-draplugin")])
+def test_the_retirer_knows_exactly_what_is_kept(render, release, prefix):
+    def plural(kind):
+        return kind.lower().replace("policy", "policie", kind.endswith("Policy")) + "s"
+
+    kept = {
+        f"{plural(item['kind'])}/{item['metadata']['name']}"
+        for item in render(release=release).values()
+        if item["metadata"].get("annotations", {}).get("helm.sh/resource-policy") == "keep"
+        and item["metadata"]["annotations"]["argocd.argoproj.io/sync-options"] == "Prune=false"
+    }
+    assert kept == {"/".join(path.split("/")[-2:]) for path in Release("gpus", prefix).kept}
+
+
+@pytest.mark.parametrize("part", ["driver", "shim"])
+def test_node_pods_outlast_the_workloads(render, part):
+    objects = render()
+    daemonset = objects[f"DaemonSet/draplugin-{part}"]["spec"]
+    assert daemonset["updateStrategy"]["rollingUpdate"] == {"maxSurge": "25%", "maxUnavailable": 0}
+    assert (
+        daemonset["template"]["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/enable-ds-eviction"]
+        == "false"
+    )
+    assert pod(objects, part)["tolerations"] == [{"operator": "Exists"}]
+    quota = objects["ResourceQuota/draplugin-shim"]["spec"]["scopeSelector"]["matchExpressions"][0]["values"]
+    assert quota == [pod(objects, part)["priorityClassName"]] == ["system-node-critical"]
+
+
+def test_values_as_people_type_them(render):
+    objects = render("""
+kubeletDir: " /var/lib/k0s//kubelet/ "
+nvidiaDriverRoot: "/opt/$(HOME): x"
+image: {tag: 20260101}
+shim: {image: {repository: other/shim}, resources: null}
+fakeGpus: null
+deviceClass: null
+driver: null
+retirer: null
+tolerations: null
+cdiHook: null
+priorityClassName: null
+""")
+    assert environment(objects)["DRAPLUGIN_KUBELET_DIR"] == "/var/lib/k0s/kubelet"
+    assert environment(objects)["DRAPLUGIN_DRIVER_ROOT"] == "/opt/$$(HOME): x"
+    assert [pod(objects, part)["containers"][0]["image"] for part in ("driver", "shim")] == [
+        "draplugin:20260101",
+        "other/shim:20260101",
+    ]
+    assert [name for name in objects if name.startswith(("DeviceClass", "ResourceQuota"))] == []
+
+
+def test_each_fake_model_passes_both_the_schema_and_the_flag(render):
+    for typed in (*MODELS, "A100 80GB"):
+        assert model(environment(render(f"fakeGpus: {{count: 1, model: {typed}}}"))["DRAPLUGIN_FAKE_MODEL"]) in MODELS
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ("kubeletdir: /x", "kubeletdir"),
+        ("kubeletDir: var/lib/kubelet", "kubeletDir"),
+        ("kubeletDir: null", "kubeletDir"),
+        ("fakeGpus: {count: 65}", "count"),
+        ("fakeGpus: {model: gtx}", "model"),
+        ("image: {tag: 1.10}", "tag"),
+        ("driverName: GPU_driver", "driverName"),
+        ("maxSurge: 0%", "maxSurge"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(render, values, name):
+    with pytest.raises(ValueError, match=f"(?s)specifications of the schema.*{name}"):
+        render(values)
+
+
+def test_the_device_class_is_in_the_servers_version(render):
+    def version(values="", *flags):
+        return render(values, *flags)["DeviceClass/gpu.nvidia.com"]["apiVersion"].removeprefix("resource.k8s.io/")
+
+    assert version() == "v1"
+    assert version("", "--api-versions=resource.k8s.io/v1beta1/DeviceClass") == "v1beta1"
+    assert version("resourceApiVersion: resource.k8s.io/v1beta2") == "v1beta2"

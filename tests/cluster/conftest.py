@@ -1,0 +1,104 @@
+"""Each test process keeps one cluster, and starts another only after a failure has left it in doubt."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cluster.install import NAMESPACE, Install
+from tests.cluster.workloads import Workloads
+from tests.harness.cluster import Cluster
+from tests.waiting import eventually
+
+FAILED = pytest.StashKey[bool]()
+GATES = {"1.33": ["DRAPrioritizedList"]}
+
+
+class Stage:
+    def __init__(self, version):
+        self._version = version
+        self._stack = ExitStack()
+        self.cluster = None
+
+    def set_up(self):
+        if self.cluster is None:
+            self.cluster = self._stack.enter_context(Cluster(self._version, gates=GATES.get(self._version[:4], ())))
+            self.install, self.workloads = Install(self.cluster), Workloads(self.cluster)
+            self.has_plain_install = False
+
+    def clear_install(self):
+        """Take away whatever install is there, quickly."""
+        cluster, install = self.cluster, self.install
+        if cluster.items(f"/api/v1/namespaces/{NAMESPACE}/secrets"):
+            install.helm("uninstall", "draplugin")
+        cluster.run("draplugin", "uninstall")
+        eventually(lambda: not install.pods(), "the last test's install to go")
+        self.has_plain_install = False
+
+    def tear_down(self):
+        self._stack.close()
+        self.cluster = None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.stash[FAILED] = item.stash.get(FAILED, False) or report.failed
+    return report
+
+
+@pytest.fixture(scope="session")
+def _stage(pytestconfig):
+    stage = Stage(pytestconfig.getoption("--k8s"))
+    yield stage
+    stage.tear_down()
+
+
+@pytest.fixture
+def stage(_stage, request):
+    _stage.set_up()
+    yield _stage
+    try:
+        if request.node.stash[FAILED]:
+            raise AssertionError
+        assert "Traceback" not in _stage.install.log()
+        _stage.workloads.clear()
+    except AssertionError:
+        print(_stage.cluster.attempt("kubectl", "get", "pods,resourceclaims,resourceslices", "-A")[1])
+        print(_stage.install.log()[-8000:], _stage.cluster.logs("kubelet", 40), sep="\n")
+        _stage.tear_down()
+        if not request.node.stash[FAILED]:
+            raise
+
+
+@pytest.fixture
+def cluster(stage):
+    return stage.cluster
+
+
+@pytest.fixture
+def workloads(stage):
+    return stage.workloads
+
+
+@pytest.fixture
+def chart(stage):
+    """Not installed yet."""
+    stage.clear_install()
+    return stage.install
+
+
+@pytest.fixture
+def install(stage):
+    """Installed with the usual values, ready, and with no restarts behind it."""
+    install = stage.install
+    usual = stage.has_plain_install and len(install.daemonsets()) == 2
+    if not usual or any(daemonset["metadata"]["generation"] > 1 for daemonset in install.daemonsets()):
+        stage.clear_install()
+        install.install()
+        stage.has_plain_install = True
+    for part in ("driver", "shim"):
+        statuses = [status for pod in install.pods(part) for status in pod["status"].get("containerStatuses", [])]
+        if statuses and (statuses[0]["restartCount"] or not install.pids(part)):
+            install.restart(part)
+    install.wait_until_ready()
+    return install

@@ -1,0 +1,140 @@
+"""The chart on a test cluster, and the harm that tests do to it."""
+
+import json
+from contextlib import contextmanager
+
+from tests.harness import images, tools
+from tests.waiting import eventually
+
+NAMESPACE = "draplugin"
+GPUS = 8
+# Each part has a tag of its own, so that one's image can be taken away.
+IMAGES = {"driver": "localhost/draplugin:driver", "shim": "localhost/draplugin:shim"}
+COMMANDS = {"driver": "serve", "shim": "shim"}
+_KINDS = (
+    "daemonsets,deployments,pods,serviceaccounts,roles,rolebindings,resourcequotas,clusterroles,clusterrolebindings,"
+    "validatingadmissionpolicies,validatingadmissionpolicybindings,deviceclasses,jobs"
+)
+
+
+class Install:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.state = cluster.path(f"{cluster.kubelet_dir}/plugins/gpu.nvidia.com/draplugin")
+        for part in IMAGES:
+            self._tag(part)
+
+    def _tag(self, part):
+        self.cluster.run("ctr", "-n", "k8s.io", "images", "tag", "--force", images.DRIVER, IMAGES[part])
+
+    def values(self, *settings):
+        image = "image.repository=localhost/draplugin,image.tag=driver,image.pullPolicy=Never,shim.image.tag=shim"
+        basics = [image, f"fakeGpus.count={GPUS}", f"kubeletDir={self.cluster.kubelet_dir}/"]
+        return [f"--set={setting}" for setting in (*basics, *settings)]
+
+    def helm(self, *arguments, major=4):
+        return self.cluster.run(tools.helm(major), f"--namespace={NAMESPACE}", *arguments)
+
+    def install(self, *settings, major=4, wait=True):
+        arguments = ["draplugin", "charts/draplugin", "--create-namespace", *self.values(*settings)]
+        notes = self.helm("install", *arguments, major=major)
+        if wait:
+            self.wait_until_ready()
+        return notes
+
+    def upgrade(self, *settings):
+        self.helm("upgrade", "draplugin", "charts/draplugin", *self.values(*settings))
+
+    def uninstall(self, major=4):
+        self.helm("uninstall", "draplugin", major=major)
+        eventually(lambda: not self.pods("driver"), "the driver's pod to go")
+
+    def template(self, *settings):
+        version = f"resourceApiVersion={self.cluster.resource_api}"
+        return self.helm("template", "draplugin", "charts/draplugin", *self.values(version, *settings))
+
+    def daemonsets(self):
+        return self.cluster.items(f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets")
+
+    def wait_until_ready(self):
+        def rolled_out(daemonset):
+            status, part = daemonset["status"], daemonset["metadata"]["labels"]["app.kubernetes.io/component"]
+            return (
+                status.get("observedGeneration") == daemonset["metadata"]["generation"]
+                and status.get("updatedNumberScheduled") == 1
+                and [is_ready(pod) and "deletionTimestamp" not in pod["metadata"] for pod in self.pods(part)] == [True]
+                and self.pids(part)
+            )
+
+        eventually(lambda: all(map(rolled_out, self.daemonsets())) and self.offered(), "the install to be ready")
+        if self.pods("shim"):
+            eventually(lambda: self.in_front() == "shim", "the shim to be in front")
+
+    def pods(self, part=None):
+        label = f"app.kubernetes.io/component%3D{part}" if part else "app.kubernetes.io/name%3Ddraplugin"
+        return self.cluster.items(f"/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={label}")
+
+    def log(self, part=None):
+        """From the node's disk, where it is even when the API server is not."""
+        files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/{part or '*'}/*.log")
+        return "".join(tools.read_if_there(file) for file in sorted(files))
+
+    def says(self, part, text):
+        eventually(lambda: text in self.log(part), f"the {part or 'pods'} to say {text!r}")
+
+    def slices(self):
+        return self.cluster.items(f"/apis/{self.cluster.resource_api}/resourceslices")
+
+    def offered(self):
+        return [
+            d["name"] for s in self.slices() if s["spec"]["driver"] == "gpu.nvidia.com" for d in s["spec"]["devices"]
+        ]
+
+    def in_front(self):
+        links = list(self.state.glob("run/endpoint-*.sock"))
+        return links[0].resolve().name.partition("-")[0] if len(links) == 1 else None
+
+    def pids(self, part):
+        """As the node numbers them; the search sees only the cluster's own PID namespace."""
+        return self.cluster.attempt("pgrep", "-f", f"^/opt/draplugin/.* {COMMANDS.get(part, part)}$")[1].split()
+
+    def signal(self, name, *parts):
+        self.cluster.run("kill", f"-{name}", *(pid for part in parts for pid in self.pids(part)))
+
+    @contextmanager
+    def kept_down(self, *parts):
+        """Killed, and unable to come back because the image cannot be had."""
+        self.cluster.run("ctr", "-n", "k8s.io", "images", "rm", *(IMAGES[part] for part in parts))
+        self.signal("KILL", *parts)
+        try:
+            yield
+        finally:
+            for part in parts:
+                self._tag(part)
+                self.restart(part)
+
+    def restart(self, part):
+        """Replace a pod whose container is down, sooner than the kubelet's back-off would."""
+        for pod in self.pods(part):
+            self.cluster.request("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods/{pod['metadata']['name']}")
+
+    def objects(self):
+        listed = self.cluster.run(
+            "kubectl", "get", _KINDS, "-A", "-l", "app.kubernetes.io/name=draplugin", "-o", "json"
+        )
+        return sorted(f"{item['kind']}/{item['metadata']['name']}" for item in json.loads(listed)["items"])
+
+    def files(self):
+        """Sockets, links, locks, holds, records and specs."""
+        registry = self.cluster.path(f"{self.cluster.kubelet_dir}/plugins_registry")
+        specs = self.cluster.path("/run/cdi").glob("*")
+        return [*registry.glob("draplugin-*"), *self.state.glob("run/*"), *self.state.glob("claims/*"), *specs]
+
+    def wait_until_nothing_is_left(self):
+        eventually(lambda: not self.pods(), "our pods to go")
+        eventually(lambda: not self.objects() and not self.slices(), "our objects to go", interval=1)
+        assert self.files() == []
+
+
+def is_ready(pod):
+    return any(c["type"] == "Ready" and c["status"] == "True" for c in pod["status"].get("conditions", []))

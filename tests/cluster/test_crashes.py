@@ -1,0 +1,137 @@
+"""The driver or the shim dies, hangs or is replaced while GPU pods run."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.cluster.install import NAMESPACE
+from tests.waiting import eventually
+
+
+def restarts(install, part):
+    return install.pods(part)[0]["status"]["containerStatuses"][0]["restartCount"]
+
+
+def is_held(install, pod):
+    return any((install.state / f"claims/{claim['metadata']['uid']}.hold").exists() for claim in pod.claims())
+
+
+def test_control_with_nobody_to_answer_the_pod_sticks(install, workloads):
+    pod = workloads.running()
+    with install.kept_down("driver", "shim"):
+        pod.delete()
+        eventually(lambda: sum(pod.name in line for line in workloads.failed_calls()) >= 2, "unprepares to fail")
+        assert "deletionTimestamp" in pod.get()["metadata"]
+    pod.goes()
+
+
+def test_with_the_driver_dead_and_its_image_gone_pods_go_and_so_do_the_slices(install, workloads):
+    soon, later = workloads.several_running(2)
+    with install.kept_down("driver"):
+        soon.delete().goes()
+        # Scheduled on the stale slice, and never started.
+        unstarted = workloads.create()
+        unstarted.wait_for(lambda: "driver is running on node node1" in str(unstarted.events()), "to be refused")
+        eventually(lambda: not install.slices(), "the slices to go")
+        unstarted.delete().goes()
+        later.delete().goes()
+        assert install.pids("driver") == []
+
+
+def test_with_the_driver_crash_looping_pods_go_and_so_do_the_slices(cluster, install, workloads):
+    pod = workloads.running()
+    # With a file where its fake hardware belongs, the driver exits at every start.
+    hardware = install.state.with_name("draplugin-fake")
+    aside = hardware.rename(hardware.with_name("aside"))
+    hardware.touch()
+    install.signal("KILL", "driver")
+    eventually(lambda: "CrashLoopBackOff" in str(install.pods("driver")), "a crash loop")
+    pod.delete().goes()
+    eventually(lambda: not install.slices(), "the slices to go")
+    hardware.unlink()
+    aside.rename(hardware)
+
+
+def test_with_the_driver_frozen_pods_go_even_in_mid_prepare_and_it_is_restarted(install, workloads):
+    pod, claim = workloads.running(), workloads.claim()
+    install.signal("STOP", "driver")
+    preparing = workloads.create(claim)
+    preparing.wait_for(lambda: is_held(install, preparing), "to be in its prepare")
+    for deleted in (pod.delete(), preparing.delete()):
+        deleted.goes()
+    eventually(lambda: restarts(install, "driver"), "the driver to be restarted")
+    assert workloads.running(claim).gpu_nodes()
+
+
+def test_a_prepare_that_wakes_after_its_release_leaves_nothing(install, workloads):
+    claim = workloads.claim()
+    # Draining, the driver gets no probes, but its hook would step in; so it is thawed before either acts.
+    install.signal("STOP", "driver")
+    pod = workloads.create(claim)
+    pod.wait_for(lambda: is_held(install, pod), "to be in its prepare")
+    pod.delete()
+    eventually(lambda: pod.get() is None, "the pod to go")
+    install.cluster.attempt("kill", "-CONT", *install.pids("driver"))
+    eventually(install.offered, "the driver to be back")
+    pod.goes()
+    assert workloads.running(claim).gpu_nodes()
+
+
+def test_with_the_shim_dead_the_driver_takes_over(install, workloads):
+    pod = workloads.running()
+    with install.kept_down("shim"):
+        pod.delete().goes()
+        assert workloads.running().gpu_nodes()
+        assert install.in_front() == "driver"
+
+
+def test_with_the_shim_frozen_the_driver_takes_over(install, workloads):
+    pod = workloads.running()
+    install.signal("STOP", "shim")
+    pod.delete()
+    eventually(lambda: install.in_front() == "driver", "the driver to take over")
+    pod.goes()
+    assert workloads.running().gpu_nodes()
+    eventually(lambda: restarts(install, "shim"), "the shim to be restarted")
+
+
+def test_a_pod_that_starts_while_the_driver_is_down_waits_for_it_and_does_not_fail(install, workloads):
+    with install.kept_down("driver"):
+        pod = workloads.create()
+        pod.wait_for(lambda: is_held(install, pod), "to be held")
+    pod.wait_until_running()
+    assert [line for line in workloads.failed_calls() if f'/{pod.name}"' in line] == []
+
+
+def test_rollouts_under_churn_lose_no_call_and_no_slice(cluster, install, workloads):
+    steady, (slice_before,) = workloads.running(), install.slices()
+    failures_before, done = workloads.failed_calls(), threading.Event()
+
+    def churn():
+        cycles = 0
+        while not done.is_set():
+            workloads.running().delete().goes()
+            cycles += 1
+        return cycles
+
+    with ThreadPoolExecutor() as threads:
+        churning = [threads.submit(churn) for _ in range(2)]
+        try:
+            for roll in (
+                lambda: install.upgrade("image.tag=shim", "shim.image.tag=driver"),
+                lambda: install.helm("rollback", "draplugin"),
+                lambda: cluster.run("kubectl", "-n", NAMESPACE, "rollout", "restart", "ds/draplugin-driver"),
+                lambda: cluster.run("kubectl", "-n", NAMESPACE, "rollout", "restart", "ds/draplugin-shim"),
+            ):
+                before = install.pids("driver") + install.pids("shim")
+                roll()
+                install.wait_until_ready()
+                assert install.pids("driver") + install.pids("shim") != before
+        finally:
+            done.set()
+        assert all(thread.result() for thread in churning)
+    assert workloads.failed_calls() == failures_before
+    assert install.slices() == [slice_before]
+    assert "FailedPreStopHook" not in str(
+        cluster.items(f"/api/v1/namespaces/{NAMESPACE}/events?fieldSelector=reason%3DFailedPreStopHook")
+    )
+    steady.delete().goes()

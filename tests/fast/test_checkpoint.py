@@ -1,0 +1,136 @@
+"""The files that outlive a process, and a release."""
+
+import dataclasses
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from draplugin.claims import records
+from draplugin.claims.folder import Folder
+from draplugin.claims.model import Claim, Grant
+from draplugin.claims.sealed import Damaged, seal, unseal
+from draplugin.cluster.api import ApiError
+from draplugin.driver.naming import Names
+from draplugin.kubelet.ledger import read_ledger
+from tests.fast.machine import Machine
+
+RELEASED = Path(__file__).parent / "checkpoints"
+
+
+@pytest.fixture
+def machine():
+    machine = Machine()
+    machine.allocations = {"a": {"gpu-0"}, "rival": {"gpu-0"}}
+    assert machine.prepare("a") is None
+    yield machine
+    machine.close()
+
+
+def set_ledger(machine, *uids):
+    state = {"gpu.nvidia.com": {"Devices": None}}
+    claims = [{"ClaimUID": uid, "ClaimName": uid, "Namespace": "default", "DriverState": state} for uid in uids]
+    data = {"kind": "DRACheckpoint", "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1", "ClaimInfoStateList": claims}
+    machine.paths.ledger.write_text(json.dumps({"Data": json.dumps(data)}))
+
+
+def test_what_format_1_stored_is_read():
+    record = records.decode((RELEASED / "format-1/record.json").read_bytes())
+    assert record.claim == Claim("6b320640-015c-4100-8d23-08453c03e1b6", "default", "training")
+    assert record.grants == (Grant("gpu", "gpu-0"), Grant("watch/all", "gpu-1", admin_access=True))
+    assert Names(Folder(RELEASED / "format-1"))._names == {"gpu-0": "GPU-c508899d-ad2e-53e7-92e0-2fac4e6e6368"}
+
+
+def test_the_kubelets_own_file_is_read(machine):
+    shutil.copy(RELEASED / "kubelet-1.34.3.json", machine.paths.ledger)
+    (entry,) = read_ledger(machine.paths).values()
+    assert (entry.claim.name, entry.grants) == ("one-gpu-gpu-w2swv", (Grant("gpu", "gpu-0"),))
+    assert read_ledger(dataclasses.replace(machine.paths, driver_name="other.example")) == {}
+
+
+def test_every_cut_and_every_flipped_bit_is_detected_or_harmless(machine):
+    whole = (machine.paths.claims / "a.json").read_bytes()
+    flips = (
+        whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :] for at in range(len(whole)) for bit in range(8)
+    )
+    for damaged in (*(whole[:length] for length in range(len(whole))), *flips):
+        try:
+            assert records.decode(damaged) == records.decode(whole)
+        except Damaged:
+            continue
+
+
+def test_what_a_newer_release_added_survives_a_rewrite_and_its_changes_are_not_forgotten(machine):
+    file = machine.paths.claims / "a.json"
+    body, _ = unseal(file.read_bytes())
+    body |= {"colour": "green", "changes": [{"kind": "future"}]}
+    body["devices"][0]["share"] = 3
+    file.write_bytes(seal(body, 2))
+    machine.reboot()
+    assert machine.prepare("a") is None
+    machine.sweeper.restore_held(machine.driver.scan(None))
+    assert unseal(file.read_bytes()) == (body | {"bootID": "1"}, 2)
+    machine.shim.release("a")
+    machine.sweeper.forget_released()
+    assert machine.files() == ["a.json"]
+
+
+def test_a_damaged_record_is_set_aside_still_holds_its_gpu_and_is_rebuilt(machine):
+    (machine.paths.claims / "a.json").write_bytes(b"")
+    machine.start_driver()
+    assert "a.damaged" in machine.files()
+    assert "gpu-0 is still held by claim a" in machine.prepare("rival")
+    assert machine.prepare("a") is None
+    assert machine.shim.records.read("a").claim == Claim("a", "default", "a")
+
+
+def test_the_sweep_puts_back_a_lost_spec_and_record(machine):
+    before = machine.files(), machine.granted()
+    (machine.paths.claims / "a.json").unlink()
+    shutil.rmtree(machine.paths.cdi_dir)
+    machine.sweeper.restore_held(machine.driver.scan(None))
+    assert (machine.files(), machine.granted()) == before
+
+
+@pytest.mark.parametrize("kubelet", ["owes", "owes nothing", "unreadable"])
+@pytest.mark.parametrize("api", ["same", "different", "gone", "down"])
+def test_the_sweep_frees_a_claim_only_when_kubelet_and_api_agree(machine, kubelet, api):
+    if kubelet != "unreadable":
+        set_ledger(machine, *(["a"] if kubelet == "owes" else []))
+
+    def down(claim, seconds):
+        raise ApiError("down")
+
+    machine.allocations = {"same": {"a": {"gpu-0"}}, "different": {"a": {"gpu-1"}}}.get(api, {})
+    if api == "down":
+        machine._read = down
+        machine.start_driver()
+    machine.sweeper.free_abandoned({"a"})
+    assert machine.shim.holds.has("a") != (kubelet == "owes nothing" and api in ("different", "gone"))
+
+
+def test_no_link_is_followed_to_delete_or_to_write(machine):
+    (elsewhere := machine.home / "elsewhere").mkdir()
+    for name in ("a.hold", "a.json", "victim"):
+        (elsewhere / name).write_text("precious")
+    for name in ("rival.json", "rival.json.new"):
+        (machine.paths.claims / name).symlink_to(elsewhere / "victim")
+    machine.shim.release("a")
+    assert machine.prepare("rival") is None
+
+    shutil.rmtree(machine.paths.claims)
+    machine.paths.claims.symlink_to(elsewhere)
+    machine.shim.release("a")
+    machine.driver.holders.forget("a")
+    assert {file.name: file.read_text() for file in elsewhere.iterdir()} == dict.fromkeys(
+        ("a.hold", "a.json", "victim"), "precious"
+    )
+
+
+def test_a_fifo_in_a_records_place_hangs_nothing(machine):
+    (record := machine.paths.claims / "a.json").unlink()
+    os.mkfifo(record)
+    machine.start_driver()
+    assert "still held" in machine.prepare("rival")

@@ -1,0 +1,188 @@
+"""No GPU is handed out twice and none leaks, wherever a process dies or a release cuts in."""
+
+import itertools
+
+import pytest
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from tests.fast.machine import GPUS, Machine, interrupted, killed
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.fixture
+def machine():
+    machine = Machine()
+    machine.allocations = {"a": {"gpu-0", "gpu-1"}, "rival": {"gpu-1"}}
+    yield machine
+    machine.close()
+
+
+def assert_nothing_leaked(machine):
+    machine.shim.release("a")
+    assert machine.prepare("rival") is None
+    machine.shim.release("rival")
+    machine.sweeper.forget_released()
+    assert machine.files() == []
+
+
+@pytest.mark.parametrize("then", ["retry", "release", "rival"])
+def test_a_kill_at_every_write_of_a_prepare(machine, monkeypatch, then):
+    for step in itertools.count(1):
+        died = killed(lambda: machine.prepare("a"), step, monkeypatch)
+        machine.start_driver()
+        if then == "retry":
+            assert machine.prepare("a") is None
+            assert "held by claim default/a" in machine.prepare("rival")
+        if then == "rival":
+            machine.prepare("rival")
+            assert sum("gpu-1" in devices for devices in machine.granted().values()) <= 1
+        assert_nothing_leaked(machine)
+        if not died:
+            break
+    assert step > 20
+
+
+def test_a_kill_at_every_write_of_a_release_and_of_the_clean_up(machine, monkeypatch):
+    def release():
+        machine.shim.release("a")
+        machine.sweeper.forget_released()
+
+    for step in itertools.count(1):
+        assert machine.prepare("a") is None
+        died = killed(release, step, monkeypatch)
+        machine.start_driver()
+        machine.prepare("rival")
+        assert sum("gpu-1" in devices for devices in machine.granted().values()) == 1
+        assert_nothing_leaked(machine)
+        if not died:
+            break
+    assert step > 8
+
+
+def test_a_release_at_every_write_of_a_prepare_leaves_nothing(machine, monkeypatch):
+    # From the second step on: before that, there is no prepare for the release to overtake.
+    for step in itertools.count(2):
+        if not interrupted(lambda: machine.prepare("a"), step, lambda: machine.shim.release("a"), monkeypatch):
+            break
+        assert machine.files() == []
+    assert step > 20
+
+
+def test_a_full_disk_at_every_write_of_a_prepare_leaves_nothing(machine, monkeypatch):
+    def disk_full():
+        raise OSError(28, "No space left on device")
+
+    errors = []
+    for step in itertools.count(1):
+        if not interrupted(lambda: errors.append(machine.prepare("a")), step, disk_full, monkeypatch):
+            break
+        assert "No space left on device" in errors[-1]
+        assert machine.files() in ([], ["a.hold"])
+        assert_nothing_leaked(machine)
+    assert step > 20
+
+
+UIDS = st.sampled_from("abcd")
+DEVICES = st.sets(st.sampled_from(sorted(GPUS)), min_size=1, max_size=2)
+STEPS = st.integers(1, 28)
+
+
+@seed(129402)
+class Node(RuleBasedStateMachine):
+    """A shim and a driver over one disk, with a scheduler that allocates GPUs whether or not they are in use."""
+
+    def __init__(self):
+        super().__init__()
+        self.machine = Machine()
+        self.patch = pytest.MonkeyPatch()
+        # The kubelet's side: claims that it owes a release for, and those whose containers run.
+        self.owed, self.running = set(), set()
+
+    def _ask_for(self, uid, devices):
+        if uid not in self.owed:
+            self.machine.allocations[uid] = devices
+        self.owed.add(uid)
+
+    def _released(self, uid):
+        self.owed.discard(uid)
+        self.running.discard(uid)
+
+    @rule(uid=UIDS, devices=DEVICES)
+    def prepare(self, uid, devices):
+        self._ask_for(uid, devices)
+        wanted = self.machine.allocations[uid]
+        error = self.machine.prepare(uid)
+        if error is None:
+            self.running.add(uid)
+        else:
+            # Only a claim that the kubelet still has can be in the way, and never of a running one.
+            assert uid not in self.running
+            assert any(f"held by claim default/{other}" in error for other in self.owed - {uid}), (error, wanted)
+
+    @rule(uid=UIDS)
+    def release(self, uid):
+        self.machine.shim.release(uid)
+        self._released(uid)
+
+    @rule(uid=UIDS, devices=DEVICES, step=STEPS)
+    def driver_dies_in_a_prepare(self, uid, devices, step):
+        self._ask_for(uid, devices)
+        killed(lambda: self.machine.prepare(uid), step, self.patch)
+        self.machine.start_driver()
+
+    @rule(uid=UIDS, step=st.integers(1, 4))
+    def shim_dies_in_a_release_and_the_driver_takes_over(self, uid, step):
+        self.running.discard(uid)
+        killed(lambda: self.machine.shim.release(uid), step, self.patch)
+        self.machine.driver.checkpoint.release(uid)
+        self._released(uid)
+
+    @rule(uid=UIDS, devices=DEVICES, step=st.integers(2, 28))
+    def release_overtakes_a_prepare(self, uid, devices, step):
+        self._ask_for(uid, devices)
+        self.machine.shim.hold(uid)
+        interrupted(lambda: self.machine.prepare(uid), step, lambda: self.machine.shim.release(uid), self.patch)
+        self.release(uid)
+
+    @rule(uid=UIDS)
+    def a_record_is_damaged_between_drivers(self, uid):
+        if (record := self.machine.paths.claims / f"{uid}.json").exists():
+            record.write_bytes(record.read_bytes()[:-9])
+        self.machine.start_driver()
+
+    @rule()
+    def hand_over(self):
+        self.machine.start_driver()
+
+    @rule()
+    def reboot(self):
+        self.running.clear()
+        self.machine.reboot()
+
+    @rule()
+    def sweep(self):
+        self.machine.sweeper.forget_released()
+        self.machine.sweeper.restore_held(self.machine.driver.scan(None))
+
+    @invariant()
+    def running_claims_have_their_gpus_to_themselves(self):
+        granted = self.machine.granted()
+        assert all(granted.get(uid) == self.machine.allocations[uid] for uid in self.running)
+        devices = [device for uid in granted for device in granted[uid]]
+        assert len(devices) == len(set(devices))
+        assert granted.keys() <= self.owed
+
+    def teardown(self):
+        for uid in sorted(self.owed):
+            self.release(uid)
+        self.machine.sweeper.forget_released()
+        files = self.machine.files()
+        self.machine.close()
+        assert files == []
+
+
+TestNode = Node.TestCase
+TestNode.settings = settings(max_examples=40, stateful_step_count=30, deadline=None, database=None)

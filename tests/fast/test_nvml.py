@@ -1,0 +1,155 @@
+"""The NVML code against the real pynvml module, and against fake hardware in trouble."""
+
+import ast
+import dataclasses
+import inspect
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pynvml
+import pytest
+
+import draplugin
+from draplugin.driver.devices import quantity, semver
+from draplugin.driver.naming import assign
+from draplugin.errors import Problem
+from draplugin.gpu.discovery import discover
+from draplugin.gpu.fake.hardware import FakeHardware, new_machine
+from draplugin.gpu.fake.nvml import FakeNvml
+from draplugin.gpu.nvml import Nvml
+from tests.waiting import eventually
+
+NODES = [
+    node for file in Path(draplugin.__file__).parent.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
+]
+
+
+def is_nvml(node):
+    return isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in ("nvml", "pynvml")
+
+
+def test_every_name_that_we_use_is_in_the_real_module():
+    names = {node.attr for node in NODES if is_nvml(node)}
+    assert {"nvmlInit", "NVML_BRAND_TESLA"} <= names
+    assert {name for name in names if not hasattr(pynvml, name)} == set()
+
+
+def test_every_call_that_we_make_fits_the_real_signature():
+    checked = set()
+    for call in (node for node in NODES if isinstance(node, ast.Call)):
+        function, arguments = call.func, call.args
+        if getattr(function, "id", None) == "_optional":
+            function, *arguments = arguments
+        if is_nvml(function) and inspect.isfunction(real := getattr(pynvml, function.attr)):
+            inspect.signature(real).bind(*arguments, **{keyword.arg: None for keyword in call.keywords})
+            checked.add(function.attr)
+    assert checked == {name for name in vars(FakeNvml) if name.startswith("nvml")}
+
+
+@pytest.mark.parametrize("name", [name for name in vars(FakeNvml) if name.startswith("nvml")])
+def test_the_fake_has_the_real_signature(name):
+    real = inspect.signature(getattr(pynvml, name)).parameters
+    fake = list(inspect.signature(getattr(FakeNvml, name)).parameters)[1:]
+    assert fake == [key for key, parameter in real.items() if key in fake or parameter.default is parameter.empty]
+
+
+@pytest.fixture
+def hardware(tmp_path):
+    hardware = FakeHardware(tmp_path)
+    hardware.write(new_machine("node", 3, "h100"))
+    return hardware
+
+
+def change(hardware, **changes):
+    hardware.write(dataclasses.replace(hardware.read(), **changes))
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("t4", ("Tesla T4", "15Gi", "Turing", "7.5")),
+        ("l4", ("NVIDIA L4", "23034Mi", "Ada Lovelace", "8.9")),
+        ("a100-40", ("NVIDIA A100-SXM4-40GB", "40Gi", "Ampere", "8.0")),
+        ("a100-80", ("NVIDIA A100-SXM4-80GB", "80Gi", "Ampere", "8.0")),
+        ("h100", ("NVIDIA H100 80GB HBM3", "81559Mi", "Hopper", "9.0")),
+        ("h200", ("NVIDIA H200", "143771Mi", "Hopper", "9.0")),
+        ("b200", ("NVIDIA B200", "183359Mi", "Blackwell", "10.0")),
+    ],
+)
+def test_each_model(hardware, model, expected):
+    hardware.write(new_machine("node", 1, model))
+    (gpu,) = discover(FakeNvml(hardware)).gpus
+    assert (gpu.product, quantity(gpu.memory_bytes), gpu.architecture, gpu.compute_capability) == expected
+
+
+def test_a_lost_gpu_and_one_in_mig_mode_are_left_out_and_the_rest_work(hardware):
+    lost, mig, fine = hardware.read().gpus
+    change(hardware, gpus=(dataclasses.replace(lost, lost=True), dataclasses.replace(mig, mig_mode=True), fine))
+    inventory = discover(FakeNvml(hardware))
+    assert [gpu.uuid for gpu in inventory.gpus] == [fine.uuid]
+    assert inventory.left_out == (
+        "the GPU at index 0 does not answer NVML (GPU is lost)",
+        "the GPU at index 1 is in MIG mode, which is not supported",
+    )
+
+
+def test_an_old_driver_without_the_optional_calls_still_gives_gpus(hardware):
+    class Old(FakeNvml):
+        def nvmlDeviceGetAddressingMode(self, device):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+        nvmlDeviceGetArchitecture = nvmlDeviceGetMigMode = nvmlDeviceGetAddressingMode
+
+    gpus = discover(Old(hardware)).gpus
+    assert [(gpu.addressing_mode, gpu.architecture) for gpu in gpus] == [(None, "Unknown")] * 3
+
+
+def test_a_hung_worker_is_killed_and_the_next_one_works(hardware):
+    change(hardware, hangs=True)
+    nvml = Nvml(hardware.directory, deadline=0.5)
+    with pytest.raises(Problem, match=r"NVML did not answer in 0\.5 s"):
+        nvml.inventory(Path())
+    assert nvml._worker.returncode == -signal.SIGKILL
+    change(hardware, hangs=False)
+    assert len(Nvml(hardware.directory).inventory(Path()).gpus) == 3
+
+
+def test_a_worker_that_dies_is_reported(hardware):
+    change(hardware, hangs=True)
+    nvml = Nvml(hardware.directory)
+    threading.Thread(target=lambda: os.kill(eventually(lambda: nvml._worker).pid, signal.SIGKILL)).start()
+    with pytest.raises(Problem, match="the NVML worker died with status -9"):
+        nvml.inventory(Path())
+
+
+def test_a_library_that_does_not_load_is_named(tmp_path):
+    (library := tmp_path / "libnvidia-ml.so.1").write_text("not a library")
+    with pytest.raises(Problem, match=f"cannot load NVML .*{library}"):
+        Nvml(None).inventory(library)
+
+
+@pytest.mark.parametrize(("raw", "strict"), [("535.104.05", "535.104.5"), ("12.4", "12.4.0"), ("470.82", "470.82.0")])
+def test_versions_are_strict_semver(raw, strict):
+    assert semver(raw) == strict
+
+
+def test_quantities_are_spelled_as_the_server_spells_them():
+    assert [quantity(n) for n in (0, 1025, 3 << 10, 1 << 40)] == ["0", "1025", "3Ki", "1Ti"]
+
+
+@pytest.mark.parametrize(
+    ("known", "minors", "expected"),
+    [
+        ({}, {"a": 1, "b": 0}, {"gpu-1": "a", "gpu-0": "b"}),
+        ({"gpu-0": "a", "gpu-1": "b"}, {"a": 1, "b": 0}, {"gpu-0": "a", "gpu-1": "b"}),
+        ({"gpu-0": "a", "gpu-1": "b"}, {"b": 0}, {"gpu-0": "a", "gpu-1": "b"}),
+        ({"gpu-0": "a", "gpu-1": "b"}, {"new": 0, "b": 1}, {"gpu-0": "new", "gpu-1": "b"}),
+        ({"gpu-0": "a"}, {"x": 0, "y": 1, "a": 2}, {"gpu-0": "a", "gpu-1": "y", "gpu-2": "x"}),
+    ],
+    ids=["first sight", "shuffled", "one lost", "replaced", "added in front"],
+)
+def test_names(hardware, known, minors, expected):
+    gpu = discover(FakeNvml(hardware)).gpus[0]
+    assert assign(known, [dataclasses.replace(gpu, uuid=u, minor=m) for u, m in minors.items()]) == expected
