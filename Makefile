@@ -3,7 +3,7 @@ IMAGE ?= draplugin:dev
 K8S ?= 1.34.3
 K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
 # Cluster tests mostly wait, so several clusters run side by side even on two cores.
-CLUSTERS ?= 3
+CLUSTERS ?= 4
 
 BIN = .venv/bin
 WIRE = draplugin/kubelet/wire
@@ -19,7 +19,7 @@ demo-cluster: .venv/dev.stamp
 	@$(BIN)/python -m tests.cluster.demo $(K8S)
 
 check: lint
-	$(BIN)/pytest -q -n 4 tests/fast
+	$(BIN)/pytest -q -n 6 --dist worksteal tests/fast
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import AF_INET, AF_INET6, has_dualstack_ipv6
@@ -22,6 +23,10 @@ class _Server(ThreadingHTTPServer):
 def serve_probes(port: int, checks: Mapping[str, Check]) -> None:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
+
+        def handle(self) -> None:
+            with suppress(ConnectionError):  # The kubelet gave up waiting.
+                super().handle()
 
         def do_GET(self) -> None:
             if self.path not in checks:

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from draplugin.claims.folder import Folder
 from draplugin.kubelet.client import Client
-from draplugin.kubelet.locks import is_locked
+from draplugin.kubelet.locks import is_locked, try_lock
+from draplugin.timing import wait_until
 
 _MEMBER_FILE = re.compile(r"((?:driver|shim)-[0-9a-f]{8})\.\w+")
 
@@ -33,6 +34,8 @@ class Flag(StrEnum):
     FIT = "fit"
     # The one driver that prepares and publishes.
     ACTIVE = "active"
+    # Its preStop hook is running. This one is raised by the hook, and falls when the hook exits.
+    WATCHED = "watched"
 
 
 @dataclass(frozen=True, order=True)
@@ -51,6 +54,10 @@ class Member:
 
     def has(self, flag: Flag) -> bool:
         return is_locked(self.folder, f"{self.name}.{flag}")
+
+    def watch(self) -> None:
+        with suppress(FileNotFoundError):
+            fcntl.flock(self.folder.open(f"{self.name}.{Flag.WATCHED}"), fcntl.LOCK_SH)
 
     def wait_while(self, flag: Flag) -> None:
         is_locked(self.folder, f"{self.name}.{flag}", wait=True)
@@ -128,3 +135,5 @@ class Siblings:
         for flag in reversed(Flag):
             self.set(flag, False)
         self.bury_the_dead()
+        # Our exit ends the container, and the kubelet would report a hook that died with it as failed.
+        wait_until(lambda: try_lock(self._locks[Flag.WATCHED]), seconds=5)

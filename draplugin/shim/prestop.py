@@ -28,7 +28,8 @@ def drain_this_pod(settings: NodeSettings) -> None:
     ours = {member: pid for member in members if (pid := _visible_pid(member))}
     if not ours:
         log.info("nothing to drain: no driver or shim is running here")
-    for pid in ours.values():
+    for member, pid in ours.items():
+        member.watch()
         _signal(pid, signal.SIGTERM)
     for member, pid in ours.items():
         if not _leaves_by_itself(member):

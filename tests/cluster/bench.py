@@ -58,7 +58,11 @@ class Bench:
             pod = self.workloads.create()
             time.sleep(10)
         eventually(lambda: self.install.pids("driver"), interval=0.02)
-        self.note("Held pod runs, from the driver's start", 3, seconds_until(lambda: pod.get()["status"]["phase"] == "Running"))
+        self.note(
+            "Held pod runs, from the driver's start",
+            3,
+            seconds_until(lambda: pod.get()["status"]["phase"] == "Running"),
+        )
 
     def driver_frozen(self):
         pod = self.workloads.running()
@@ -75,7 +79,9 @@ class Bench:
         container = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
         started = self.cluster.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/init.pid").stat()
         line = next(line for line in reversed(self.install.log("shim").splitlines()) if "took over" in line)
-        self.note("Shim serves, from its start", 1.5, datetime.fromisoformat(line.split()[0]).timestamp() - started.st_mtime)
+        self.note(
+            "Shim serves, from its start", 1.5, datetime.fromisoformat(line.split()[0]).timestamp() - started.st_mtime
+        )
 
     def shim_frozen(self):
         pod = self.workloads.running()

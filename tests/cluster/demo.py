@@ -16,7 +16,10 @@ def tell(version):
 
         def show(*arguments):
             output = cluster.attempt("kubectl", *arguments)[1]
-            print("".join(f"   {line}\n" for line in ["$ kubectl " + " ".join(arguments), *output.splitlines()]), flush=True)
+            print(
+                "".join(f"   {line}\n" for line in ["$ kubectl " + " ".join(arguments), *output.splitlines()]),
+                flush=True,
+            )
 
         print("\n1. helm install, with fake GPUs.")
         install.install("fakeGpus.count=2")

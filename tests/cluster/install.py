@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 
+from draplugin.claims.folder import Folder
 from tests.harness import images, tools
 from tests.waiting import eventually
 
@@ -92,7 +93,8 @@ class Install:
 
     def in_front(self):
         links = list(self.state.glob("run/endpoint-*.sock"))
-        return links[0].resolve().name.partition("-")[0] if len(links) == 1 else None
+        door = Folder(links[0].parent).target(links[0].name) if len(links) == 1 else None
+        return door and door.partition("-")[0]
 
     def pids(self, part):
         """As the node numbers them; the search sees only the cluster's own PID namespace."""

@@ -41,9 +41,11 @@ def test_the_example_runs_and_a_plain_image_finds_the_libraries(cluster, install
         eventually(lambda: "GPU 0: NVIDIA H100" in pod.log(), "the example's output")
     # The fake's libcuda is a note, so a real library takes its place under the mounts, for the loader to find.
     fake = install.state.with_name("draplugin-fake") / "root/usr/lib64/libcuda.so.580.65.06"
-    shutil.copyfile(tools.runtime() / "lib/libcrypto.so.3", fake)
+    shutil.copyfile(tools.runtime() / "lib/libcrypto.so", fake)
     for name in ("libcuda.so.1", "libcuda.so"):
-        assert pod.run(f"""python3 -c 'import ctypes; print(ctypes.CDLL("{name}").OPENSSL_version_major())'""") == "3"
+        assert (
+            pod.run(f"""python3 -c 'import ctypes; print(ctypes.CDLL("{name}").EVP_sha256.__name__)'""") == "EVP_sha256"
+        )
 
 
 def test_several_claims_in_a_pod_and_a_request_for_each_container(install, workloads):

@@ -64,7 +64,6 @@ def test_with_the_driver_frozen_pods_go_even_in_mid_prepare_and_it_is_restarted(
 
 def test_a_prepare_that_wakes_after_its_release_leaves_nothing(install, workloads):
     claim = workloads.claim()
-    # Draining, the driver gets no probes, but its hook would step in; so it is thawed before either acts.
     install.signal("STOP", "driver")
     pod = workloads.create(claim)
     pod.wait_for(lambda: is_held(install, pod), "to be in its prepare")

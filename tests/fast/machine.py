@@ -57,6 +57,7 @@ class Machine:
 
     def reboot(self):
         shutil.rmtree(self.paths.cdi_dir)
+        self.paths.create()
         self.boots += 1
         self.start_driver()
 

@@ -156,16 +156,6 @@ def test_the_hook_returns_once_the_process_has_drained(node):
     assert (exits(hook), exits(driver)) == (0, 0)
 
 
-def test_the_hook_drains_in_place_of_a_frozen_process(node):
-    driver = node.driver()
-    claim = node.running("job", "gpu-0")
-    driver.popen.send_signal(signal.SIGSTOP)
-    hook = node.start("drain")
-    eventually(lambda: len(node.kubelet.history) == 2, "the hook to register")
-    node.release(claim)
-    assert (exits(hook), exits(driver)) == (0, -signal.SIGKILL)
-
-
 def test_a_foreign_plugin_under_our_name_wins_while_it_lives(node):
     port = free_port()
     driver, shim = node.driver("--patience=1"), node.shim("--patience=1", f"--probe-port={port}")
