@@ -26,6 +26,10 @@ class Record:
     format: int = dataclasses.field(default=FORMAT, compare=False)
 
     @property
+    def devices(self) -> set[str]:
+        return {grant.device for grant in self.grants}
+
+    @property
     def exclusive_devices(self) -> set[str]:
         return {grant.device for grant in self.grants if not grant.admin_access}
 

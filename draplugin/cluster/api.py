@@ -7,6 +7,7 @@ over: they differ between the three API versions, and would drop fields that the
 import json
 import os
 import random
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -53,6 +54,11 @@ class Api:
         settings.connection_pool_maxsize = 32
         settings.keep_alive = True
         self._client = client.ApiClient(settings)
+        if settings.verify_ssl and settings.ssl_ca_cert:
+            # Python 3.13 is stricter than Go, and would refuse the CAs of MicroK8s and older EKS clusters.
+            tls = urllib3.util.create_urllib3_context()
+            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            self._client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = tls
         self._client.user_agent = f"draplugin/{__version__}"
         self._failures = (urllib3.exceptions.HTTPError, client.ApiException, OSError, ValueError)
         self._resource_version: str | None = None

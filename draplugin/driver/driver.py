@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from draplugin.claims.model import Claim, Outcome
 from draplugin.cluster.api import Api
+from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.view import NodeView
 from draplugin.driver.term import Term
 from draplugin.gpu.scanner import Machine, Scanner
@@ -32,7 +33,7 @@ class Driver:
         self._view: NodeView | None = None
         self._term: Term | None = None
         self._active_lock: int | None = None
-        self._has_published = False
+        self._succeeded = False
         self._foreign = self._endpoint.front.foreign
         self._notice = Notice(log)
         self._duty = Loop("becoming the active driver", self._round)
@@ -75,8 +76,11 @@ class Driver:
     def _why_not_ready(self) -> str | None:
         if term := self._term:
             return term.publisher.why_none
-        # A driver that has made way for its successor stays ready, until the rollout removes it.
-        return None if self._has_published else self._why_unfit() or "waiting for the active driver to make way"
+        # One that has made way is ready on its sibling's account. Which pod is the newer is not ours to know:
+        # the old one's process may have restarted since, and a rollout must not wait for that.
+        if self._succeeded and self._view and any(map(is_labelled_ours, self._view.slices)):
+            return self._why_unfit()
+        return self._why_unfit() or "waiting for the active driver to make way"
 
     def _why_unfit(self) -> str | None:
         scan = self._scanner.latest
@@ -93,18 +97,17 @@ class Driver:
         unfit = self._why_unfit()
         siblings.set(Flag.FIT, not unfit)
         # The newest driver takes over, but only once it is fit: a broken rollout leaves the old one at work.
-        succeeded = any(other.has(Flag.FIT) and (unfit or other > siblings.me) for other in siblings.staying())
-        if succeeded:
+        self._succeeded = any(other.has(Flag.FIT) and (unfit or other > siblings.me) for other in siblings.staying())
+        if self._succeeded:
             self._end_term()
         elif self._term is None:
             self._begin_term(self._view)
         if self._term is None:
             self._notice.say(unfit and f"standing by: {unfit}", logging.INFO)
-            return 1 if succeeded or unfit else 0.05
+            return 1 if self._succeeded or unfit else 0.05
         if self._foreign != (foreign := self._endpoint.front.foreign):
             self._foreign = foreign
             self._term.wake()
-        self._has_published |= self._term.publisher.why_none is None
         return 1
 
     def _begin_term(self, view: NodeView) -> None:
@@ -118,7 +121,6 @@ class Driver:
 
     def _end_term(self) -> None:
         if term := self._term:
-            self._has_published |= term.publisher.why_none is None
             self._term = None
             term.end()
             log.info("this is no longer the active driver")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from draplugin.claims.checkpoint import Checkpoint
-from draplugin.claims.model import Claim
+from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import PIECED_TOGETHER, Record
 from draplugin.claims.sealed import Damaged
 from draplugin.errors import Problem
@@ -32,6 +32,12 @@ class Holders:
         self.contested: set[str] = set()
         self._lock = threading.Lock()
         self._claim_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+        for uid, entry in ledger.items():
+            # The kubelet says that it is prepared: by a predecessor, or under a hold that has been lost.
+            # If it was in fact released this instant, the sweep releases it again.
+            if entry.grants and is_uid(uid):
+                with suppress(Problem):
+                    checkpoint.hold(uid)
         for uid in checkpoint.holds.uids():
             if record := self._read(uid) or self._piece_together(uid, ledger.get(uid)):
                 self._add(record)

@@ -54,7 +54,11 @@ class Preparer:
             earlier = self.holders.record(claim.uid)
             # A record from under another hold may be of an allocation that has since been released.
             trusted = earlier if earlier and earlier.hold == hold.stamp else None
-            grants = self._grants(claim, trusted, hold, deadline)
+            allocation = self._allocation(claim, trusted, hold, deadline)
+            grants = allocation.grants
+            if earlier and earlier.devices != {grant.device for grant in grants}:
+                self.holders.forget(claim.uid)
+            check_configs(allocation.configs)
             scan = self.scan(deadline)
             spec = self._spec(claim.uid, grants, scan)
             if trusted and trusted.grants == grants:
@@ -64,7 +68,7 @@ class Preparer:
             elif rival := self.rival(scan):
                 raise Problem(rival)
             else:
-                self._prepare_anew(Record(claim, grants, self.boot_id, hold.stamp), earlier, spec, hold, deadline)
+                self._prepare_anew(Record(claim, grants, self.boot_id, hold.stamp), spec, hold, deadline)
         log.info("prepared claim %s with %s", claim, ", ".join(grant.device for grant in grants))
         return tuple(self._answer(claim, grant) for grant in grants)
 
@@ -77,13 +81,9 @@ class Preparer:
                     self._write_record(record)
                 self._write_spec(uid, self._spec(uid, record.grants, scan), hold)
 
-    def _prepare_anew(
-        self, record: Record, earlier: Record | None, spec: bytes, hold: OpenHold, deadline: Deadline
-    ) -> None:
+    def _prepare_anew(self, record: Record, spec: bytes, hold: OpenHold, deadline: Deadline) -> None:
         uid = record.claim.uid
-        may_be_in_use = earlier is not None and earlier.exclusive_devices == record.exclusive_devices
-        if earlier and not may_be_in_use:
-            self.holders.forget(uid)
+        may_be_in_use = self.holders.record(uid) is not None
         self._reserve(record, hold, deadline)
         try:
             self._write_record(record)
@@ -101,19 +101,16 @@ class Preparer:
         devices = {g.device: device_edits(gpus[g.device].node, admin_access=g.admin_access) for g in grants}
         return self.checkpoint.specs.render(uid, scan.common_edits, devices)
 
-    def _grants(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> tuple[Grant, ...]:
+    def _allocation(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> Allocation:
         backoff = Backoff(2)
         while True:
             try:
                 seconds = _RECHECK_SECONDS if trusted else min(_API_SECONDS, deadline.remaining() / 4)
-                allocation = self.read_allocation(claim, seconds)
+                return self.read_allocation(claim, seconds)
             except ApiError as error:
                 if trusted:
-                    return trusted.grants
+                    return Allocation(trusted.grants)
                 self._wait(backoff.next(), hold, deadline, Problem(f"cannot read the claim: {error}"))
-            else:
-                check_configs(allocation.configs)
-                return allocation.grants
 
     def _reserve(self, record: Record, hold: OpenHold, deadline: Deadline) -> None:
         # After a force-deletion the scheduler reallocates a GPU while the old container still runs.

@@ -96,4 +96,4 @@ class Sweeper:
             allocation = self._preparer.read_allocation(record.claim, _API_SECONDS)
         except NotAllocated:
             return False
-        return {grant.device for grant in allocation.grants} == {grant.device for grant in record.grants}
+        return {grant.device for grant in allocation.grants} == record.devices

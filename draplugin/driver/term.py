@@ -34,12 +34,13 @@ class Term:
         self, settings: NodeSettings, endpoint: Endpoint, scanner: Scanner, view: NodeView, boot_id: str
     ) -> None:
         paths, self._checkpoint = settings.paths, endpoint.checkpoint
+        holders = Holders(self._checkpoint, read_ledger(paths) or {})
         self._tidy()
         names = Names(Folder(paths.state))
         self.publisher = Publisher(settings, view, scanner, names, endpoint.front, endpoint.why_not_registered)
         self._preparer = Preparer(
             self._checkpoint,
-            Holders(self._checkpoint, read_ledger(paths) or {}),
+            holders,
             settings.node_name,
             boot_id,
             ClaimReader(view.api, paths.driver_name, settings.node_name).allocation,

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from draplugin.claims.model import Claim
+from draplugin.kubelet.client import PING_SECONDS
 from draplugin.kubelet.front import KUBELET_NOTICES_SECONDS, Front
 from draplugin.kubelet.siblings import Flag, Siblings
 from draplugin.logs import Notice
@@ -17,7 +18,8 @@ from draplugin.timing import wait_until
 
 log = logging.getLogger(__name__)
 
-_HANDOVER_SECONDS = 5
+# The heir may first have to wait out the pings of frozen siblings.
+_HANDOVER_SECONDS = 3 * PING_SECONDS
 
 
 class Leaver(Protocol):
@@ -32,21 +34,31 @@ def drain(siblings: Siblings, front: Front, owed: Callable[[], list[Claim]], lea
     """Return when this process may exit."""
     waiting = Notice(log)
     while True:
-        if _pass_the_duty(siblings, front):
-            log.info("leaving: a sibling stays to answer the kubelet")
-            return
-        if front.foreign and not front.links.current():
-            log.info("leaving: another plugin answers the kubelet")
-            leaver.turn_off_the_lights()
-            return
-        leaver.left_alone()
-        if claims := owed():
-            waiting.say(f"staying until these claims are released: {', '.join(map(str, claims))}", logging.INFO)
-        elif _close_down(front, owed, leaver):
-            log.info("leaving: the kubelet has no claim left to release")
-            return
+        try:
+            if reason := _may_leave(siblings, front, owed, leaver, waiting):
+                log.info("leaving: %s", reason)
+                return
+        except OSError as error:
+            waiting.say(f"staying, since it is in doubt whether this node still needs us: {error}")
+            siblings.set(Flag.STAYING, True)
+            front.resume()
         # The jitter parts two siblings that keep deferring to each other.
         time.sleep(random.uniform(0.2, 0.5))
+
+
+def _may_leave(
+    siblings: Siblings, front: Front, owed: Callable[[], list[Claim]], leaver: Leaver, waiting: Notice
+) -> str | None:
+    if _pass_the_duty(siblings, front):
+        return "a sibling stays to answer the kubelet"
+    if front.has_made_way():
+        leaver.turn_off_the_lights()
+        return "another plugin answers the kubelet"
+    leaver.left_alone()
+    if claims := owed():
+        waiting.say(f"staying until these claims are released: {', '.join(map(str, claims))}", logging.INFO)
+        return None
+    return "the kubelet has no claim left to release" if _close_down(front, owed, leaver) else None
 
 
 def _pass_the_duty(siblings: Siblings, front: Front) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from draplugin.claims.folder import Folder
+from draplugin.kubelet.client import is_listening
 from draplugin.kubelet.door import Door
 from draplugin.kubelet.foreign import ForeignPlugins
 from draplugin.kubelet.links import Links, Registration
@@ -72,6 +73,11 @@ class Front:
         elif time.monotonic() - self._foreign_seen > self._patience:
             self.foreign = None
         return self.foreign
+
+    def has_made_way(self) -> bool:
+        """Whether another plugin answers the kubelet, at this moment, in our place."""
+        foreign = self.foreign
+        return foreign is not None and is_listening(foreign) and self.links.current() is None
 
     def deregister(self) -> None:
         """The door stays open, for calls that the kubelet makes before it notices."""

@@ -6,6 +6,7 @@ Swapping the second link hands the kubelet to another process, and the kubelet s
 """
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,8 +67,9 @@ class Links:
             if unnoticed:
                 self._registry.rename(name, f".{name}")
             self._registry.remove(f".{name}" if unnoticed else name)
-        for rest in self._run.names(_ENDPOINT):
-            self._run.remove(_ENDPOINT + rest)
+        with suppress(OSError):  # With no entry, these lead nowhere and do no harm.
+            for rest in self._run.names(_ENDPOINT):
+                self._run.remove(_ENDPOINT + rest)
 
     def confirm(self, registration_id: str) -> None:
         os.close(self._run.open(_confirmation(registration_id), os.O_WRONLY | os.O_CREAT))

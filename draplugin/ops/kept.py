@@ -27,6 +27,13 @@ class Release:
         account = self._namespaced("api/v1", "serviceaccounts", "driver")
         return any(api.find(path) for path in (self._namespaced("apis/apps/v1", "daemonsets", "driver"), account))
 
+    def delete(self, api: Api, path: str, found: Object) -> bool:
+        """Delete an object as it was found, unless an install has begun. One that adopts it changes its version."""
+        if self.is_installed(api):
+            return False
+        api.delete(path, {key: found["metadata"][key] for key in ("uid", "resourceVersion")})
+        return True
+
     @property
     def shim(self) -> str:
         return self._namespaced("apis/apps/v1", "daemonsets", "shim")

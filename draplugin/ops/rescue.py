@@ -110,7 +110,7 @@ class Rescue:
         while True:
             phases = {job.node: self._report(job) for job in self._jobs}
             workloads = workloads_of(self._api, self._jobs[0].paths.driver_name)
-            stuck = [w for w in workloads if w.terminating and phases.get(w.node) in ("Pending", "Running")]
+            stuck = [w for w in workloads if w.terminating and phases.get(w.node, "Failed") != "Failed"]
             # A Job goes on after this command only on a node with pods that are not being deleted.
             staying = {w.node for w in workloads if not w.terminating and phases.get(w.node) == "Running"}
             busy = {node for node, phase in phases.items() if phase in ("Pending", "Running")} - staying

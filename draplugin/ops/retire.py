@@ -46,10 +46,9 @@ class Retirer:
         return {path: found for path in paths if (found := self._api.find(path))}
 
     def _delete(self, objects: dict[str, Object]) -> bool:
-        if self._release.is_installed(self._api):
-            return False
         for path, found in objects.items():
-            self._api.delete(path, {key: found["metadata"][key] for key in ("uid", "resourceVersion")})
+            if not self._release.delete(self._api, path, found):
+                return False
             log.info("deleted %s", label(path))
         return True
 

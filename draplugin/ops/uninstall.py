@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError, Object, unless_gone
+from draplugin.errors import Problem
 from draplugin.names import OUR_LABEL, selector
 from draplugin.ops.kept import APP_LABEL, Release, label
 from draplugin.ops.workloads import Workload, workloads_of
@@ -23,17 +24,27 @@ class Uninstall:
 
     def run(self, *, evict: bool) -> bool:
         """For a release whose driver is gone. True if nothing of it is left."""
-        release = self.release
-        shim = self.api.find(release.shim)
-        if driver_name := _driver_name([shim["spec"]["template"]] if shim else release.shim_pods(self.api)):
+        shims = self.release.shim_pods(self.api)
+        if driver_name := _driver_name(shims):
             self._remove_slices(driver_name)
-            if workloads := self._evict(driver_name) if evict else workloads_of(self.api, driver_name):
-                self.say(f"The shim in namespace {release.namespace} stays for these pods:")
+            workloads = self._keeping_the_shim(driver_name, shims)
+            if workloads := self._evict(driver_name, workloads) if evict else workloads:
+                self.say(f"The shim in namespace {self.release.namespace} stays for these pods:")
                 for workload in workloads:
                     self.say(f"  {workload} on {workload.node}{', terminating' if workload.terminating else ''}")
                 self.say("It goes by itself after the last." + ("" if evict else " To evict them, add --evict."))
                 return False
         return self._remove_kept()
+
+    def _keeping_the_shim(self, driver_name: str, shims: list[Object]) -> list[Workload]:
+        """Not the pods of a node that has no shim of ours, or where some other driver of this name is at work."""
+        slices = self.api.items(self._slices, {"fieldSelector": f"spec.driver={driver_name}"})
+        nodes = {pod["spec"].get("nodeName") for pod in shims} - {found["spec"].get("nodeName") for found in slices}
+        return [workload for workload in workloads_of(self.api, driver_name) if workload.node in nodes]
+
+    @property
+    def _slices(self) -> str:
+        return f"/apis/{self.api.resource_api()}/resourceslices"
 
     def _remove_slices(self, driver_name: str) -> None:
         """Stale slices would draw evicted pods straight back. Those of a newer install are not stale."""
@@ -41,14 +52,12 @@ class Uninstall:
         drivers = self.api.items("/apis/apps/v1/daemonsets", {"labelSelector": labels})
         if not any(_driver_name([driver["spec"]["template"]]) == driver_name for driver in drivers):
             query = {"fieldSelector": f"spec.driver={driver_name}", "labelSelector": selector(OUR_LABEL)}
-            path = f"/apis/{self.api.resource_api()}/resourceslices"
-            for found in list(self.api.items(path, query)):
-                self._remove(f"{path}/{found['metadata']['name']}")
+            for found in list(self.api.items(self._slices, query)):
+                self._remove(f"{self._slices}/{found['metadata']['name']}")
 
-    def _evict(self, driver_name: str) -> list[Workload]:
+    def _evict(self, driver_name: str, first: list[Workload]) -> list[Workload]:
         """Return those that remain."""
-        # Only today's pods: one that comes later got its devices from some other driver of this name.
-        remaining = first = workloads_of(self.api, driver_name)
+        remaining = first
         end = time.monotonic() + self.seconds
         said: dict[Workload, str] = {}
         while remaining and time.monotonic() < end:
@@ -93,9 +102,16 @@ class Uninstall:
         return True
 
     def _remove(self, path: str) -> None:
-        if self.api.find(path):
-            self.api.delete(path)
-            self.say(f"Removed {label(path)}.")
+        while found := self.api.find(path):
+            try:
+                if not self.release.delete(self.api, path, found):
+                    raise Problem(f"{self.release.prefix} has been installed again, so nothing more is removed")
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+            else:
+                self.say(f"Removed {label(path)}.")
+                return
 
 
 def _driver_name(pods: list[Object]) -> str | None:

@@ -5,11 +5,15 @@ import logging
 from draplugin.claims.folder import Folder
 from draplugin.errors import Problem
 from draplugin.kubelet.foreign import ForeignPlugins
+from draplugin.kubelet.ledger import read_ledger
 from draplugin.kubelet.siblings import living_members
 from draplugin.shim.endpoint import NodeSettings
 from draplugin.shim.shim import serve_until_drained
 
 log = logging.getLogger(__name__)
+
+# The kubelet retries every release within a minute.
+_BLIND_SECONDS = 90
 
 
 def rescue_this_node(settings: NodeSettings) -> None:
@@ -25,4 +29,11 @@ def rescue_this_node(settings: NodeSettings) -> None:
         "cannot be undone",
         paths.driver_name,
     )
-    serve_until_drained(settings, withdraws=False)
+    blind = read_ledger(paths) is None
+    if blind:
+        log.warning(
+            "cannot read %s, and so cannot tell which claims are stuck: answering for %d s, and then leaving",
+            paths.ledger,
+            _BLIND_SECONDS,
+        )
+    serve_until_drained(settings, withdraws=False, at_least=_BLIND_SECONDS if blind else 0)

@@ -67,9 +67,13 @@ class Shim:
         return None if self._endpoint.front.foreign else self._endpoint.why_not_registered()
 
     def _why_needed(self) -> str | None:
+        siblings = self._endpoint.siblings
+        newer = (other for other in siblings.staying() if other.role == Role.SHIM and other > siblings.me)
+        if any(map(siblings.answers, newer)):
+            return None  # Another release has taken over.
         if not self._driver_is_gone:
             return "a driver is, or was just, running"
-        if not self._endpoint.front.foreign and (claims := self._endpoint.owed()):
+        if not self._endpoint.front.has_made_way() and (claims := self._endpoint.owed()):
             return f"these claims are not released yet: {', '.join(map(str, claims))}"
         return None
 
@@ -116,8 +120,10 @@ class Shim:
                     os.close(active_lock)
 
 
-def serve_until_drained(settings: NodeSettings, *, withdraws: bool = True) -> None:
+def serve_until_drained(settings: NodeSettings, *, withdraws: bool = True, at_least: float = 0) -> None:
     """Be a shim that expects no driver, and stays only for as long as it has to."""
     leave = threading.Event()
-    leave.set()
+    timer = threading.Timer(at_least, leave.set)
+    timer.daemon = True
+    timer.start()
     Shim(dataclasses.replace(settings, probe_port=None, patience=0), withdraws=withdraws).run(leave)

@@ -50,6 +50,7 @@ def withdraw_slices(node_name: str, driver_name: str, kubeconfig: Path | None) -
 
 def _delete(access: _Access, path: str) -> int:
     url = urlsplit(access.server)
+    access.tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As in the driver's client, for older clusters' CAs.
     connection = (
         HTTPSConnection(url.netloc, timeout=_TIMEOUT_SECONDS, context=access.tls)
         if url.scheme == "https"

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.cluster.install import NAMESPACE
+from tests.cluster.workloads import PODS
 from tests.waiting import eventually
 
 
@@ -73,6 +74,24 @@ def test_a_prepare_that_wakes_after_its_release_leaves_nothing(install, workload
     eventually(install.offered, "the driver to be back")
     pod.goes()
     assert workloads.running(claim).gpu_nodes()
+
+
+def test_a_pod_goes_while_50_other_prepares_are_held(cluster, install, workloads):
+    cluster.run("kubectl", "-n", NAMESPACE, "set", "env", "ds/draplugin-shim", "DRAPLUGIN_PATIENCE=600")
+    install.wait_until_ready()
+    pod, shared, (shim,) = workloads.running(), workloads.claim(), install.pids("shim")
+
+    def threads():
+        return len(list(cluster.path(f"/proc/{shim}/task").iterdir()))
+
+    with install.kept_down("driver"):
+        idle = threads()
+        # Each pod of a claim that is not prepared yet makes a call of its own, and each held call has a thread.
+        for _ in range(60):
+            cluster.request("POST", PODS, {"metadata": {"generateName": "held-"}, "spec": workloads.spec(shared)})
+        eventually(lambda: threads() >= idle + 50, "50 prepares to be held")
+        pod.delete().goes()
+        workloads.clear()
 
 
 def test_with_the_shim_dead_the_driver_takes_over(install, workloads):

@@ -122,10 +122,11 @@ def test_release_succeeds_with_our_directory_full_or_read_only(cluster, chart, w
         assert "No space left" in cluster.attempt("dd", "if=/dev/zero", f"of={directory}/filler")[1]
         first.delete().goes()
         eventually(lambda: len(list(chart.state.glob("claims/*"))) == 2, "the first record to go")
-        cluster.run("chattr", "+i", f"{directory}/draplugin/claims")
+        ours = [f"{directory}/draplugin/{name}" for name in (".", "claims", "run")]
+        cluster.run("chattr", "+i", *ours)
         second.delete().goes()
         chart.says("shim", "is released, but its files will be removed later")
-        cluster.run("chattr", "-i", f"{directory}/draplugin/claims")
+        cluster.run("chattr", "-i", *ours)
         eventually(lambda: not list(chart.state.glob("claims/*")), "the release to be finished")
         chart.uninstall()
         cluster.run("draplugin", "uninstall")

@@ -81,6 +81,20 @@ def test_the_shim_makes_way_for_another_vendors_plugin_and_retires(cluster, inst
         file.unlink()
 
 
+def test_a_release_of_another_name_takes_over_and_its_pods_are_not_evicted(cluster, install, workloads):
+    pod = workloads.running()
+    install.uninstall()
+    # With its retirer stopped, the old release stays for the command to find.
+    cluster.run("kubectl", "-n", NAMESPACE, "scale", "deployment/draplugin-retirer", "--replicas=0")
+    install.helm("install", "successor", "charts/draplugin", *install.values())
+    eventually(lambda: len(install.pids("shim")) == 2 and install.offered(), "the successor")
+    assert "Nothing of draplugin in namespace draplugin is left" in cluster.run("draplugin", "uninstall", "--evict")
+    assert "deletionTimestamp" not in pod.get()["metadata"]
+    pod.delete().goes()
+    install.helm("uninstall", "successor")
+    cluster.run("draplugin", "uninstall")
+
+
 def delete_the_namespace(cluster, chart):
     chart.install()
     yield

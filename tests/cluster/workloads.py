@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 import time
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Workloads:
         self.cluster = cluster
         self.claims_path = f"/apis/{cluster.resource_api}/namespaces/default/resourceclaims"
         self._numbers = itertools.count()
+        self._one_at_a_time = threading.Lock()
 
     def request(self, name="gpu", count=1, device_class="gpu.nvidia.com", where=None):
         wanted = {"deviceClassName": device_class, "count": count, "allocationMode": "ExactCount"}
@@ -51,8 +53,12 @@ class Workloads:
     def create(self, *claims, labels=None, **options):
         name = f"pod-{next(self._numbers)}"
         body = {"metadata": {"name": name, "labels": labels}, "spec": self.spec(*claims, **options)}
-        self.cluster.request("POST", PODS, body)
-        return Pod(self, name)
+        pod = Pod(self, name)
+        # The scheduler has a race that can give one GPU to two pods that it places at the same moment.
+        with self._one_at_a_time:
+            self.cluster.request("POST", PODS, body)
+            eventually(lambda: pod.get()["status"].get("conditions"), "the scheduler's verdict", interval=0.01)
+        return pod
 
     def running(self, *claims, **options):
         return self.create(*claims, **options).wait_until_running()
@@ -63,7 +69,7 @@ class Workloads:
     def failed_calls(self):
         """What the kubelet has logged about prepares and unprepares that failed."""
         lines = (self.cluster.home / "kubelet.log").read_text(errors="replace").splitlines()
-        failure = re.compile("Failed to prepare dynamic resources|NodeUnprepareResources|unprepare dynamic resources")
+        failure = re.compile("Failed to prepare dynamic resources|Error syncing pod.*(Unprepare|DRA driver)")
         return [line for line in lines if failure.search(line) and KUBELETS_OWN_FAULT not in line]
 
     def clear(self):

@@ -16,6 +16,7 @@ from draplugin.driver.sweep import Sweeper
 from draplugin.errors import Problem
 from draplugin.gpu.files import DeviceNode
 from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.kubelet.ledger import read_ledger
 from draplugin.paths import NodePaths
 from draplugin.timing import Deadline
 
@@ -43,8 +44,8 @@ class Machine:
 
     def start_driver(self):
         checkpoint = Checkpoint(self.paths)
+        holders = Holders(checkpoint, read_ledger(self.paths) or {})
         checkpoint.tidy()
-        holders = Holders(checkpoint, {})
         self.driver = Preparer(
             checkpoint, holders, "node", str(self.boots), self._read, lambda _: Scan(), lambda _: GPUS, lambda _: None
         )

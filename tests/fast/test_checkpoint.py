@@ -29,8 +29,8 @@ def machine():
     machine.close()
 
 
-def set_ledger(machine, *uids):
-    state = {"gpu.nvidia.com": {"Devices": None}}
+def set_ledger(machine, *uids, devices=None):
+    state = {"gpu.nvidia.com": {"Devices": devices}}
     claims = [{"ClaimUID": uid, "ClaimName": uid, "Namespace": "default", "DriverState": state} for uid in uids]
     data = {"kind": "DRACheckpoint", "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1", "ClaimInfoStateList": claims}
     machine.paths.ledger.write_text(json.dumps({"Data": json.dumps(data)}))
@@ -84,6 +84,23 @@ def test_a_damaged_record_is_set_aside_still_holds_its_gpu_and_is_rebuilt(machin
     assert "gpu-0 is still held by claim a" in machine.prepare("rival")
     assert machine.prepare("a") is None
     assert machine.shim.records.read("a").claim == Claim("a", "default", "a")
+
+
+@pytest.mark.parametrize("lost", ["a.hold", "a.*"])
+def test_a_claim_that_the_kubelet_has_prepared_keeps_its_gpu_though_our_files_are_lost(machine, lost):
+    set_ledger(machine, "a", devices=[{"DeviceName": "gpu-0", "RequestNames": ["gpu"]}])
+    for file in list(machine.paths.claims.glob(lost)):
+        file.unlink()
+    machine.start_driver()
+    assert "gpu-0 is still held by claim default/a" in machine.prepare("rival")
+    assert machine.granted() == {"a": {"gpu-0"}}
+
+
+def test_a_reallocated_claim_whose_prepare_fails_does_not_keep_its_old_gpu(machine):
+    machine.shim.release("a")
+    machine.allocations["a"] = {"gpu-9"}
+    assert "no device 'gpu-9'" in machine.prepare("a")
+    assert machine.prepare("rival") is None
 
 
 def test_the_sweep_puts_back_a_lost_spec_and_record(machine):

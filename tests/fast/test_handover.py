@@ -1,13 +1,15 @@
 """Drivers and shims coming and going, as real processes. tests/cluster shows what a real kubelet makes of it."""
 
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from draplugin.claims.model import Claim
-from tests.fast.helpers import exits, free_port, frozen, probe, says
+from tests.fast.helpers import exits, free_port, frozen, probe, read_only, says
 from tests.foreign_plugin import foreign_plugin
 from tests.waiting import eventually
 
@@ -199,3 +201,60 @@ def test_no_call_is_lost_while_shims_replace_each_other(node):
         finally:
             done.set()
         assert {answered for caller in callers for answered in caller.result()} == {True}
+
+
+def test_a_driver_that_is_overtaken_before_it_has_published_still_turns_ready(node):
+    port = free_port()
+    node.api.interfere = lambda method, _: 500 if method == "POST" else None
+    first = node.start("serve", "--fake-gpus=1", f"--probe-port={port}")
+    says(first, "answered 500")
+    node.start("serve", "--fake-gpus=1")
+    says(first, "no longer the active driver")
+    assert probe(port, "/readyz")[0] == 503
+    node.api.interfere = lambda *_: None
+    eventually(lambda: probe(port, "/readyz")[0] == 200, "readiness")
+
+
+def test_a_shim_may_retire_once_nothing_is_owed_or_a_newer_one_stays(node):
+    port, claim = free_port(), Claim("u1", "default", "job")
+    node.shim("--patience=0", f"--probe-port={port}")
+    eventually(lambda: probe(port, "/retirable")[0] == 200, "it to be retirable")
+    node.kubelet.remember(claim)
+    assert probe(port, "/retirable") == (503, "these claims are not released yet: default/job (u1)")
+    node.shim()
+    assert probe(port, "/retirable")[0] == 200
+
+
+def test_a_drain_does_not_leave_for_a_foreign_plugin_that_has_died(node):
+    shim = node.shim("--patience=300")
+    node.kubelet.remember(Claim("u1", "default", "job"))
+    with foreign_plugin(node.paths.registry / "theirs.sock", "gpu.nvidia.com"):
+        eventually(lambda: not node.in_front(), "our registration to go")
+    shim.popen.terminate()
+    says(shim, "staying until")
+
+
+def test_a_drain_ends_in_order_on_a_read_only_disk(node):
+    shim = node.shim()
+    with read_only(node.paths.run):
+        shim.popen.terminate()
+        assert exits(shim) == 0
+    assert list(node.paths.registry.iterdir()) == []
+
+
+def test_releases_are_answered_while_nobody_reads_the_log(node):
+    command = [sys.executable, "-m", "draplugin", "shim", "--node-name=n", f"--cdi-dir={node.paths.cdi_dir}"]
+    command += [f"--kubelet-dir={node.paths.kubelet_dir}", f"--kubeconfig={node.kubeconfig}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as shim:
+        try:
+            with node.kubelet.connect() as plugin:
+                assert len(plugin.unprepare([Claim(f"{n:0100}") for n in range(2000)])) == 2000
+        finally:
+            shim.kill()
+
+
+def test_rescue_that_cannot_read_the_kubelets_state_says_so_and_answers_all_the_same(node):
+    node.paths.ledger.unlink()
+    says(node.start("rescue", "--on-node", "--driver-name=gpu.nvidia.com"), "cannot tell which claims are stuck")
+    with node.kubelet.connect() as plugin:
+        assert plugin.unprepare([Claim("u1")]) == {"u1": ""}

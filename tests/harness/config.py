@@ -43,12 +43,11 @@ def _json(path, **body):
 
 
 def _credentials(home):
-    tools.run(
-        tools.runtime() / "bin/openssl",
-        *"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -keyout tls.key -out tls.crt".split(),  # noqa: SIM905
-        *("-addext", f"subjectAltName=IP:{API_ADDRESS}", "-addext", "keyUsage=keyCertSign,digitalSignature"),
-        cwd=home,
-    )
+    # Like those of MicroK8s and older EKS clusters, this CA has no key usage, which strict clients refuse.
+    for name, extras in [("ca", []), ("tls", ["-CA", "ca.crt", "-CAkey", "ca.key"])]:
+        request = f"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -keyout {name}.key -out {name}.crt"
+        address = ["-addext", f"subjectAltName=IP:{API_ADDRESS}"]
+        tools.run(tools.runtime() / "bin/openssl", *request.split(), *address, *extras, cwd=home)
     lines = []
     for file, user, group in [
         ("admin", "admin", "system:masters"),
@@ -56,7 +55,7 @@ def _credentials(home):
     ]:
         token = secrets.token_hex(16)
         lines.append(f"{token},{user},{file},{group}\n")
-        cluster = {"server": f"https://{API_ADDRESS}", "certificate-authority": str(home / "tls.crt")}
+        cluster = {"server": f"https://{API_ADDRESS}", "certificate-authority": str(home / "ca.crt")}
         _json(
             home / f"{file}.conf",
             apiVersion="v1",
@@ -125,7 +124,7 @@ def _daemons(home, kubelet_dir, gates):
             *after_api,
             "kube-controller-manager",
             *controller,
-            "--root-ca-file=tls.crt",
+            "--root-ca-file=ca.crt",
             "--service-account-private-key-file=tls.key",
             "--flex-volume-plugin-dir=/var/lib/volume-plugins",
         ],
