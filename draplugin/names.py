@@ -7,6 +7,9 @@ DEFAULT_DRIVER_NAME = "gpu.nvidia.com"
 RESOURCE_API_VERSIONS = ("v1", "v1beta2", "v1beta1")
 # On the slices that we publish.
 OUR_LABEL = {"app.kubernetes.io/managed-by": "draplugin"}
+# On a node's first slice, as JSON: {"gpu-0": {"uuid": ..., "health": ..., "reason": ..., "cordon": null}, ...}.
+# It also has the GPUs that have left the slice.
+GPUS_ANNOTATION = "draplugin/gpus"
 
 
 def selector(wanted: Mapping[str, str]) -> str:

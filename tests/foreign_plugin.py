@@ -23,6 +23,9 @@ class Plugin:
     def prepare(self, claims, deadline):
         return {claim.uid: Outcome() for claim in claims}
 
+    def health(self, listening):
+        return iter(())
+
     def release(self, claim):
         print("released", claim.name, flush=True)
 

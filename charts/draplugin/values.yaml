@@ -2,6 +2,8 @@ image:
   repository: draplugin
   # Empty means the chart's appVersion.
   tag: ""
+  # sha256:..., which wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -24,11 +26,47 @@ fakeGpus:
   # t4, l4, a100-40, a100-80, h100, h200 or b200
   model: h100
 
-# A DeviceClass named after the driver, for its whole GPUs.
+# GPUs to leave alone, by UUID, PCI address or index.
+excludeGpus: []
+
+health:
+  # Grades that replace the catalogue's: ignore, degraded or unhealthy. For example {"13": unhealthy}.
+  xids: {}
+  unknownXids: degraded
+  pollSeconds: 5
+  # How long a repaired GPU must stay clean before it returns. It doubles with each relapse.
+  settleSeconds: 60
+  # Evict the pods of an unhealthy GPU. Needs the DRADeviceTaints gate.
+  evict: false
+  # Keep the condition GPUUnhealthy on each Node, for node auto-repair.
+  nodeCondition: false
+
+# Offer every MIG profile, and make each instance when a claim needs it. Needs the DRAPartitionableDevices gate.
+dynamicMig: false
+# Let several claims have one device: a number of shares, memory or unlimited. Accounting, not isolation.
+# Needs the DRAConsumableCapacity gate.
+consumableShares: ""
+
+# A DeviceClass named after the driver for whole GPUs, and mig.nvidia.com for MIG instances.
 deviceClass:
   create: true
+  # Pods may ask for this in their resource limits, where the DRAExtendedResource gate is on. Empty for none.
+  extendedResourceName: nvidia.com/gpu
 
-# Confines each node's token to that node's ResourceSlices.
+# text or json
+logFormat: text
+
+# Prometheus metrics from the driver and the shim. The last three need the first.
+metrics:
+  enabled: false
+  port: 9401
+  # For the Prometheus Operator.
+  podMonitor: {create: false, labels: {}}
+  alerts: {create: false, labels: {}}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: {create: false, labels: {grafana_dashboard: "1"}}
+
+# Confines each node's token to that node's ResourceSlices, claims and Node.
 admissionPolicy:
   create: true
 
@@ -51,6 +89,8 @@ maxSurge: 25%
 drainSeconds: 31536000
 
 driver:
+  # For the driver alone, on top of nodeSelector. Under GPU Operator: {nvidia.com/gpu.deploy.client: "true"}
+  nodeSelector: {}
   resources:
     requests:
       cpu: 20m

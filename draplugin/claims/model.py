@@ -65,3 +65,12 @@ class Outcome:
 
     devices: tuple[PreparedDevice, ...] = ()
     error: str = ""
+
+
+@dataclass(frozen=True)
+class DeviceHealth:
+    pool: str
+    device: str
+    # None if it is unknown.
+    healthy: bool | None
+    message: str

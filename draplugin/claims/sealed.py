@@ -8,7 +8,13 @@ The checksum covers bytes, not a re-serialised object, so a field from a newer r
 
 import hashlib
 import json
+import logging
 from typing import Any
+
+from draplugin.claims.folder import Folder
+from draplugin.logs import Notice
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -39,3 +45,31 @@ def field(body: object, name: str, kind: type) -> Any:
     if not isinstance(body, dict) or not isinstance(body.get(name), kind):
         raise Damaged(f"its {name!r} is missing or of the wrong type")
     return body[name]
+
+
+class SealedFile:
+    """A whole-node file with one writer at a time. A missing or damaged one reads as empty."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder = folder
+        self._name = name
+        self._format = FORMAT
+        self._damage = Notice(log)
+        self.body: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Any]:
+        try:
+            self.body, self._format = unseal(self._folder.read(self._name))
+        except PermissionError:
+            raise
+        except (OSError, Damaged) as error:
+            self.body = {}
+            if not isinstance(error, FileNotFoundError):
+                self._damage.say(f"ignoring {self._folder.path / self._name}: {error}")
+        return self.body
+
+    def update(self, **fields: object) -> None:
+        """Write only if something changes, and keep the fields that a newer release added."""
+        if (body := self.body | fields) != self.body:
+            self._folder.write(self._name, seal(body, self._format), durable=True)
+            self.body = body

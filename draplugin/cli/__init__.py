@@ -16,6 +16,8 @@ COMMANDS = {
     "retire": "remove what an uninstall kept, once no node needs it",
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
+    "gpu": "list, cordon and clear a node's GPUs, or pause NVML",
+    "fake": "break and mend fake GPUs",
     "demo": "tell the story of one claim, with no root, cluster or GPU",
 }
 

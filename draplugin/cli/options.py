@@ -10,7 +10,6 @@ from typing import Any
 
 from draplugin.claims.model import is_object_name
 from draplugin.errors import Problem
-from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.paths import NodePaths
 from draplugin.shim.endpoint import NodeSettings
@@ -92,10 +91,6 @@ def seconds(text: str) -> int:
     """Also as kubectl takes it: 90s, 5m."""
     unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:].lower())
     return between(0, 86400)(text[:-1] if unit else text) * (unit or 1)
-
-
-def say(line: str) -> None:
-    print(printable(line), flush=True)
 
 
 def stop_signal() -> threading.Event:

@@ -13,7 +13,8 @@ from argparse import ArgumentParser, Namespace
 
 import yaml
 
-from draplugin.cli.options import add_cluster_arguments, add_path_arguments, driver_name, object_name, say
+from draplugin.cli.options import add_cluster_arguments, add_path_arguments, driver_name, object_name
+from draplugin.cli.output import say
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.ops.rescue import Rescue, RescueJob, installed_image

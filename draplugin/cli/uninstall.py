@@ -8,7 +8,8 @@ Run it after `helm uninstall`. It exits with 0 if nothing is left, and with 1 ot
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.options import add_cluster_arguments, say
+from draplugin.cli.options import add_cluster_arguments
+from draplugin.cli.output import say
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.ops.kept import find_releases

@@ -126,10 +126,25 @@ class Api:
                 response.close()
                 response.release_conn()
 
+    def execute(self, namespace: str, pod: str, container: str, command: list[str]) -> tuple[int, str, str]:
+        """As `kubectl exec`: the command's status, output and errors."""
+        from kubernetes import client, stream
+
+        with self._errors():
+            call = client.CoreV1Api(self._client).connect_get_namespaced_pod_exec
+            options = {"container": container, "command": command, "stdout": True, "stderr": True}
+            session = stream.stream(call, pod, namespace, _preload_content=False, **options)
+            session.run_forever()
+            output, errors = session.read_stdout(0), session.read_stderr(0)
+            try:
+                return int(session.returncode), output, errors
+            except (TypeError, LookupError) as error:
+                raise ApiError(f"the connection to pod {namespace}/{pod} ended before the command did") from error
+
     def _send(
         self, method: str, path: str, query: Query | None, body: Object | None, timeout: object
     ) -> urllib3.BaseHTTPResponse:
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content_type = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         request = self._client.param_serialize(
             method,
             path,

@@ -1,6 +1,7 @@
 """Reads from a ResourceClaim what the scheduler gave it on this node."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from draplugin.claims.model import Claim, Grant
 from draplugin.cluster.api import Api, Object
@@ -16,6 +17,8 @@ class Allocation:
     grants: tuple[Grant, ...]
     # The opaque parameters meant for this driver, the class's before the claim's.
     configs: tuple[object, ...] = ()
+    # By device. The server drops them when it has no device taints.
+    tolerations: Mapping[str, list[Object]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,4 +61,5 @@ class ClaimReader:
                 for config in devices.get("config") or []
                 if (config.get("opaque") or {}).get("driver") == self.driver_name
             ),
+            {result["device"]: result.get("tolerations") or [] for result in results},
         )

@@ -21,19 +21,23 @@ class Mirror:
         self._on_change = on_change
         # By name; None until the first list. Replaced, never changed, so any thread may read it.
         self.objects: dict[str, Object] | None = None
+        # Why the objects may be out of date.
+        self.failure: str | None = None
         self._loop = Loop(f"watching {what}", self._list_and_watch)
 
     def start(self) -> None:
         self._loop.start()
 
     def _list_and_watch(self) -> float:
-        path = self._path()
         try:
+            path = self._path()
             listed = self._api.request("GET", path, query=self._query)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 self._api.rediscover()
+            self._set_failure(str(error))
             raise
+        self._set_failure(None)
         objects = {item["metadata"]["name"]: item for item in listed["items"] or []}
         self._replace(objects)
         started = time.monotonic()
@@ -54,6 +58,11 @@ class Mirror:
             if time.monotonic() - started < _HEALTHY_WATCH_SECONDS:
                 raise
         return max(0, started + _HEALTHY_WATCH_SECONDS - time.monotonic())
+
+    def _set_failure(self, failure: str | None) -> None:
+        if failure != self.failure:
+            self.failure = failure
+            self._on_change()
 
     def _replace(self, objects: dict[str, Object]) -> None:
         if objects != self.objects:

@@ -32,6 +32,10 @@ class NodeView:
         """Every driver's."""
         return list((self._slices.objects or {}).values())
 
+    @property
+    def failure(self) -> str | None:
+        return self._slices.failure or self._nodes.failure
+
     def why_incomplete(self) -> str | None:
         if self._nodes.objects is None or self._slices.objects is None:
             return "waiting for the API server"

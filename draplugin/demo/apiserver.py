@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from draplugin.cluster.api import Object
 
-_PATH = re.compile(r"/(?:api/v1|apis/resource\.k8s\.io/(\w+))(?:/namespaces/([^/]+))?/(\w+)(?:/([^/]+))?")
+_PATH = re.compile(r"/(?:api/v1|apis/resource\.k8s\.io/(\w+))(?:/namespaces/([^/]+))?/(\w+)(?:/([^/]+))?(?:/status)?")
 Answer = tuple[int, Object]
 
 
@@ -36,6 +36,8 @@ def _matches(item: Object, query: dict[str, str]) -> bool:
 class StandInApiServer:
     def __init__(self, versions: Sequence[str] = ("v1",)) -> None:
         self.versions = versions
+        # As with the DRADeviceTaints gate.
+        self.keeps_taints = True
         # Sees each request first, as method and path. It may block, or return a status to fail with.
         self.interfere: Callable[[str, str], int | None] = lambda method, path: None
         self._objects: dict[tuple[str, str, str], Object] = {}
@@ -99,6 +101,11 @@ class StandInApiServer:
         if not parts or parts[1] not in (None, *self.versions):
             return _failure(404, "no such path")
         _, namespace, resource, name = parts.groups()
+        if resource == "resourceslices" and body.get("spec") and not self.keeps_taints:
+            for device in body["spec"]["devices"]:
+                device.get("basic", device).pop("taints", None)
+        if "dryRun" in query:
+            return 200, body
         with self._changed:
             if method == "POST":
                 taken = _key(resource, body) in self._objects
@@ -120,6 +127,8 @@ class StandInApiServer:
             return _failure(409, "it has changed") if stale else (200, self.put(resource, body))
         if method == "DELETE":
             self.remove(resource, item)
+        if method == "PATCH":
+            return 200, self.put(resource, item | body)
         return 200, item
 
 
@@ -157,7 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._reply(*api.answer(self.command, url.path, query, body))
 
-    do_POST = do_PUT = do_DELETE = do_GET
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
     def _reply(self, status: int, body: Object) -> None:
         content = json.dumps(body).encode()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from draplugin.claims.model import Claim
 from draplugin.demo.node import StandInNode
 from draplugin.errors import Problem
+from draplugin.gpu.fake import faults
+from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.timing import wait_until
 
 Say = Callable[[str], None]
@@ -19,7 +21,9 @@ def tell(say: Say) -> None:
     with StandInNode() as node:
         story = _Story(node, say)
         story.install()
-        story.release(story.run_a_pod())
+        claim = story.run_a_pod()
+        story.fail_and_recover()
+        story.release(claim)
         story.uninstall()
 
 
@@ -35,7 +39,7 @@ class _Story:
         self._say(f"{self._chapters}. {title}")
 
     def _show(self, line: str) -> None:
-        self._say(f"   {line}")
+        self._say(f"   {line}".rstrip())
 
     def _await(self, condition: Callable[[], object], what: str) -> None:
         if not wait_until(condition, 60):
@@ -45,7 +49,7 @@ class _Story:
     def install(self) -> None:
         node = self._node
         self._chapter("The driver registers with the kubelet, and publishes the node's GPUs.")
-        self._driver = node.start("serve", "--fake-gpus=2")
+        self._driver = node.start("serve", "--fake-gpus=2", "--poll-seconds=1", "--settle-seconds=0")
         self._await(node.offered, "a ResourceSlice")
         for name, device in node.offered().items():
             product, uuid = (device["attributes"][key]["string"] for key in ("productName", "uuid"))
@@ -74,6 +78,29 @@ class _Story:
             raise Problem(outcome.error)
         self._show(f"Prepared {name}: {outcome.devices[0].cdi_ids[0]}")
         return claim
+
+    def fail_and_recover(self) -> None:
+        node = self._node
+        hardware = FakeHardware(node.paths.fake_hardware)
+        uuid = node.offered()["gpu-1"]["attributes"]["uuid"]["string"]
+        with node.kubelet.connect() as plugin:
+            stream = plugin.health()
+
+            def show_once(healthy: bool) -> None:
+                gpus = next(devices for devices in stream if devices[1].healthy is healthy)
+                for gpu in gpus:
+                    self._show(
+                        f"The kubelet hears: {gpu.device} is {'healthy' if gpu.healthy else 'unhealthy.'} {gpu.message}"
+                    )
+                self._await(lambda: ("taints" in node.offered()["gpu-1"]) != healthy, "the slice to follow")
+                self._show(f"Taints on gpu-1, for the scheduler: {node.offered()['gpu-1'].get('taints', 'none')}")
+
+            self._chapter("gpu-1 has a double-bit memory error: XID 48.")
+            faults.raise_xid(hardware, uuid, 48)
+            show_once(healthy=False)
+            self._chapter("Someone resets it. It returns to service by itself.")
+            faults.repair(hardware, [uuid])
+            show_once(healthy=True)
 
     def release(self, claim: Claim) -> None:
         self._chapter("The pod is deleted.")

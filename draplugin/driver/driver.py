@@ -3,14 +3,17 @@
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from draplugin.claims.model import Claim, Outcome
+from draplugin.claims.folder import Folder
+from draplugin.claims.model import Claim, DeviceHealth, Outcome
 from draplugin.cluster.api import Api
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.view import NodeView
-from draplugin.driver.term import Term
+from draplugin.driver.term import Term, Workplace
 from draplugin.gpu.scanner import Machine, Scanner
+from draplugin.health.monitor import HealthSettings
+from draplugin.health.orders import OrderBook
 from draplugin.kubelet.locks import lock_folder
 from draplugin.kubelet.probes import serve_probes
 from draplugin.kubelet.server import NotActive
@@ -25,11 +28,15 @@ _WITHDRAW_SECONDS = 3
 
 
 class Driver:
-    def __init__(self, settings: NodeSettings, machine: Machine, boot_id: str) -> None:
+    def __init__(self, settings: NodeSettings, health: HealthSettings, machine: Machine, boot_id: str) -> None:
         self._settings = settings
+        self._health = health
+        self._machine = machine
         self._boot_id = boot_id
-        self._endpoint = Endpoint(settings, Role.DRIVER, prepare=self._prepare)
-        self._scanner = Scanner(machine, self._wake)
+        self._endpoint = Endpoint(settings, Role.DRIVER, self._prepare, self._stream_health)
+        self._order_book = OrderBook(Folder(settings.paths.state))
+        self._orders = self._order_book.read()
+        self._scanner = Scanner(machine, self._orders.paused, self._wake)
         self._view: NodeView | None = None
         self._term: Term | None = None
         self._active_lock: int | None = None
@@ -50,7 +57,7 @@ class Driver:
         endpoint.drain(self)
         self._duty.stop()
         self._end_term()
-        self._scanner.close()
+        self._scanner.stop()
         endpoint.close()
 
     def left_alone(self) -> None:
@@ -67,6 +74,15 @@ class Driver:
         if term := self._term:
             return term.prepare(claims, deadline)
         raise NotActive
+
+    def _stream_health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:
+        return term.health(listening) if (term := self._term) else iter(())
+
+    def _take_orders(self) -> None:
+        if (orders := self._order_book.read()) != self._orders:
+            self._orders = orders
+            self._scanner.pause(orders.paused)
+            self._wake()
 
     def _wake(self) -> None:
         self._duty.wake()
@@ -89,6 +105,7 @@ class Driver:
         return self._view.why_incomplete() if self._view else "waiting for the API server"
 
     def _round(self) -> float:
+        self._take_orders()
         if self._view is None:
             view = NodeView(Api(self._settings.kubeconfig), self._settings.node_name, self._wake)
             view.start()
@@ -114,7 +131,18 @@ class Driver:
         if self._active_lock is None:
             self._active_lock = lock_folder(self._endpoint.checkpoint.folder)
         if self._active_lock is not None:
-            self._term = Term(self._settings, self._endpoint, self._scanner, view, self._boot_id)
+            self._term = Term(
+                Workplace(
+                    self._settings,
+                    self._health,
+                    self._machine,
+                    self._boot_id,
+                    self._endpoint,
+                    self._scanner,
+                    view,
+                    lambda: self._orders,
+                )
+            )
             self._term.wake()  # For what changed while it was starting.
             self._endpoint.siblings.set(Flag.ACTIVE, True)
             log.info("this is now the active driver")

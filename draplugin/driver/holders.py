@@ -61,6 +61,10 @@ class Holders:
         with self._lock:
             return set(self._records)
 
+    def records(self) -> list[Record]:
+        with self._lock:
+            return list(self._records.values())
+
     def take(self, record: Record) -> None:
         """Reserve all of the record's GPUs, or none."""
         with self._lock:

@@ -4,19 +4,15 @@ Allocated claims refer to a GPU by name, and a reboot or a lost GPU can shuffle 
 """
 
 import itertools
-import logging
 import re
 import threading
 from collections.abc import Iterable, Mapping
 
 from draplugin.claims.folder import Folder
-from draplugin.claims.sealed import FORMAT, Damaged, field, seal, unseal
+from draplugin.claims.sealed import SealedFile
 from draplugin.gpu.inventory import Gpu
 from draplugin.gpu.scanner import Scan, UsableGpu
 
-log = logging.getLogger(__name__)
-
-_FILE = "names.json"
 _NAME = re.compile(r"gpu-\d{1,4}")
 
 
@@ -35,30 +31,22 @@ def assign(known: Mapping[str, str], present: Iterable[Gpu]) -> dict[str, str]:
 
 class Names:
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self._file = SealedFile(folder, "names.json")
         self._lock = threading.Lock()
-        self._body: dict[str, object] = {}
-        self._format = FORMAT
-        self._names: dict[str, str] = {}
-        try:
-            self._body, self._format = unseal(folder.read(_FILE))
-            stored = field(self._body, "gpus", dict)
-            self._names = {name: str(uuid) for name, uuid in stored.items() if _NAME.fullmatch(name)}
-        except FileNotFoundError:
-            pass
-        except (OSError, Damaged) as error:
-            log.warning("naming GPUs by their minors, since %s is damaged: %s", folder.path / _FILE, error)
+        stored = self._file.read().get("gpus")
+        pairs = stored.items() if isinstance(stored, dict) else ()
+        self._names = {name: str(uuid) for name, uuid in pairs if _NAME.fullmatch(name)}
 
-    def of(self, scan: Scan) -> dict[str, UsableGpu]:
+    def uuids(self, scan: Scan) -> dict[str, str]:
+        """By name and in order, absent GPUs included."""
         with self._lock:
             self._names = names = assign(self._names, (usable.gpu for usable in scan.gpus))
+        return {name: names[name] for name in sorted(names, key=lambda name: (len(name), name))}
+
+    def of(self, scan: Scan) -> dict[str, UsableGpu]:
         by_uuid = {usable.gpu.uuid: usable for usable in scan.gpus}
-        in_order = sorted(names, key=lambda name: (len(name), name))
-        return {name: by_uuid.pop(names[name]) for name in in_order if names[name] in by_uuid}
+        return {name: by_uuid[uuid] for name, uuid in self.uuids(scan).items() if uuid in by_uuid}
 
     def save(self) -> None:
         """Call before the names are published."""
-        body = self._body | {"gpus": self._names}
-        if body != self._body:
-            self._folder.write(_FILE, seal(body, self._format), durable=True)
-            self._body = body
+        self._file.update(gpus=self._names)

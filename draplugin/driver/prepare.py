@@ -42,6 +42,8 @@ class Preparer:
     scan: Callable[[Deadline], Scan]
     names: Callable[[Scan], Mapping[str, UsableGpu]]
     rival: Callable[[Scan], str | None]
+    # Raises if one of the GPUs is too unhealthy for this claim.
+    check_health: Callable[[Allocation, Deadline], None]
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
 
@@ -60,6 +62,7 @@ class Preparer:
                 self.holders.forget(claim.uid)
             check_configs(allocation.configs)
             scan = self.scan(deadline)
+            self.check_health(allocation, deadline)
             spec = self._spec(claim.uid, grants, scan)
             if trusted and trusted.grants == grants:
                 # The sweep writes down the new boot ID, so that a full disk cannot keep a pod from restarting.

@@ -1,15 +1,16 @@
 """Decides what this node offers to the scheduler, and keeps the API saying so."""
 
+import json
 import logging
 from collections.abc import Callable
 
 from draplugin.cluster.api import Object
 from draplugin.cluster.slices import SliceWriter, is_labelled_ours
 from draplugin.cluster.view import NodeView
+from draplugin.driver.board import Board, Mode
 from draplugin.driver.devices import describe
 from draplugin.driver.naming import Names
-from draplugin.driver.rivals import find_rival
-from draplugin.gpu.scanner import Scan, Scanner
+from draplugin.driver.taints import Taints
 from draplugin.kubelet.front import Front
 from draplugin.logs import Notice
 from draplugin.shim.endpoint import NodeSettings
@@ -17,20 +18,24 @@ from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
 
+_OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING)
+
 
 class Publisher:
     def __init__(
         self,
         settings: NodeSettings,
         view: NodeView,
-        scanner: Scanner,
+        board: Callable[[], Board | None],
+        taints: Taints,
         names: Names,
         front: Front,
         why_not_registered: Callable[[], str | None],
     ) -> None:
         self._driver_name = settings.paths.driver_name
         self._view = view
-        self._scanner = scanner
+        self._board = board
+        self._taints = taints
         self._names = names
         self._front = front
         self._why_not_registered = why_not_registered
@@ -49,45 +54,42 @@ class Publisher:
     def has_slices(self) -> bool:
         return any(map(is_labelled_ours, self._slices_under_our_name()))
 
-    def rival(self, scan: Scan) -> str | None:
-        if foreign := self._front.foreign:
-            return f"another plugin serves {self._driver_name} at {foreign}: remove one of the two from the node"
-        gpus = (usable.gpu for usable in scan.gpus)
-        return find_rival(self._driver_name, self._view.node or {}, self._view.slices, gpus)
-
     def _slices_under_our_name(self) -> list[Object]:
         return [found for found in self._view.slices if found["spec"]["driver"] == self._driver_name]
 
     def _round(self) -> float:
-        scan = Scan() if self._leaving else self._scanner.latest
-        node, observed = self._view.node, self._slices_under_our_name()
+        board, node, observed = self._board(), self._view.node, self._slices_under_our_name()
         # Unlabelled slices are a predecessor's and ours to clear away, unless their plugin is here after all.
         if not all(map(is_labelled_ours, observed)) and self._front.find_foreign():
             observed = list(filter(is_labelled_ours, observed))
         waiting = self._view.why_incomplete() or (None if self._front.foreign else self._why_not_registered())
-        if waiting or node is None or scan is None:
+        if waiting or node is None or (board is None and not self._leaving):
             # What an earlier driver published stays up meanwhile, so that a restart goes unseen.
             self._offering_none(waiting or "waiting for NVML", logging.INFO)
             return 0.2
-        refusal = self._refusal(scan)
-        devices = [] if refusal else self._devices(scan)
-        if refusal:
-            self._offering_none(refusal, logging.WARNING)
-        if not self._writer.converge(node, observed, devices):
+        if board is None or self._leaving or board.mode in _OFFERS_NONE:
+            reason = board.why if board and not self._leaving else "the driver is leaving this node"
+            self._offering_none(reason, logging.WARNING)
+            return 60 if self._writer.converge(node, observed, None) else 0.5
+        self._names.save()
+        self._writer.note = json.dumps(
+            {
+                g.name: {"uuid": g.uuid, "health": g.verdict.health, "reason": g.verdict.reason, "cordon": g.cordon}
+                for g in board.gpus
+            }
+        )
+        if not self._writer.converge(node, observed, self._devices(board)):
             return 0.5
-        if not refusal:
-            self._offering_none(None, logging.INFO)
+        self._offering_none(None, logging.INFO)
         return 60
 
-    def _refusal(self, scan: Scan) -> str | None:
-        if self._leaving:
-            return "the driver is leaving this node"
-        return self.rival(scan) or (None if scan.gpus else "; ".join(scan.troubles))
-
-    def _devices(self, scan: Scan) -> list[Object]:
-        named = self._names.of(scan)
-        self._names.save()
-        return [describe(name, usable, scan) for name, usable in named.items()]
+    def _devices(self, board: Board) -> list[Object]:
+        return [
+            describe(gpu.name, gpu.usable, board.scan)
+            | ({"taints": taints} if (taints := self._taints.of(gpu)) else {})
+            for gpu in board.gpus
+            if gpu.usable
+        ]
 
     def _offering_none(self, reason: str | None, level: int) -> None:
         self.why_none = reason

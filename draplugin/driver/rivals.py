@@ -1,15 +1,24 @@
-"""Tells from the API whether someone else hands out this node's GPUs. Two who do would give one GPU twice."""
+"""Tells whether someone else hands out this node's GPUs. Two who do would give one GPU twice."""
 
 import re
 from collections.abc import Iterable
 
 from draplugin.cluster.api import Object
 from draplugin.cluster.slices import devices_of, is_labelled_ours
+from draplugin.cluster.view import NodeView
 from draplugin.gpu.inventory import Gpu
+from draplugin.gpu.scanner import Scan
+from draplugin.kubelet.front import Front
 
 # Not all of nvidia.com/*: NVIDIA's network operator names its resources there too.
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(p?gpu($|[.-])|mig-)")
 _IDENTIFIERS = ("uuid", "parentUUID", "pciBusID")
+
+
+def rival_of(driver_name: str, front: Front, view: NodeView, scan: Scan) -> str | None:
+    if foreign := front.foreign:
+        return f"another plugin serves {driver_name} at {foreign}: remove one of the two from the node"
+    return find_rival(driver_name, view.node or {}, view.slices, (usable.gpu for usable in scan.gpus))
 
 
 def find_rival(driver_name: str, node: Object, slices: list[Object], gpus: Iterable[Gpu]) -> str | None:

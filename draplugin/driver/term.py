@@ -6,22 +6,32 @@ stay inside a process. A term starts from what is on disk, and keeps nothing tha
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from draplugin.claims.folder import Folder
-from draplugin.claims.model import Claim, Outcome
-from draplugin.cluster.claims import ClaimReader
+from draplugin.claims.model import Claim, DeviceHealth, Outcome
+from draplugin.cluster.claims import Allocation, ClaimReader
+from draplugin.cluster.notices import Notices
 from draplugin.cluster.view import NodeView
+from draplugin.driver.announce import Announcer
+from draplugin.driver.board import Board, draw_board, for_the_kubelet
 from draplugin.driver.holders import Holders
 from draplugin.driver.naming import Names
 from draplugin.driver.prepare import Preparer
 from draplugin.driver.publish import Publisher
+from draplugin.driver.report import Reporter
+from draplugin.driver.rivals import rival_of
 from draplugin.driver.sweep import Sweeper
+from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
-from draplugin.gpu.scanner import Scanner
+from draplugin.gpu.scanner import Machine, Scanner
+from draplugin.health.monitor import HealthSettings, Monitor
+from draplugin.health.orders import Orders
 from draplugin.kubelet.ledger import read_ledger
-from draplugin.kubelet.server import NotActive
+from draplugin.kubelet.server import NotActive, repeating
 from draplugin.shim.endpoint import Endpoint, NodeSettings
 from draplugin.shim.relay import refuse
 from draplugin.timing import Deadline
@@ -29,34 +39,90 @@ from draplugin.timing import Deadline
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Workplace:
+    """What a driver has, whether or not it is the active one."""
+
+    settings: NodeSettings
+    health: HealthSettings
+    machine: Machine
+    boot_id: str
+    endpoint: Endpoint
+    scanner: Scanner
+    view: NodeView
+    orders: Callable[[], Orders]
+
+
 class Term:
-    def __init__(
-        self, settings: NodeSettings, endpoint: Endpoint, scanner: Scanner, view: NodeView, boot_id: str
-    ) -> None:
-        paths, self._checkpoint = settings.paths, endpoint.checkpoint
+    def __init__(self, place: Workplace) -> None:
+        self._place = place
+        settings, endpoint, scanner, view = place.settings, place.endpoint, place.scanner, place.view
+        paths, node_name, state = settings.paths, settings.node_name, Folder(settings.paths.state)
+        self._checkpoint = endpoint.checkpoint
         holders = Holders(self._checkpoint, read_ledger(paths) or {})
         self._tidy()
-        names = Names(Folder(paths.state))
-        self.publisher = Publisher(settings, view, scanner, names, endpoint.front, endpoint.why_not_registered)
+        self._names = Names(state)
+        self._taints = Taints(paths.driver_name, place.health.evict)
+        self._rival = partial(rival_of, paths.driver_name, endpoint.front, view)
+        self._monitor = Monitor(
+            place.health, place.machine, state, place.boot_id, lambda: (scanner.latest, place.orders()), self._tell
+        )
+        self.publisher = Publisher(
+            settings, view, self._board, self._taints, self._names, endpoint.front, endpoint.why_not_registered
+        )
         self._preparer = Preparer(
             self._checkpoint,
             holders,
-            settings.node_name,
-            boot_id,
-            ClaimReader(view.api, paths.driver_name, settings.node_name).allocation,
+            node_name,
+            place.boot_id,
+            ClaimReader(view.api, paths.driver_name, node_name).allocation,
             scanner.fresh,
-            names.of,
-            self.publisher.rival,
+            self._names.of,
+            self._rival,
+            self._check_health,
         )
-        self._loops = (self.publisher.loop, Sweeper(paths, self._preparer, lambda: scanner.latest).loop)
+        notices = Notices(view.api, paths.driver_name, node_name)
+        self._loops = (
+            self.publisher.loop,
+            Reporter(state, self._board, place.machine.nvml_is_open).loop,
+            Announcer(notices, view, holders, self._board, place.health.node_condition).loop,
+            Sweeper(paths, self._preparer, lambda: scanner.latest).loop,
+        )
         self._calls = 0
         self._call_ended = threading.Condition()
+        self._news = threading.Condition()
+        self._monitor.start()
         for loop in self._loops:
             loop.start()
 
     def wake(self) -> None:
+        self._monitor.loop.wake()
+        self._tell()
+
+    def _tell(self) -> None:
         for loop in self._loops:
             loop.wake()
+        with self._news:
+            self._news.notify_all()
+
+    def _board(self) -> Board | None:
+        if (judgement := self._monitor.latest) is None:
+            return None
+        scan = judgement.scan
+        return draw_board(judgement, self._names.uuids(scan), self._rival(scan), self._place.view.failure)
+
+    def health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:
+        def current() -> list[DeviceHealth] | None:
+            board = self._board()
+            return [for_the_kubelet(gpu, self._place.settings.node_name) for gpu in board.gpus] if board else None
+
+        return repeating(current, self._news, lambda: listening() and not self._preparer.closing.is_set())
+
+    def _check_health(self, allocation: Allocation, deadline: Deadline) -> None:
+        while (board := self._board()) is None:
+            if not deadline.wait(0.02):
+                raise Problem("the GPUs' health is not known yet: see whether nvidia-smi works on the node")
+        self._taints.check(allocation, board.gpus)
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
         with self._call_ended:
@@ -88,6 +154,7 @@ class Term:
             self._call_ended.wait_for(lambda: self._calls == 0)
         for loop in self._loops:
             loop.stop()
+        self._monitor.stop()
         self._tidy()
 
     def _tidy(self) -> None:

@@ -1,14 +1,13 @@
-"""Asks NVML what GPUs there are. `nvml` is the `pynvml` module, or the fake that has its shape.
+"""Asks NVML what GPUs there are.
 
 Any of these calls can hang, so this runs only in the worker process.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
-from draplugin.errors import Problem
+from draplugin.gpu.calls import initialised, optional
 from draplugin.gpu.inventory import Gpu, Inventory
 
 # Spelled as NVIDIA's DRA driver publishes them, since manifests select on these.
@@ -47,24 +46,11 @@ _ADDRESSING_MODES = {
     pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM: "HMM",
     pynvml.NVML_DEVICE_ADDRESSING_MODE_ATS: "ATS",
 }
-_FIXES = {
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "reload the nvidia kernel module, or reboot the node",
-    pynvml.NVML_ERROR_NO_PERMISSION: "run the driver privileged",
-}
-_NOT_AVAILABLE = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def discover(nvml: Any) -> Inventory:
-    try:
-        nvml.nvmlInit()
-        try:
-            return _inventory(nvml)
-        finally:
-            nvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        fix = _FIXES.get(error.value, "see whether nvidia-smi works on the node")
-        raise Problem(f"NVML does not work ({error}): {fix}") from error
+    with initialised(nvml):
+        return _inventory(nvml)
 
 
 def _inventory(nvml: Any) -> Inventory:
@@ -72,11 +58,7 @@ def _inventory(nvml: Any) -> Inventory:
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            mig_mode = _optional(nvml.nvmlDeviceGetMigMode, handle)
-            if mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-                left_out.append(f"the GPU at index {index} is in MIG mode, which is not supported")
-            else:
-                gpus.append(_describe(nvml, handle))
+            gpus.append(_describe(nvml, index, handle))
         except pynvml.NVMLError as error:
             left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
     cuda = nvml.nvmlSystemGetCudaDriverVersion()
@@ -84,32 +66,25 @@ def _inventory(nvml: Any) -> Inventory:
     return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), tuple(left_out))
 
 
-def _describe(nvml: Any, handle: object) -> Gpu:
+def _describe(nvml: Any, index: int, handle: object) -> Gpu:
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    pci = _optional(nvml.nvmlDeviceGetPciInfo, handle)
+    pci = optional(nvml.nvmlDeviceGetPciInfo, handle)
     # GPUs that share the CPU's memory have none of their own.
-    memory = _optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    mig_mode = optional(nvml.nvmlDeviceGetMigMode, handle)
     return Gpu(
+        index=index,
         uuid=nvml.nvmlDeviceGetUUID(handle),
         minor=nvml.nvmlDeviceGetMinorNumber(handle),
         product=nvml.nvmlDeviceGetName(handle),
-        brand=_BRANDS.get(_optional(nvml.nvmlDeviceGetBrand, handle), "Unknown"),
-        architecture=_ARCHITECTURES.get(_optional(nvml.nvmlDeviceGetArchitecture, handle), "Unknown"),
+        brand=_BRANDS.get(optional(nvml.nvmlDeviceGetBrand, handle), "Unknown"),
+        architecture=_ARCHITECTURES.get(optional(nvml.nvmlDeviceGetArchitecture, handle), "Unknown"),
         compute_capability=f"{major}.{minor}",
         memory_bytes=memory.total if memory else 0,
         pci_bus_id=_as_in_sysfs(pci.busId) if pci else None,
-        addressing_mode=_ADDRESSING_MODES.get(_optional(nvml.nvmlDeviceGetAddressingMode, handle)),
+        addressing_mode=_ADDRESSING_MODES.get(optional(nvml.nvmlDeviceGetAddressingMode, handle)),
+        in_mig_mode=bool(mig_mode) and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
     )
-
-
-def _optional(query: Callable[[object], Any], handle: object) -> Any:
-    """None if this GPU or this driver does not have the query."""
-    try:
-        return query(handle)
-    except pynvml.NVMLError as error:
-        if error.value in _NOT_AVAILABLE:
-            return None
-        raise
 
 
 def _as_in_sysfs(bus_id: str) -> str | None:

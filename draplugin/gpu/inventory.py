@@ -6,6 +6,7 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Gpu:
+    index: int
     uuid: str
     minor: int
     product: str
@@ -15,6 +16,7 @@ class Gpu:
     memory_bytes: int
     pci_bus_id: str | None
     addressing_mode: str | None
+    in_mig_mode: bool
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Inventory:
     driver_version: str
     cuda_version: str
     gpus: tuple[Gpu, ...]
-    # One line for each GPU that is there but left out.
+    # One line for each GPU that is there but does not answer.
     left_out: tuple[str, ...]
 
     @classmethod

@@ -1,48 +1,96 @@
-"""The driver's side of the NVML worker. An NVML call cannot be cancelled, but a process can be left behind."""
+"""The driver's side of an NVML worker. An NVML call cannot be cancelled, but a process can be left behind."""
 
 import json
+import os
+import selectors
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from draplugin.errors import Problem
-from draplugin.gpu.inventory import Inventory
+from draplugin.gpu.inventory import Gpu, Inventory
+from draplugin.gpu.readings import Event, Reading
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
+_CHECK_SECONDS = 0.25
+
+Wanted = Callable[[], bool]
+Evidence = dict[str, Reading] | dict[str, Event]
 
 
 class Nvml:
-    """One caller at a time."""
+    """One caller, and so at most one worker, at a time. A worker is ended as soon as it is no longer `wanted`."""
 
     def __init__(self, fake_hardware: Path | None, deadline: float = DEADLINE_SECONDS) -> None:
         self._fake_hardware = fake_hardware
         self._deadline = deadline
         self._worker: subprocess.Popen[bytes] | None = None
 
-    def inventory(self, library: Path) -> Inventory:
-        if self._worker and self._worker.poll() is None:
-            raise Problem(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
-        source = ["fake", str(self._fake_hardware)] if self._fake_hardware else ["real", str(library)]
-        command = [sys.executable, "-P", "-m", "draplugin.gpu.worker", *source]
-        self._worker = worker = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-        try:
-            output, _ = worker.communicate(timeout=self._deadline)
-        except subprocess.TimeoutExpired:
-            worker.kill()
-            with suppress(subprocess.TimeoutExpired):
-                worker.communicate(timeout=2)
-            raise Problem(
-                f"NVML did not answer in {self._deadline:g} s: see whether nvidia-smi works on the node"
-            ) from None
-        if worker.returncode:
-            raise Problem(f"the NVML worker died with status {worker.returncode}: see the lines above in the log")
-        answer = json.loads(output)
-        if "problem" in answer:
-            raise Problem(answer["problem"])
-        return Inventory.from_json(answer)
+    def is_running(self) -> bool:
+        return self._worker is not None and self._worker.poll() is None
 
-    def close(self) -> None:
-        if self._worker:
-            self._worker.kill()
+    def has_open(self, device_node: str) -> bool:
+        """Whether the worker has this file of /dev open, as far as this system tells."""
+        with suppress(OSError):
+            descriptors = Path(f"/proc/{self._worker.pid}/fd").iterdir() if self._worker else ()
+            return any(descriptor.readlink().name == device_node for descriptor in descriptors)
+        return False
+
+    def inventory(self, library: Path, wanted: Wanted = lambda: True) -> Inventory:
+        for answer in list(self._answers({}, library, 0, wanted)):
+            return Inventory.from_json(answer)
+        raise Problem("the search for GPUs was called off")
+
+    def watch(self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted) -> Iterator[Evidence]:
+        """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
+        task = {"watch": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "seconds": seconds}
+        for answer in self._answers(task, library, seconds, wanted):
+            if "event" in answer:
+                yield {answer["uuid"]: Event(**answer["event"])}
+            else:
+                yield {uuid: Reading(**reading) for uuid, reading in answer["readings"].items()}
+
+    def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
+        if self._worker and self.is_running():
+            raise Problem(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
+        task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
+        command = [sys.executable, "-P", "-m", "draplugin.gpu.worker", json.dumps(task)]
+        self._worker = worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert worker.stdin
+        assert worker.stdout
+        with closing(worker.stdin), closing(worker.stdout):
+            try:
+                for answer in map(json.loads, self._lines(worker.stdout.fileno(), pause, wanted)):
+                    if "problem" in answer:
+                        raise Problem(answer["problem"])
+                    yield answer
+                if wanted() and _status(worker):
+                    raise Problem(f"the NVML worker died with status {worker.returncode}: see the driver's log")
+            finally:
+                worker.kill()
+                _status(worker)
+
+    def _lines(self, pipe: int, pause: float, wanted: Wanted) -> Iterator[bytes]:
+        unfinished, last_heard = b"", time.monotonic()
+        with selectors.DefaultSelector() as selector:
+            selector.register(pipe, selectors.EVENT_READ)
+            while wanted():
+                if selector.select(_CHECK_SECONDS):
+                    if not (chunk := os.read(pipe, 1 << 16)):
+                        return
+                    *lines, unfinished = (unfinished + chunk).split(b"\n")
+                    yield from lines
+                    last_heard = time.monotonic()
+                elif time.monotonic() - last_heard > pause + self._deadline:
+                    raise Problem(f"NVML did not answer in {self._deadline:g} s: see if nvidia-smi works on the node")
+
+
+def _status(worker: subprocess.Popen[bytes]) -> int | None:
+    with suppress(subprocess.TimeoutExpired):
+        return worker.wait(timeout=2)
+    return None

@@ -10,8 +10,9 @@ from draplugin.claims.cdi import Edits
 from draplugin.errors import Problem
 from draplugin.gpu.edits import common_edits
 from draplugin.gpu.files import DeviceNode, FileFinder, stamp
+from draplugin.gpu.identifiers import identifiers
 from draplugin.gpu.inventory import Gpu
-from draplugin.gpu.nvml import Nvml
+from draplugin.gpu.nvml import Nvml, Wanted
 from draplugin.gpu.root import Root
 from draplugin.gpu.topology import Topology, read_topology
 from draplugin.timing import Backoff, Deadline, Loop
@@ -28,7 +29,15 @@ class Machine:
     host: Root
     driver_root: str
     cdi_hook: str
-    nvml: Nvml
+    # Canonical identifiers of the GPUs that are none of our business.
+    excluded: frozenset[str]
+    # A worker for each job, so that a hang in one does not hold up another.
+    discoverer: Nvml
+    listener: Nvml
+    checker: Nvml
+
+    def nvml_is_open(self) -> bool:
+        return any(nvml.is_running() for nvml in (self.discoverer, self.listener, self.checker))
 
 
 @dataclass(frozen=True)
@@ -46,34 +55,50 @@ class Scan:
     common_edits: Edits = field(default_factory=dict)
     # Why some GPUs, or all, are not among `gpus`.
     troubles: tuple[str, ...] = ()
+    # By UUID, why a GPU that works is not ours to offer.
+    passed_over: dict[str, str] = field(default_factory=dict)
+    library: Path = Path()
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    paused: bool = False
 
     def files_changed(self) -> bool:
         return any(stamp(path) != before for path, before in self.stamps.items())
 
 
-def scan(machine: Machine) -> Scan:
+_PAUSED = Scan(troubles=("the operator has paused NVML; 'draplugin gpu resume' ends that",), paused=True)
+
+
+def scan(machine: Machine, wanted: Wanted) -> Scan:
     finder = FileFinder(machine.host, machine.driver_root)
     try:
-        inventory = machine.nvml.inventory(finder.nvml())
+        library = finder.nvml()
+        inventory = machine.discoverer.inventory(library, wanted)
         edits = common_edits(finder.files(inventory.driver_version, machine.cdi_hook))
     except (Problem, OSError) as problem:
         return Scan(troubles=(str(problem),), stamps=finder.stamps)
-    gpus, troubles = [], list(inventory.left_out)
+    gpus, troubles, passed_over = [], list(inventory.left_out), {}
     for gpu in inventory.gpus:
-        try:
-            topology = read_topology(machine.host.local("sys"), gpu.pci_bus_id)
-            gpus.append(UsableGpu(gpu, finder.gpu_node(gpu.minor), topology))
-        except Problem as problem:
-            troubles.append(str(problem))
+        if identifiers(gpu) & machine.excluded:
+            passed_over[gpu.uuid] = f"{gpu.uuid} is excluded"
+        elif gpu.in_mig_mode:
+            passed_over[gpu.uuid] = f"{gpu.uuid} is in MIG mode, which is not supported"
+        else:
+            try:
+                topology = read_topology(machine.host.local("sys"), gpu.pci_bus_id)
+                gpus.append(UsableGpu(gpu, finder.gpu_node(gpu.minor), topology))
+            except Problem as problem:
+                troubles.append(str(problem))
     if not gpus and not troubles:
-        troubles.append("NVML finds no GPU on this node")
-    return Scan(tuple(gpus), inventory.driver_version, inventory.cuda_version, edits, tuple(troubles), finder.stamps)
+        troubles += passed_over.values() or ["NVML finds no GPU on this node"]
+    versions = (inventory.driver_version, inventory.cuda_version)
+    return Scan(tuple(gpus), *versions, edits, tuple(troubles), passed_over, library, finder.stamps)
 
 
 class Scanner:
-    def __init__(self, machine: Machine, on_change: Callable[[], None]) -> None:
+    def __init__(self, machine: Machine, paused: bool, on_change: Callable[[], None]) -> None:
         self._machine = machine
+        self._paused = paused
+        self._stopped = False
         self._on_change = on_change
         self.latest: Scan | None = None
         self._next_scan = 0.0
@@ -83,8 +108,14 @@ class Scanner:
     def start(self) -> None:
         self._loop.start()
 
-    def close(self) -> None:
-        self._machine.nvml.close()
+    def stop(self) -> None:
+        self._stopped = True
+        self._loop.stop()
+
+    def pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            self._loop.wake()
 
     def fresh(self, deadline: Deadline) -> Scan:
         """The latest scan, unless the driver's files have changed since: then the next."""
@@ -97,19 +128,23 @@ class Scanner:
                 raise Problem("NVML has not answered yet: see whether nvidia-smi works on the node")
 
     def _round(self) -> float:
-        before = self.latest
-        if before is None or before.files_changed() or time.monotonic() > self._next_scan:
-            self.latest = latest = scan(self._machine)
-            if not latest.troubles:
-                self._retries.reset()
-            self._next_scan = time.monotonic() + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
-            if latest != before:
-                self._report(latest)
-                self._on_change()
+        before, paused = self.latest, self._paused
+        if before and before.paused == paused and not before.files_changed() and time.monotonic() < self._next_scan:
+            return _CHECK_FILES_SECONDS
+        latest = _PAUSED if paused else scan(self._machine, lambda: not (self._paused or self._stopped))
+        if self._stopped or paused != self._paused:
+            return 0  # The scan may have been called off.
+        if paused or not latest.troubles:
+            self._retries.reset()
+        self._next_scan = time.monotonic() + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
+        self.latest = latest
+        if latest != before:
+            self._report(latest)
+            self._on_change()
         return _CHECK_FILES_SECONDS
 
     def _report(self, latest: Scan) -> None:
         if latest.gpus:
             log.info("found %d GPUs, with NVIDIA driver %s", len(latest.gpus), latest.driver_version)
-            for trouble in latest.troubles:
+            for trouble in (*latest.troubles, *latest.passed_over.values()):
                 log.warning("leaving out a GPU: %s", trouble)

@@ -1,6 +1,4 @@
-"""The child process that loads NVML, answers on its standard output, and exits.
-
-    python -m draplugin.gpu.worker real|fake PATH
+"""The child process that loads NVML. It is given one task, as JSON, and answers in lines of JSON.
 
 Exiting is the only way to let go of NVML: its handles block GPU resets, and it cannot be loaded anew.
 """
@@ -10,6 +8,8 @@ import dataclasses
 import json
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +19,43 @@ from draplugin.errors import Problem
 from draplugin.gpu.discovery import discover
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.nvml import FakeNvml
+from draplugin.gpu.watching import Message, watch
 
 
-def _load(kind: str, path: str) -> Any:
-    if kind == "fake":
-        return FakeNvml(FakeHardware(Path(path)))
+def _load(task: dict[str, Any]) -> Any:
+    if task["fake"]:
+        return FakeNvml(FakeHardware(Path(task["fake"])))
     try:
         # pynvml asks the loader for the bare name, and is given the copy that is already loaded.
-        ctypes.CDLL(path, os.RTLD_LAZY | os.RTLD_GLOBAL)
+        ctypes.CDLL(task["library"], os.RTLD_LAZY | os.RTLD_GLOBAL)
     except OSError as error:
         raise Problem(f"cannot load NVML ({error}): check the NVIDIA driver's installation") from error
     return pynvml
 
 
-def main(kind: str, path: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Whatever the library prints must not end up in the answer.
-    with answers:
-        try:
-            json.dump(dataclasses.asdict(discover(_load(kind, path))), answers)
-        except Problem as problem:
-            json.dump({"problem": str(problem)}, answers)
+def _answers(task: dict[str, Any]) -> Iterator[Message]:
+    try:
+        if "watch" in task:
+            yield from watch(_load(task), task["watch"], task["seconds"])
+        else:
+            yield dataclasses.asdict(discover(_load(task)))
+    except Problem as problem:
+        yield {"problem": str(problem)}
+
+
+def _die_with_the_driver() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main(task: str) -> None:
+    threading.Thread(target=_die_with_the_driver, daemon=True).start()
+    output = os.dup(1)
+    os.dup2(2, 1)  # Whatever the library prints must not end up among the answers.
+    with os.fdopen(output, "w") as answers:
+        for answer in _answers(json.loads(task)):
+            print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

@@ -1,15 +1,16 @@
 """Calls a plugin's socket the way the kubelet does."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
 import grpc
 
-from draplugin.claims.model import Claim, Outcome, PreparedDevice
-from draplugin.kubelet.server import CALL_SECONDS, DRA_VERSIONS, address, service_name
+from draplugin.claims.model import Claim, DeviceHealth, Outcome, PreparedDevice
+from draplugin.kubelet.server import CALL_SECONDS, DRA_VERSIONS, HEALTH_VERSIONS, address, service_name
 from draplugin.kubelet.wire import registration_pb2
 
 # Long enough that a process on a starved node is not taken for a frozen one.
@@ -62,6 +63,18 @@ class Client:
             return False
         return True
 
+    def health(self, version: str = "v1.DRAResourceHealth") -> Iterator[list[DeviceHealth]]:
+        wire = HEALTH_VERSIONS[version]
+        healthy = {wire.HEALTHY: True, wire.UNHEALTHY: False}
+        with _unanswered():
+            call: grpc.UnaryStreamMultiCallable[bytes, bytes]
+            call = self._channel.unary_stream(f"/{service_name(wire)}/NodeWatchResources")
+            for answer in call(b""):
+                yield [
+                    DeviceHealth(each.device.pool_name, each.device.device_name, healthy.get(each.health), each.message)
+                    for each in wire.NodeWatchResourcesResponse.FromString(answer).devices
+                ]
+
     def info(self) -> registration_pb2.PluginInfo:
         answer = self._call(registration_pb2, "GetInfo", registration_pb2.InfoRequest(), 1)
         return registration_pb2.PluginInfo.FromString(answer)
@@ -76,14 +89,20 @@ class Client:
         return getattr(self._dra, f"{method}Response").FromString(answer).claims
 
     def _call(self, wire: ModuleType, method: str, request: Any, seconds: float) -> bytes:
-        try:
+        with _unanswered():
             call: grpc.UnaryUnaryMultiCallable[bytes, bytes]
             call = self._channel.unary_unary(f"/{service_name(wire)}/{method}")
             return call(request.SerializeToString(), timeout=seconds)
-        except grpc.RpcError as error:
-            raise NoAnswer(error.details()) from error
-        except ValueError as error:  # Another thread closed the channel.
-            raise NoAnswer(str(error)) from error
+
+
+@contextmanager
+def _unanswered() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise NoAnswer(error.details()) from error
+    except ValueError as error:  # Another thread closed the channel.
+        raise NoAnswer(str(error)) from error
 
 
 def _prepared_device(device: Any) -> PreparedDevice:

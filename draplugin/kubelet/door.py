@@ -23,7 +23,8 @@ _HANG_UP_SECONDS = 2
 class Door:
     def __init__(self, path: Path, plugin: Plugin, registrant: Registrant) -> None:
         self.path = path
-        self._server = serve(path, plugin, registrant)
+        self._is_open = True
+        self._server = serve(path, plugin, registrant, lambda: self._is_open)
 
     def close(self) -> threading.Thread:
         """The thread ends once every call in flight has been answered."""
@@ -35,6 +36,7 @@ class Door:
         for connection in self._connections():
             with suppress(OSError):
                 connection.send(_MOVE_ON)
+        self._is_open = False
         wait_until(lambda: not list(self._connections()), _HANG_UP_SECONDS)
         self._server.stop(CALL_SECONDS).wait()
 

@@ -18,7 +18,7 @@ from draplugin.kubelet.door import Door
 from draplugin.kubelet.foreign import ForeignPlugins
 from draplugin.kubelet.links import Links, Registration
 from draplugin.kubelet.locks import taking_turns
-from draplugin.kubelet.server import DRA_VERSIONS, PLUGIN_TYPE, Plugin
+from draplugin.kubelet.server import DRA_VERSIONS, HEALTH_VERSIONS, PLUGIN_TYPE, Plugin
 from draplugin.kubelet.siblings import Flag, Member, Role, Siblings
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
 from draplugin.logs import Notice
@@ -102,7 +102,7 @@ class Front:
             type=PLUGIN_TYPE,
             name=self._paths.driver_name,
             endpoint=str(self.links.endpoint(registration.id)) if registration else "",
-            supported_versions=list(DRA_VERSIONS),
+            supported_versions=[*DRA_VERSIONS, *HEALTH_VERSIONS],
         )
 
     def registered(self, error: str | None) -> None:

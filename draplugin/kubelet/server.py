@@ -1,6 +1,8 @@
 """The gRPC side of a plugin: wire messages in, plain calls on a `Plugin` out."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -9,18 +11,25 @@ from urllib.parse import quote
 
 import grpc
 
-from draplugin.claims.model import Claim, Outcome
+from draplugin.claims.model import Claim, DeviceHealth, Outcome
 from draplugin.errors import Problem
-from draplugin.kubelet.wire import dra_v1_pb2, dra_v1beta1_pb2, registration_pb2
+from draplugin.kubelet.wire import dra_v1_pb2, dra_v1beta1_pb2, health_v1_pb2, health_v1alpha1_pb2, registration_pb2
 from draplugin.timing import Deadline
 
 # What the kubelet allows a prepare or an unprepare.
 CALL_SECONDS = 45
 DRA_VERSIONS: Mapping[str, ModuleType] = {"v1.DRAPlugin": dra_v1_pb2, "v1beta1.DRAPlugin": dra_v1beta1_pb2}
+HEALTH_VERSIONS: Mapping[str, ModuleType] = {
+    "v1.DRAResourceHealth": health_v1_pb2,
+    "v1alpha1.DRAResourceHealth": health_v1alpha1_pb2,
+}
+# The kubelet takes a device for Unknown after 30 s with no word.
+HEALTH_REPEAT_SECONDS = 5
 PLUGIN_TYPE = "DRAPlugin"
 
 # Prepares may wait for many seconds, so nothing else shares their threads. Threads start on demand.
 _PREPARES = ThreadPoolExecutor(512, "prepare")
+_STREAMS = ThreadPoolExecutor(32, "health")
 _RELEASES = ThreadPoolExecutor(16, "release")
 _HANDSHAKES = ThreadPoolExecutor(2, "handshake")
 
@@ -38,6 +47,9 @@ class Plugin(Protocol):
     def release(self, claim: Claim) -> None:
         """Must neither fail nor wait."""
 
+    def health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:
+        """All devices, at each change and now and then, for as long as `listening`."""
+
 
 class Registrant(Protocol):
     def info(self) -> registration_pb2.PluginInfo: ...
@@ -54,9 +66,15 @@ def service_name(wire: ModuleType) -> str:
     return str(service.full_name)
 
 
-def serve(socket: Path, plugin: Plugin, registrant: Registrant | None = None) -> grpc.Server:
-    """Listen on `socket`. Stopping the server unlinks that path, so no two servers may ever share one."""
+def serve(
+    socket: Path, plugin: Plugin, registrant: Registrant | None = None, is_open: Callable[[], bool] = lambda: True
+) -> grpc.Server:
+    """Listen on `socket`. Stopping the server unlinks that path, so no two servers may ever share one.
+
+    Streams end once `is_open` is false; a graceful stop would wait for them.
+    """
     handlers = [_dra_service(wire, plugin) for wire in DRA_VERSIONS.values()]
+    handlers += [_health_service(wire, plugin, is_open) for wire in HEALTH_VERSIONS.values()]
     if registrant:
         handlers.append(_registration_service(registrant))
     server = grpc.server(_HANDSHAKES, handlers)
@@ -105,6 +123,38 @@ def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(service_name(wire), methods)
 
 
+def _health_service(wire: ModuleType, plugin: Plugin, is_open: Callable[[], bool]) -> grpc.GenericRpcHandler:
+    def watch(_: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
+        for devices in plugin.health(lambda: context.is_active() and is_open()):
+            response = wire.NodeWatchResourcesResponse()
+            for device in devices:
+                response.devices.add(
+                    device={"pool_name": device.pool, "device_name": device.device},
+                    health={True: wire.HEALTHY, False: wire.UNHEALTHY, None: wire.UNKNOWN}[device.healthy],
+                    last_updated_time=int(time.time()),
+                    message=device.message,
+                )
+            yield response.SerializeToString()
+
+    method: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_stream_rpc_method_handler(_on(_STREAMS, watch))
+    return grpc.method_handlers_generic_handler(service_name(wire), {"NodeWatchResources": method})
+
+
+def repeating(
+    current: Callable[[], Sequence[DeviceHealth] | None], news: threading.Condition, listening: Callable[[], bool]
+) -> Iterator[Sequence[DeviceHealth]]:
+    """A health stream of `current`, which is None until it is known. Notify `news` when it changes."""
+    sent, repeat_at = None, 0.0
+    while listening():
+        with news:
+            devices = current()
+            if devices is None or (devices == sent and time.monotonic() < repeat_at):
+                news.wait(0.5)
+                continue
+        sent, repeat_at = devices, time.monotonic() + HEALTH_REPEAT_SECONDS
+        yield devices
+
+
 def _registration_service(registrant: Registrant) -> grpc.GenericRpcHandler:
     def notify(status: registration_pb2.RegistrationStatus, _: grpc.ServicerContext) -> Any:
         registrant.registered(None if status.plugin_registered else status.error)
@@ -120,6 +170,11 @@ def _registration_service(registrant: Registrant) -> grpc.GenericRpcHandler:
 def _method(
     behaviour: Callable[..., Any], request: Any, threads: ThreadPoolExecutor
 ) -> "grpc.RpcMethodHandler[Any, Any]":
+    behaviour = _on(threads, behaviour)
+    return grpc.unary_unary_rpc_method_handler(behaviour, request.FromString, lambda m: m.SerializeToString())
+
+
+def _on(threads: ThreadPoolExecutor, behaviour: Callable[..., Any]) -> Callable[..., Any]:
     # This attribute is how grpcio lets one method have threads of its own.
     vars(behaviour)["experimental_thread_pool"] = threads
-    return grpc.unary_unary_rpc_method_handler(behaviour, request.FromString, lambda m: m.SerializeToString())
+    return behaviour

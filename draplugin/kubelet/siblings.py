@@ -86,6 +86,7 @@ class Siblings:
         self._locks |= {flag: self._create(f"{name}.{flag}") for flag in Flag if flag != Flag.ALIVE}
         self.me = Member(os.fstat(self._locks[Flag.ALIVE]).st_mtime_ns, name, folder)
         self._clients: dict[Member, Client] = {}
+        self._active_driver: Member | None = None
         self._clients_lock = threading.Lock()
 
     def _create(self, name: str) -> int:
@@ -102,6 +103,12 @@ class Siblings:
 
     def staying(self) -> list[Member]:
         return [member for member in self.others() if member.has(Flag.STAYING)]
+
+    def active_driver(self) -> Member | None:
+        driver = self._active_driver
+        if not (driver and driver.has(Flag.ACTIVE)):
+            driver = self._active_driver = next((each for each in self.everyone() if each.has(Flag.ACTIVE)), None)
+        return driver
 
     def client(self, member: Member) -> Client:
         with self._clients_lock:

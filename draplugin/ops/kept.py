@@ -88,3 +88,8 @@ def find_releases(api: Api) -> list[Release]:
 def label(path: str) -> str:
     """daemonsets/draplugin-shim."""
     return "/".join(path.split("/")[-2:])
+
+
+def driver_name_of(pods: list[Object]) -> str | None:
+    variables = (variable for pod in pods for variable in pod["spec"]["containers"][0].get("env", []))
+    return next((variable["value"] for variable in variables if variable["name"] == "DRAPLUGIN_DRIVER_NAME"), None)

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from draplugin.cluster.api import Api, ApiError, Object, unless_gone
 from draplugin.errors import Problem
 from draplugin.names import OUR_LABEL, selector
-from draplugin.ops.kept import APP_LABEL, Release, label
+from draplugin.ops.kept import APP_LABEL, Release, driver_name_of, label
 from draplugin.ops.workloads import Workload, workloads_of
 from draplugin.timing import wait_until
 
@@ -25,7 +25,7 @@ class Uninstall:
     def run(self, *, evict: bool) -> bool:
         """For a release whose driver is gone. True if nothing of it is left."""
         shims = self.release.shim_pods(self.api)
-        if driver_name := _driver_name(shims):
+        if driver_name := driver_name_of(shims):
             self._remove_slices(driver_name)
             workloads = self._keeping_the_shim(driver_name, shims)
             if workloads := self._evict(driver_name, workloads) if evict else workloads:
@@ -50,7 +50,7 @@ class Uninstall:
         """Stale slices would draw evicted pods straight back. Those of a newer install are not stale."""
         labels = selector(APP_LABEL | {"app.kubernetes.io/component": "driver"})
         drivers = self.api.items("/apis/apps/v1/daemonsets", {"labelSelector": labels})
-        if not any(_driver_name([driver["spec"]["template"]]) == driver_name for driver in drivers):
+        if not any(driver_name_of([driver["spec"]["template"]]) == driver_name for driver in drivers):
             query = {"fieldSelector": f"spec.driver={driver_name}", "labelSelector": selector(OUR_LABEL)}
             for found in list(self.api.items(self._slices, query)):
                 self._remove(f"{self._slices}/{found['metadata']['name']}")
@@ -112,8 +112,3 @@ class Uninstall:
             else:
                 self.say(f"Removed {label(path)}.")
                 return
-
-
-def _driver_name(pods: list[Object]) -> str | None:
-    variables = (variable for pod in pods for variable in pod["spec"]["containers"][0].get("env", []))
-    return next((variable["value"] for variable in variables if variable["name"] == "DRAPLUGIN_DRIVER_NAME"), None)

@@ -1,14 +1,14 @@
 """What driver and shim have in common: each can stand in front of the kubelet, and each drains."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.folder import Folder
-from draplugin.claims.model import Claim, Outcome
+from draplugin.claims.model import Claim, DeviceHealth, Outcome
 from draplugin.kubelet.drain import Leaver, drain
 from draplugin.kubelet.front import Front
 from draplugin.kubelet.ledger import owed_claims
@@ -19,6 +19,7 @@ from draplugin.shim.relay import Relay
 from draplugin.timing import Deadline, Loop
 
 Prepare = Callable[[Sequence[Claim], Deadline], Mapping[str, Outcome]]
+Health = Callable[[Callable[[], bool]], Iterator[Sequence[DeviceHealth]]]
 
 _REGISTRATION_SECONDS = 10
 
@@ -43,6 +44,7 @@ class _ForSiblings:
 
     prepare: Prepare
     release: Callable[[Claim], None]
+    health: Health
 
 
 class Endpoint:
@@ -51,15 +53,16 @@ class Endpoint:
         settings: NodeSettings,
         role: Role,
         prepare: Prepare = _never_prepares,
+        health: Health = lambda listening: iter(()),
         why_no_driver: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._paths = paths = settings.paths
         paths.create()
         self.checkpoint = Checkpoint(paths)
         self.siblings = Siblings(Folder(paths.run), role)
-        relay = Relay(self.checkpoint, self.siblings, why_no_driver)
+        relay = Relay(self.checkpoint, self.siblings, why_no_driver, settings.patience)
         self.front = Front(paths, self.siblings, relay, settings.patience)
-        self._for_siblings = _ForSiblings(prepare, relay.release)
+        self._for_siblings = _ForSiblings(prepare, relay.release, health)
         self._releases = Loop("finishing releases", self._finish_releases)
         self._started = time.monotonic()
         self._was_registered = False

@@ -1,4 +1,4 @@
-"""What the process in front does with the kubelet's calls: release here, and pass prepares on.
+"""What the process in front does with the kubelet's calls: release here, and pass the rest on.
 
 The kubelet retries a failed prepare only after a minute, so a prepare is held while a driver may come back.
 """
@@ -11,18 +11,21 @@ from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import Claim, Outcome
 from draplugin.errors import Problem
 from draplugin.kubelet.client import NoAnswer
-from draplugin.kubelet.siblings import Flag, Member, Siblings
+from draplugin.kubelet.siblings import Siblings
+from draplugin.shim.health import HealthRelay
 from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(self, checkpoint: Checkpoint, siblings: Siblings, why_no_driver: Callable[[], str | None]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, siblings: Siblings, why_no_driver: Callable[[], str | None], patience: float
+    ) -> None:
         self._checkpoint = checkpoint
         self._siblings = siblings
         self._why_no_driver = why_no_driver
-        self._driver: Member | None = None
+        self.health = HealthRelay(siblings, patience).stream
 
     def release(self, claim: Claim) -> None:
         self._checkpoint.release(claim.uid)
@@ -50,18 +53,12 @@ class Relay:
         while True:
             if reason := self._why_no_driver():
                 raise Problem(reason)
-            if driver := self._active_driver():
+            if driver := self._siblings.active_driver():
                 with suppress(NoAnswer):
                     # A little less than our own time, so that the kubelet hears why and not just "timeout".
                     return self._siblings.client(driver).prepare(claims, deadline.remaining() * 0.95)
             if not deadline.wait(0.05):
                 raise Problem("the draplugin driver on this node did not answer in time: see its pod's log")
-
-    def _active_driver(self) -> Member | None:
-        driver = self._driver
-        if not (driver and driver.has(Flag.ACTIVE)):
-            driver = self._driver = next((m for m in self._siblings.everyone() if m.has(Flag.ACTIVE)), None)
-        return driver
 
 
 def refuse(claim: Claim, problem: Problem) -> Outcome:

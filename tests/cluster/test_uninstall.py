@@ -103,7 +103,7 @@ def delete_the_namespace(cluster, chart):
     touch = {"metadata": {"annotations": {"look": "again"}}}
     cluster.request("PATCH", f"/api/v1/namespaces/{NAMESPACE}", touch)
     eventually(lambda: not cluster.get(f"/api/v1/namespaces/{NAMESPACE}"), "the namespace to go")
-    cluster.run("kubectl", "delete", "deviceclass", "gpu.nvidia.com")
+    cluster.run("kubectl", "delete", "deviceclass", "gpu.nvidia.com", "mig.nvidia.com")
     yield
 
 

@@ -47,7 +47,15 @@ class Machine:
         holders = Holders(checkpoint, read_ledger(self.paths) or {})
         checkpoint.tidy()
         self.driver = Preparer(
-            checkpoint, holders, "node", str(self.boots), self._read, lambda _: Scan(), lambda _: GPUS, lambda _: None
+            checkpoint,
+            holders,
+            "node",
+            str(self.boots),
+            self._read,
+            lambda _: Scan(),
+            lambda _: GPUS,
+            lambda _: None,
+            lambda *_: None,
         )
         self.sweeper = Sweeper(self.paths, self.driver, Scan)
 

@@ -40,7 +40,7 @@ def test_every_call_that_we_make_fits_the_real_signature():
     checked = set()
     for call in (node for node in NODES if isinstance(node, ast.Call)):
         function, arguments = call.func, call.args
-        if getattr(function, "id", None) == "_optional":
+        if getattr(function, "id", None) == "optional":
             function, *arguments = arguments
         if is_nvml(function) and inspect.isfunction(real := getattr(pynvml, function.attr)):
             inspect.signature(real).bind(*arguments, **{keyword.arg: None for keyword in call.keywords})
@@ -84,15 +84,12 @@ def test_each_model(hardware, model, expected):
     assert (gpu.product, quantity(gpu.memory_bytes), gpu.architecture, gpu.compute_capability) == expected
 
 
-def test_a_lost_gpu_and_one_in_mig_mode_are_left_out_and_the_rest_work(hardware):
-    lost, mig, fine = hardware.read().gpus
-    change(hardware, gpus=(dataclasses.replace(lost, lost=True), dataclasses.replace(mig, mig_mode=True), fine))
+def test_a_lost_gpu_is_left_out_and_the_rest_work(hardware):
+    lost, *fine = hardware.read().gpus
+    change(hardware, gpus=(dataclasses.replace(lost, lost=True), *fine))
     inventory = discover(FakeNvml(hardware))
-    assert [gpu.uuid for gpu in inventory.gpus] == [fine.uuid]
-    assert inventory.left_out == (
-        "the GPU at index 0 does not answer NVML (GPU is lost)",
-        "the GPU at index 1 is in MIG mode, which is not supported",
-    )
+    assert [gpu.uuid for gpu in inventory.gpus] == [gpu.uuid for gpu in fine]
+    assert inventory.left_out == ("the GPU at index 0 does not answer NVML (GPU is lost)",)
 
 
 def test_an_old_driver_without_the_optional_calls_still_gives_gpus(hardware):

@@ -3,6 +3,7 @@
 {{- $values := $.Values }}
 {{- $isDriver := eq $part "driver" }}
 {{- $fake := ($values.fakeGpus).count | default 0 | int }}
+{{- $metricsPort := and ($values.metrics).enabled (($values.metrics).port | default 9401) | default "" }}
 {{- $kubeletDir := $values.kubeletDir | trim | clean }}
 {{- $cdiDir := $values.cdiDir | trim | clean }}
 {{- /* The driver keeps its fake hardware beside the shared directory, out of the shim's reach. */}}
@@ -35,11 +36,15 @@ spec:
       # So that the preStop hook can kill a frozen main process, which it could not if that were PID 1.
       shareProcessNamespace: true
       enableServiceLinks: false
-      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key := list "imagePullSecrets" "tolerations" "affinity" }}
       {{- with get $values $key }}
       {{ $key }}:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- end }}
+      {{- with merge (dict) ((get $values $part | default dict).nodeSelector | default dict) ($values.nodeSelector | default dict) }}
+      nodeSelector:
+        {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- if not (or $values.affinity $values.nodeSelector $fake) }}
       affinity:
@@ -64,6 +69,17 @@ spec:
             - {name: DRAPLUGIN_KUBELET_DIR, value: {{ include "draplugin.literal" $kubeletDir }}}
             - {name: DRAPLUGIN_CDI_DIR, value: /cdi}
             - {name: DRAPLUGIN_PROBE_PORT, value: "8081"}
+            - {name: DRAPLUGIN_METRICS_PORT, value: {{ $metricsPort | quote }}}
+            - {name: DRAPLUGIN_LOG_FORMAT, value: {{ $values.logFormat | default "text" | quote }}}
+            {{- if $isDriver }}
+            - {name: DRAPLUGIN_DYNAMIC_MIG, value: {{ $values.dynamicMig | default false | quote }}}
+            - {name: DRAPLUGIN_CONSUMABLE_SHARES, value: {{ $values.consumableShares | default "" | quote }}}
+            - {name: DRAPLUGIN_EXCLUDE_GPUS, value: {{ $values.excludeGpus | default list | join "," | quote }}}
+            {{- range $key, $value := omit ($values.health | default dict) "xids" }}
+            - {name: DRAPLUGIN_{{ $key | snakecase | upper }}, value: {{ $value | quote }}}
+            {{- end }}
+            - {name: DRAPLUGIN_XIDS, value: "{{ range $xid, $grade := ($values.health).xids }}{{ $xid }}={{ $grade | trim }},{{ end }}"}
+            {{- end }}
             {{- if and $isDriver $fake }}
             - {name: DRAPLUGIN_FAKE_GPUS, value: {{ $fake | quote }}}
             - {name: DRAPLUGIN_FAKE_MODEL, value: {{ $values.fakeGpus.model | default "h100" | quote }}}
@@ -74,6 +90,9 @@ spec:
             {{- end }}
           ports:
             - {name: probes, containerPort: 8081}
+            {{- with $metricsPort }}
+            - {name: metrics, containerPort: {{ . }}}
+            {{- end }}
           lifecycle:
             preStop:
               exec: {command: [draplugin, drain]}

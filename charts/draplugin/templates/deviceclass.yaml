@@ -1,11 +1,20 @@
 {{- if (.Values.deviceClass).create }}
-apiVersion: {{ include "draplugin.resourceApi" . }}
+{{- $driver := .Values.driverName }}
+{{- $api := include "draplugin.resourceApi" . }}
+{{- range $type, $name := dict "gpu" $driver "mig" (eq $driver "gpu.nvidia.com" | ternary "mig.nvidia.com" (print "mig." $driver)) }}
+---
+apiVersion: {{ $api }}
 kind: DeviceClass
 metadata:
-  name: {{ .Values.driverName | quote }}
+  name: {{ $name | quote }}
   {{- include "draplugin.labelsAndAnnotations" (dict "root" $ "part" "driver") | nindent 2 }}
 spec:
   selectors:
     - cel:
-        expression: device.driver == '{{ .Values.driverName }}' && device.attributes['{{ .Values.driverName }}'].type == 'gpu'
+        expression: device.driver == '{{ $driver }}' && device.attributes['{{ $driver }}'].type == '{{ $type }}'
+  {{- /* Servers from before v1 do not know the field. */}}
+  {{- with and (eq $type "gpu") (eq $api "resource.k8s.io/v1") $.Values.deviceClass.extendedResourceName }}
+  extendedResourceName: {{ . | quote }}
+  {{- end }}
+{{- end }}
 {{- end }}

@@ -3,6 +3,16 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 # Its own node only, which RBAC cannot say: for the slice's owner, and to see a device plugin's GPUs.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+# For health: a condition on a claim's devices, Events, and the Node's condition. The admission policy narrows these.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [update]}
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims/driver]
+  resourceNames: [{{ .Values.driverName | quote }}]
+  verbs: ["associated-node:update"]
+- {apiGroups: [""], resources: [events], verbs: [create]}
+{{- if (.Values.health).nodeCondition }}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}
 # For when the preStop hook has to leave in a frozen driver's place.
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
 {{- end }}

@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import os
+import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,10 @@ class FakeGpu:
     bus: int
     lost: bool = False
     mig_mode: bool = False
+    faults: Sequence[str] = ()
+    # When each happened, and its number.
+    xids: Sequence[tuple[float, int]] = ()
+    powered_at: float = 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,14 @@ class FakeState:
     cuda_version: int = 13000
     driver_loaded: bool = True
     hangs: bool = False
+    boot_id: str = ""
+    # Whether starting NVML opens every GPU, and not only those that are asked for.
+    opens_all: bool = False
+
+
+def powered_on(gpu: FakeGpu) -> FakeGpu:
+    """After a reset or a reboot."""
+    return dataclasses.replace(gpu, lost=False, faults=(), xids=(), powered_at=time.time())
 
 
 def new_machine(node_name: str, count: int, model: str) -> FakeState:
@@ -49,6 +64,14 @@ class FakeHardware:
     def read(self) -> FakeState:
         body = json.loads(Folder(self.directory).read(_STATE))
         return FakeState(**body | {"gpus": tuple(FakeGpu(**gpu) for gpu in body["gpus"])})
+
+    def version(self) -> tuple[int, int] | None:
+        status = Folder(self.directory).stat(_STATE)
+        return (status.st_ino, status.st_mtime_ns) if status else None
+
+    def open_device(self, gpu: FakeGpu) -> int:
+        """NVML keeps a shared lock on this while it has the GPU open, and a reset needs it alone."""
+        return Folder(self.directory).open(f"nvidia{gpu.minor}", os.O_RDONLY | os.O_CREAT)
 
     def write(self, state: FakeState) -> None:
         Folder(self.directory).write(_STATE, json.dumps(dataclasses.asdict(state)).encode(), durable=False)

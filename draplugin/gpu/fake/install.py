@@ -1,12 +1,13 @@
 """Lays out a driver root for a fake machine, as NVIDIA's installer does for a real one."""
 
+import dataclasses
 import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from draplugin.claims.folder import Folder
-from draplugin.gpu.fake.hardware import FakeHardware, FakeState, new_machine
+from draplugin.gpu.fake.hardware import FakeHardware, FakeState, new_machine, powered_on
 from draplugin.gpu.fake.models import MODELS
 from draplugin.kubelet.locks import taking_turns
 from draplugin.paths import unwritable
@@ -26,13 +27,15 @@ gpu() {{
 """
 
 
-def plug_in(hardware: FakeHardware, node_name: str, count: int, model: str) -> None:
-    """Keep the machine that is there, faults and all, if it has these GPUs."""
+def plug_in(hardware: FakeHardware, node_name: str, count: int, model: str, boot_id: str) -> None:
+    """Keep the machine that is there, faults and all, if it has these GPUs. A reboot ends its faults."""
     state = new_machine(node_name, count, model)
     with suppress(OSError, ValueError, TypeError, LookupError):
         present = hardware.read()
         if {gpu.uuid for gpu in present.gpus} == {gpu.uuid for gpu in state.gpus}:
             state = present
+    if state.boot_id != boot_id:
+        state = dataclasses.replace(state, boot_id=boot_id, hangs=False, gpus=tuple(map(powered_on, state.gpus)))
     try:
         install(hardware, state)
     except OSError as error:

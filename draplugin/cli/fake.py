@@ -1,0 +1,62 @@
+"""Break and mend fake GPUs: on the node as root, or from anywhere with --node.
+
+draplugin fake xid gpu-0 79
+draplugin fake fault gpu-1 thermal --node kind-worker
+draplugin fake repair
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from draplugin.cli.onnode import add_where_arguments, local_paths, pass_to_node
+from draplugin.cli.options import between
+from draplugin.cli.output import say
+from draplugin.errors import Problem
+from draplugin.gpu.fake import faults
+from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.ops.gpus import NodeGpus
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    xid = actions.add_parser("xid", help="raise an XID; 79 also takes the GPU off the bus")
+    lose = actions.add_parser("lose", help="take a GPU off the bus, with no event")
+    fault = actions.add_parser("fault", help="give a GPU a fault that only polling finds")
+    hang = actions.add_parser("hang", help="make every NVML call hang")
+    repair = actions.add_parser("repair", help="end the hang, and mend and reset one GPU or all")
+    for action in (xid, lose, fault):
+        action.add_argument("gpu")
+    xid.add_argument("what", metavar="XID", type=between(1, 999))
+    fault.add_argument("what", type=str.lower, choices=faults.FAULTS)
+    repair.add_argument("gpu", nargs="?")
+    for action in (xid, lose, fault, hang, repair):
+        add_where_arguments(action)
+    parser.set_defaults(gpu=None, what=None)
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.node:
+        words = [str(word) for word in (arguments.gpu, arguments.what) if word is not None]
+        return pass_to_node(arguments, ["fake", arguments.action, *(["--", *words] if words else [])])
+    paths = local_paths(arguments)
+    hardware, node = FakeHardware(paths.fake_hardware), NodeGpus(paths)
+    names = {row.uuid: row.name for row in node.report().gpus}
+    try:
+        fakes = {gpu.uuid for gpu in hardware.read().gpus}
+    except FileNotFoundError:
+        fakes = set()
+    uuid = node.find(arguments.gpu).uuid if arguments.gpu else ""
+    if not fakes or (uuid and uuid not in fakes):
+        raise Problem("this works only on fake GPUs: install the chart with fakeGpus.count")
+    match arguments.action:
+        case "xid":
+            faults.raise_xid(hardware, uuid, arguments.what)
+        case "lose":
+            faults.lose(hardware, uuid)
+        case "fault":
+            faults.add_fault(hardware, uuid, arguments.what)
+        case "hang":
+            faults.hang(hardware)
+        case "repair":
+            for blocked in faults.repair(hardware, [uuid] if uuid else fakes):
+                say(f"{names.get(blocked, blocked)} is mended but not reset, since the driver has it open.")
+    return 0

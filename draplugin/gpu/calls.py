@@ -1,0 +1,46 @@
+"""How the worker calls NVML. `nvml` is the `pynvml` module, or the fake that has its shape."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pynvml
+
+from draplugin.errors import Problem
+
+_FIXES = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "reload the nvidia kernel module, or reboot the node",
+    pynvml.NVML_ERROR_NO_PERMISSION: "run the driver privileged",
+}
+_NOT_AVAILABLE = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    # What an older driver says to a link number, a field or a struct version that it does not have.
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+
+
+@contextmanager
+def initialised(nvml: Any) -> Iterator[None]:
+    try:
+        nvml.nvmlInit()
+        try:
+            yield
+        finally:
+            nvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        fix = _FIXES.get(error.value, "see whether nvidia-smi works on the node")
+        raise Problem(f"NVML does not work ({error}): {fix}") from error
+
+
+def optional(query: Callable[..., Any], *arguments: object) -> Any:
+    """None if this GPU or this driver does not have the query."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NOT_AVAILABLE:
+            return None
+        raise

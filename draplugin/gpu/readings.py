@@ -1,0 +1,42 @@
+"""What NVML says about a GPU's condition, before anyone judges it. None means that the GPU cannot say."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Failure(StrEnum):
+    LOST = "lost"
+    RESET_REQUIRED = "reset-required"
+
+
+@dataclass(frozen=True)
+class Reading:
+    # A `Failure`, or NVML's words for another. With one, the rest is empty.
+    failure: str | None = None
+    recovery_action: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    retirement_pending: bool | None = None
+    nvlinks_up: int | None = None
+    fabric_state: int | None = None
+    fabric_failed: bool | None = None
+    fabric_summary: int | None = None
+    slowdown_reasons: int | None = None
+    # These two only grow, until the GPU is reset.
+    uncorrected_errors: int | None = None
+    energy: int | None = None
+
+
+class EventKind(StrEnum):
+    XID = "xid"
+    DOUBLE_BIT_ERROR = "double-bit-error"
+    ECC_STORM = "ecc-storm"
+    # Not a fault in itself: the reading that follows says what has changed.
+    STATE_CHANGED = "state-changed"
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    # The XID, for an event of that kind.
+    number: int = 0

@@ -1,0 +1,135 @@
+"""Listens for NVML's events, and polls too, since events from before the start are lost. Worker only."""
+
+import ctypes
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import pynvml
+
+from draplugin.gpu.calls import initialised, optional
+from draplugin.gpu.readings import Event, EventKind, Failure, Reading
+
+_EVENTS = {
+    pynvml.nvmlEventTypeXidCriticalError: EventKind.XID,
+    pynvml.nvmlEventTypeDoubleBitEccError: EventKind.DOUBLE_BIT_ERROR,
+    pynvml.nvmlEventTypeSingleBitEccErrorStorm: EventKind.ECC_STORM,
+    pynvml.nvmlEventTypeDramRetirementFailure: EventKind.STATE_CHANGED,
+    pynvml.nvmlEventTypeGpuUnavailableError: EventKind.STATE_CHANGED,
+    pynvml.nvmlEventTypeGpuRecoveryAction: EventKind.STATE_CHANGED,
+}
+_FAILURES = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: Failure.LOST,
+    pynvml.NVML_ERROR_NOT_FOUND: Failure.LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED: Failure.RESET_REQUIRED,
+}
+# After an event, the next poll comes this soon: promptly, but once for a burst.
+_AFTER_EVENT_SECONDS = 0.5
+
+Message = dict[str, Any]
+
+
+def watch(nvml: Any, bus_ids: Mapping[str, str | None], seconds: float) -> Iterator[Message]:
+    """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once."""
+    with initialised(nvml):
+        gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
+        while True:
+            yield {"readings": {uuid: asdict(gpus.read(uuid)) for uuid in bus_ids}}
+            if not seconds:
+                return
+            next_poll = time.monotonic() + seconds
+            while (remaining := next_poll - time.monotonic()) > 0:
+                if found := gpus.next_event(remaining):
+                    yield {"uuid": found[0], "event": asdict(found[1])}
+                    next_poll = min(next_poll, time.monotonic() + _AFTER_EVENT_SECONDS)
+
+
+class _Gpus:
+    def __init__(self, nvml: Any, bus_ids: Mapping[str, str | None], event_set: object) -> None:
+        self._nvml = nvml
+        self._bus_ids = bus_ids
+        self._event_set = event_set
+        self._handles: dict[str, Any] = {}
+
+    def read(self, uuid: str) -> Reading:
+        try:
+            if uuid not in self._handles:
+                self._handles[uuid] = self._open(uuid)
+            return _read(self._nvml, self._handles[uuid])
+        except pynvml.NVMLError as error:
+            return Reading(failure=_FAILURES.get(error.value) or str(error))
+
+    def _open(self, uuid: str) -> Any:
+        nvml, bus_id = self._nvml, self._bus_ids[uuid]
+        # A search by UUID opens other GPUs on its way, and one of those may be waiting for a reset.
+        handle = nvml.nvmlDeviceGetHandleByPciBusId(bus_id) if bus_id else nvml.nvmlDeviceGetHandleByUUID(uuid)
+        if nvml.nvmlDeviceGetUUID(handle) != uuid:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        if self._event_set is not None:
+            # One unsupported bit would make the whole registration fail.
+            wanted = sum(_EVENTS) & (optional(nvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
+            optional(nvml.nvmlDeviceRegisterEvents, handle, wanted, self._event_set)
+        return handle
+
+    def next_event(self, seconds: float) -> tuple[str, Event] | None:
+        nvml = self._nvml
+        if self._event_set is not None:
+            try:
+                data = nvml.nvmlEventSetWait_v2(self._event_set, int(seconds * 1000) + 1)
+            except pynvml.NVMLError as error:
+                if error.value == pynvml.NVML_ERROR_TIMEOUT:
+                    return None
+            else:
+                uuid = self._uuid_of(data.device)
+                kind = _EVENTS.get(data.eventType, EventKind.STATE_CHANGED)
+                return (uuid, Event(kind, data.eventData)) if uuid else None
+        # A lost GPU fails the wait at once, without saying which it is. The next poll finds out.
+        time.sleep(min(seconds, _AFTER_EVENT_SECONDS))
+        return None
+
+    def _uuid_of(self, device: Any) -> str | None:
+        # By address first: a GPU that has just fallen off the bus no longer tells its UUID.
+        for uuid, handle in self._handles.items():
+            if ctypes.cast(handle, ctypes.c_void_p).value == ctypes.cast(device, ctypes.c_void_p).value:
+                return uuid
+        with suppress(pynvml.NVMLError):
+            return str(self._nvml.nvmlDeviceGetUUID(device))
+        return None
+
+
+def _read(nvml: Any, handle: object) -> Reading:
+    # Every GPU has a power state, so one that supports none of the rest still shows that it answers.
+    optional(nvml.nvmlDeviceGetPerformanceState, handle)
+    *_, remap_pending, remap_failed = optional(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
+    fabric = _fabric(nvml, handle)
+    links = (optional(nvml.nvmlDeviceGetNvLinkState, handle, n) for n in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+    return Reading(
+        recovery_action=_recovery_action(nvml, handle),
+        remap_pending=remap_pending,
+        remap_failed=remap_failed,
+        retirement_pending=optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
+        nvlinks_up=sum(itertools.takewhile(lambda state: state is not None, links)),
+        fabric_state=fabric.state if fabric else None,
+        fabric_failed=fabric.status != pynvml.NVML_SUCCESS if fabric else None,
+        fabric_summary=getattr(fabric, "healthSummary", None),
+        slowdown_reasons=optional(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
+        uncorrected_errors=optional(nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC),
+        energy=optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+    )
+
+
+def _fabric(nvml: Any, handle: object) -> Any:
+    # Only the newer struct has a summary, and an older driver refuses it.
+    for info in (pynvml.c_nvmlGpuFabricInfo_v3_t(), pynvml.c_nvmlGpuFabricInfoV_t()):
+        if optional(nvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(info)) is not None:
+            return info
+    return None
+
+
+def _recovery_action(nvml: Any, handle: object) -> int | None:
+    fields = optional(nvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None

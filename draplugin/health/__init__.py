@@ -1,0 +1,1 @@
+"""From evidence to a verdict on each GPU, as pure functions, and the monitor that feeds them."""

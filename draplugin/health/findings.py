@@ -1,0 +1,96 @@
+"""What one piece of evidence means, in words that a person can act on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from draplugin.gpu.readings import Failure, Reading
+
+
+class Health(StrEnum):
+    HEALTHY = "Healthy"
+    # Usable, and worth a look.
+    DEGRADED = "Degraded"
+    UNHEALTHY = "Unhealthy"
+    UNKNOWN = "Unknown"
+
+
+@dataclass(frozen=True)
+class Finding:
+    health: Health
+    # Short, and fit to be a taint's value.
+    code: str
+    reason: str
+    # Whether the cure is a reset or a reboot, which an open handle would block.
+    needs_reset: bool = False
+
+
+def unhealthy(code: str, reason: str, *, needs_reset: bool = True) -> Finding:
+    return Finding(Health.UNHEALTHY, code, reason, needs_reset)
+
+
+def degraded(code: str, reason: str, *, needs_reset: bool = False) -> Finding:
+    return Finding(Health.DEGRADED, code, reason, needs_reset)
+
+
+_FAILURES: dict[str, Finding] = {
+    Failure.LOST: unhealthy("lost", "the GPU is missing from the bus or does not answer; reboot the node"),
+    Failure.RESET_REQUIRED: unhealthy("reset-required", "the GPU has stopped working; reset it"),
+}
+# The numbers below are NVML's.
+_RECOVERY_ACTIONS = {
+    1: unhealthy("recovery-action", "the NVIDIA driver asks for a reset; reset the GPU"),
+    2: unhealthy("recovery-action", "the NVIDIA driver asks for a reboot; reboot the node"),
+    3: degraded("recovery-action", "the NVIDIA driver asks that peer-to-peer traffic stop; end the jobs that use it"),
+    4: unhealthy(
+        "recovery-action", "the NVIDIA driver asks for a reset once work has ended; drain the GPU and reset it"
+    ),
+    5: degraded("recovery-action", "the NVIDIA driver asks that its IMEX domain be recovered; see nvidia-imex"),
+    6: unhealthy("recovery-action", "the NVIDIA driver asks for a bus reset; reset the GPU's bus, or reboot the node"),
+    7: unhealthy("recovery-action", "the NVIDIA driver asks for a system reboot; power-cycle the machine"),
+}
+_SLOWDOWNS = {
+    0x80: degraded("power-brake", "slowed by the power brake; check the power supply"),
+    0x40: degraded("thermal", "slowed sharply because it is too hot; check the cooling"),
+    0x20: degraded("thermal", "slowed because it is too hot; check the cooling"),
+    0x08: degraded("slowdown", "slowed by its hardware; check the cooling and the power supply"),
+}
+_FABRIC_STARTING = (1, 2)
+_FABRIC_COMPLETE = 3
+_FABRIC_UNHEALTHY = 2
+_FABRIC_LIMITED = 3
+
+
+def symptoms(reading: Reading, most_nvlinks: int) -> list[Finding]:
+    """Gravest first."""
+    return sorted(_symptoms(reading, most_nvlinks), key=lambda finding: finding.health != Health.UNHEALTHY)
+
+
+def _symptoms(reading: Reading, most_nvlinks: int) -> Iterator[Finding]:
+    if failure := reading.failure:
+        advice = f"NVML's queries fail ({failure}); see nvidia-smi and the kernel's log"
+        yield _FAILURES.get(failure) or unhealthy("failing-queries", advice, needs_reset=False)
+    if reading.remap_failed:
+        yield unhealthy("remap-failed", "a failed row of memory could not be remapped; replace the GPU")
+    if action := _RECOVERY_ACTIONS.get(reading.recovery_action or 0):
+        yield action
+    yield from _fabric(reading)
+    if reading.remap_pending or reading.retirement_pending:
+        yield degraded(
+            "remap-pending", "bad memory is waiting to be retired; reset the GPU when it is idle", needs_reset=True
+        )
+    if reading.uncorrected_errors:
+        yield degraded("ecc", "uncorrectable memory errors since its last reset; cordon the GPU and reset it")
+    if reading.nvlinks_up is not None and reading.nvlinks_up < most_nvlinks:
+        yield degraded("nvlink", f"{reading.nvlinks_up} of {most_nvlinks} NVLinks are up; see 'nvidia-smi nvlink -s'")
+    yield from (finding for bit, finding in _SLOWDOWNS.items() if bit & (reading.slowdown_reasons or 0))
+
+
+def _fabric(reading: Reading) -> Iterator[Finding]:
+    if reading.fabric_state in _FABRIC_STARTING:
+        yield unhealthy("fabric", "it has not joined its NVLink fabric; check Fabric Manager", needs_reset=False)
+    elif reading.fabric_state == _FABRIC_COMPLETE:
+        if reading.fabric_failed or reading.fabric_summary == _FABRIC_UNHEALTHY:
+            yield unhealthy("fabric", "its NVLink fabric has failed; see Fabric Manager's log", needs_reset=False)
+        elif reading.fabric_summary == _FABRIC_LIMITED:
+            yield degraded("fabric", "its NVLink fabric has reduced bandwidth; see Fabric Manager's log")

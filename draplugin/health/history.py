@@ -1,0 +1,117 @@
+"""How one GPU's verdict follows from all that has been seen of it. Pure functions; times are Unix seconds.
+
+A grave event is over in an instant, so it is kept as a *fault* until something shows a repair. A polled *symptom*
+speaks for itself. A GPU that either has taken out of service returns after it has been clean for a while.
+"""
+
+from dataclasses import dataclass, replace
+
+from draplugin.gpu.readings import Reading
+from draplugin.health.findings import Finding, Health, symptoms
+
+HEALTHY = Finding(Health.HEALTHY, "", "")
+# A GPU that fails again within this time of its return is flapping. It is also the longest settling time.
+_DAY = 24 * 3600
+# A mild event shows for this many settling times.
+_MILD_EVENT_FACTOR = 10
+
+
+@dataclass(frozen=True)
+class History:
+    boot_id: str
+    fault: Finding | None = None
+    # Energy and uncorrected errors, as first read after the fault. Less of either later means a reset.
+    counters: tuple[int | None, ...] | None = None
+    symptoms: tuple[Finding, ...] = ()
+    concern: Finding | None = None
+    concern_until: float = 0
+    most_nvlinks: int = 0
+    # Why it is out of service, for as long as it is.
+    out_for: Finding | None = None
+    clean_since: float | None = None
+    relapses: int = 0
+    returned_at: float = 0
+
+    @property
+    def needs_reset(self) -> bool:
+        return any(finding.needs_reset for finding in (self.fault, *self.symptoms) if finding)
+
+
+def after_event(history: History, finding: Finding, now: float, settle: float) -> History:
+    if finding.health != Health.UNHEALTHY:
+        return replace(history, concern=finding, concern_until=now + _MILD_EVENT_FACTOR * settle)
+    # The first of a cascade is its cause.
+    return _taken_out(replace(history, fault=history.fault or finding), now)
+
+
+def after_reading(history: History, reading: Reading, boot_id: str, now: float, settle: float) -> History:
+    if boot_id != history.boot_id:
+        history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None, most_nvlinks=0)
+    found = tuple(symptoms(reading, history.most_nvlinks))
+    if reading.failure is None and history.fault:
+        counters = (reading.energy, reading.uncorrected_errors)
+        if _was_repaired(history, counters, found):
+            history = replace(history, fault=None, counters=None)
+        elif history.counters is None:
+            history = replace(history, counters=counters)
+    history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
+    if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
+        # It lingers, so that a slowdown that comes and goes is one piece of news.
+        history = replace(history, concern=found[0], concern_until=now + settle)
+    if history.fault or _gravest(found):
+        return _taken_out(history, now)
+    return _settling(history, now, settle) if history.out_for else history
+
+
+def after_silence(history: History) -> History:
+    """Time without evidence is not clean time."""
+    return replace(history, clean_since=None) if history.clean_since else history
+
+
+def verdict(history: History, silence: str | None, now: float, settle: float) -> Finding:
+    """`silence` is why there is no recent reading, if there is none."""
+    if out_for := history.out_for:
+        if history.clean_since is None:
+            return out_for
+        wait = _settling_time(history, settle)
+        return replace(
+            out_for, reason=f"repaired, and back in service after {wait:g} s with no fault (was: {out_for.reason})"
+        )
+    if silence:
+        return Finding(Health.UNKNOWN, "unknown", silence)
+    if history.symptoms:
+        return history.symptoms[0]
+    return history.concern if history.concern and now < history.concern_until else HEALTHY
+
+
+def _gravest(found: tuple[Finding, ...]) -> Finding | None:
+    return found[0] if found and found[0].health == Health.UNHEALTHY else None
+
+
+def _was_repaired(history: History, counters: tuple[int | None, ...], found: tuple[Finding, ...]) -> bool:
+    def calls_for_reset(findings: tuple[Finding, ...]) -> bool:
+        return any(finding.needs_reset for finding in findings)
+
+    pairs = zip(counters, history.counters or (), strict=False)
+    restarted = any(now is not None and then is not None and now < then for now, then in pairs)
+    return restarted or (calls_for_reset(history.symptoms) and not calls_for_reset(found))
+
+
+def _taken_out(history: History, now: float) -> History:
+    relapses = history.relapses
+    if history.clean_since is not None:
+        relapses += 1
+    elif history.out_for is None:
+        relapses = relapses + 1 if now - history.returned_at < _DAY else 0
+    return replace(history, out_for=history.fault or _gravest(history.symptoms), clean_since=None, relapses=relapses)
+
+
+def _settling(history: History, now: float, settle: float) -> History:
+    since = now if history.clean_since is None else min(history.clean_since, now)
+    if now - since < _settling_time(history, settle):
+        return replace(history, clean_since=since)
+    return replace(history, out_for=None, clean_since=None, returned_at=now)
+
+
+def _settling_time(history: History, settle: float) -> float:
+    return min(settle * (1 << min(history.relapses, 20)), _DAY)

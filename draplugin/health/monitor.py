@@ -1,0 +1,174 @@
+"""Feeds evidence into each GPU's history, and keeps the verdicts current. Only the active driver has one."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from draplugin.claims.folder import Folder
+from draplugin.gpu.nvml import Evidence
+from draplugin.gpu.readings import Event, EventKind, Failure, Reading
+from draplugin.gpu.scanner import Machine, Scan, UsableGpu
+from draplugin.health.findings import Finding
+from draplugin.health.history import History, after_event, after_reading, after_silence, verdict
+from draplugin.health.orders import Orders
+from draplugin.health.sensors import Assignment, Sensors
+from draplugin.health.store import HistoryStore
+from draplugin.health.xids import XidPolicy
+from draplugin.logs import Notice
+from draplugin.timing import Loop
+
+log = logging.getLogger(__name__)
+
+# How late a reading may be before its GPU's health is Unknown.
+_GRACE_SECONDS = 10
+_SILENT = "NVML has stopped answering; see whether nvidia-smi works on the node"
+
+
+@dataclass(frozen=True)
+class HealthSettings:
+    xids: XidPolicy = field(default_factory=XidPolicy)
+    poll_seconds: float = 5
+    settle_seconds: float = 60
+    evict: bool = False
+    node_condition: bool = False
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The verdicts by UUID, with the scan and the orders that they were reached under."""
+
+    scan: Scan
+    orders: Orders
+    verdicts: dict[str, Finding]
+
+
+class Monitor:
+    def __init__(
+        self,
+        settings: HealthSettings,
+        machine: Machine,
+        folder: Folder,
+        boot_id: str,
+        inputs: Callable[[], tuple[Scan | None, Orders]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._boot_id = boot_id
+        self._inputs = inputs
+        self._on_change = on_change
+        self._store = HistoryStore(folder)
+        self._histories, self._cleared_up_to = self._store.load()
+        # By UUID: until when the last reading counts, and why there is none after that.
+        self._evidence: dict[str, tuple[float, str]] = {}
+        self._heard_of: set[str] = set()
+        self._lock = threading.Lock()
+        self._notices: dict[str, Notice] = {}
+        # None until every GPU has been read once, or has had its time: a restart should change no verdict.
+        self.latest: Judgement | None = None
+        self._sensors = Sensors(machine.listener, machine.checker, settings.poll_seconds, self._heard, self._failed)
+        self.loop = Loop("keeping the GPUs' health", self._round, longest_retry=1)
+
+    def start(self) -> None:
+        self._sensors.start()
+        self.loop.start()
+
+    def stop(self) -> None:
+        self.loop.stop()
+        self._sensors.stop()
+        with suppress(OSError):
+            self._save()
+
+    def _history(self, uuid: str) -> History:
+        return self._histories.get(uuid) or History(self._boot_id)
+
+    def _heard(self, evidence: Evidence, next_in: float) -> None:
+        with self._lock:
+            for uuid, item in evidence.items():
+                if isinstance(item, Event):
+                    self._take_event(uuid, item)
+                else:
+                    self._take_reading(uuid, item)
+                    self._evidence[uuid] = (time.monotonic() + next_in + _GRACE_SECONDS, _SILENT)
+                    self._heard_of.add(uuid)
+        self.loop.wake()
+
+    def _failed(self, gpus: tuple[UsableGpu, ...], reason: str) -> None:
+        with self._lock:
+            self._evidence |= {usable.gpu.uuid: (0, reason) for usable in gpus}
+        self.loop.wake()
+
+    def _take_event(self, uuid: str, event: Event) -> None:
+        if finding := self._settings.xids.judge(event):
+            self._histories[uuid] = after_event(
+                self._history(uuid), finding, time.time(), self._settings.settle_seconds
+            )
+        elif event.kind == EventKind.XID:
+            notice = self._notices.setdefault(uuid, Notice(log))
+            notice.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
+
+    def _take_reading(self, uuid: str, reading: Reading) -> None:
+        settle = self._settings.settle_seconds
+        self._histories[uuid] = after_reading(self._history(uuid), reading, self._boot_id, time.time(), settle)
+
+    def _round(self) -> float:
+        scan, orders = self._inputs()
+        if scan is not None:
+            with self._lock:
+                self._obey(orders)
+                verdicts = self._judge(scan)
+                self._sensors.assign(self._assignment(scan, orders))
+            if verdicts is not None and (judgement := Judgement(scan, orders, verdicts)) != self.latest:
+                self.latest = judgement
+                self._on_change()
+        # Last, so that a full disk keeps nobody from hearing of a fault.
+        self._save()
+        return 1
+
+    def _save(self) -> None:
+        with self._lock:
+            histories = dict(self._histories)
+        self._store.save(histories, self._cleared_up_to)
+
+    def _obey(self, orders: Orders) -> None:
+        for uuid, serial in orders.clears.items():
+            if serial > self._cleared_up_to:
+                log.info("forgetting the past of %s, as the operator asked", uuid)
+                self._histories.pop(uuid, None)
+                self._heard_of.discard(uuid)
+                self._evidence.pop(uuid, None)
+        self._cleared_up_to = max(self._cleared_up_to, *orders.clears.values(), 0)
+
+    def _judge(self, scan: Scan) -> dict[str, Finding] | None:
+        """None while a first reading is still to come."""
+        present = {usable.gpu.uuid for usable in scan.gpus}
+        verdicts = {}
+        for uuid in (present | self._histories.keys()) - scan.passed_over.keys():
+            silence = None
+            if uuid in present:
+                first_due = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
+                until, reason = self._evidence.setdefault(uuid, first_due)
+                silence = reason if time.monotonic() > until else None
+                if not silence and uuid not in self._heard_of:
+                    return None
+            else:
+                self._heard_of.discard(uuid)
+                self._evidence.pop(uuid, None)
+                if scan.driver_version:
+                    self._take_reading(uuid, Reading(failure=Failure.LOST))
+                else:
+                    silence = "; ".join(scan.troubles)
+            if silence:
+                self._histories[uuid] = after_silence(self._history(uuid))
+            verdicts[uuid] = verdict(self._history(uuid), silence, time.time(), self._settings.settle_seconds)
+        return verdicts
+
+    def _assignment(self, scan: Scan, orders: Orders) -> Assignment:
+        # A cordon is how an operator gets any GPU free for a reset.
+        def is_let_go(usable: UsableGpu) -> bool:
+            return usable.gpu.uuid in orders.cordons or self._history(usable.gpu.uuid).needs_reset
+
+        listened_to = tuple(usable for usable in scan.gpus if not is_let_go(usable))
+        return Assignment(scan.library, listened_to, tuple(filter(is_let_go, scan.gpus)))

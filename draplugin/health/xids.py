@@ -1,0 +1,69 @@
+"""Grades NVML's events. An XID's grade follows the first action that NVIDIA's catalogue gives for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from draplugin.gpu.readings import Event, EventKind
+from draplugin.health.findings import Finding, degraded, unhealthy
+
+
+class Grade(StrEnum):
+    IGNORE = "ignore"
+    DEGRADED = "degraded"
+    UNHEALTHY = "unhealthy"
+
+
+_APPLICATIONS_FAULT = (
+    *(8, 11, 13, 25, 31, 32, 39, 40, 41, 60, 75, 76, 77, 80, 88, 89, 94, 139),
+    *(xid for first, last in ((68, 72), (82, 86), (96, 105), (126, 135)) for xid in range(first, last + 1)),
+)
+_NO_ACTION = (37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161)
+# 45 follows another error, and 154 says that the recovery action, which is polled, has changed.
+_ECHOES = (45, 154)
+_RESET = (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+_REBOOT = (79, 151)
+# Only some of these are fatal, and those also set a recovery action.
+_NVLINK = (*range(144, 151), 159)
+_WORTH_A_LOOK = (54, 78, 142, *range(162, 173))
+
+_GRADES = (
+    dict.fromkeys((*_APPLICATIONS_FAULT, *_NO_ACTION, *_ECHOES), Grade.IGNORE)
+    | dict.fromkeys((*_NVLINK, *_WORTH_A_LOOK), Grade.DEGRADED)
+    | dict.fromkeys((*_RESET, *_REBOOT), Grade.UNHEALTHY)
+)
+_MEANINGS = dict.fromkeys((74, *_NVLINK), "NVLink error") | {
+    46: "stopped processing",
+    48: "double-bit memory error",
+    54: "auxiliary power is not connected",
+    62: "an internal controller halted",
+    64: "bad memory could not be retired",
+    79: "fell off the bus",
+    95: "a memory error was not contained",
+    109: "a context switch timed out",
+    119: "its system processor (GSP) timed out",
+    120: "its system processor (GSP) failed",
+    140: "a memory error could not be recovered from",
+    143: "failed to initialise",
+}
+
+
+@dataclass(frozen=True)
+class XidPolicy:
+    overrides: Mapping[int, Grade] = field(default_factory=dict)
+    unknown: Grade = Grade.DEGRADED
+
+    def judge(self, event: Event) -> Finding | None:
+        if event.kind == EventKind.ECC_STORM:
+            return degraded("ecc-storm", "a storm of corrected memory errors; run 'dcgmi diag' when it is idle")
+        if event.kind == EventKind.DOUBLE_BIT_ERROR:
+            # If it harms more than one application, XID 48 or 95 says so.
+            return degraded("ecc", "a double-bit memory error; cordon the GPU and reset it")
+        return self._xid(event.number) if event.kind == EventKind.XID else None
+
+    def _xid(self, xid: int) -> Finding | None:
+        grade = self.overrides.get(xid) or _GRADES.get(xid, self.unknown)
+        what = f"XID {xid}: {_MEANINGS[xid]}" if xid in _MEANINGS else f"XID {xid}"
+        if grade == Grade.UNHEALTHY:
+            return unhealthy(f"xid-{xid}", f"{what}; {'reboot the node' if xid in _REBOOT else 'reset the GPU'}")
+        return degraded(f"xid-{xid}", f"{what}; see the kernel's log") if grade == Grade.DEGRADED else None

@@ -1,0 +1,55 @@
+"""What `draplugin gpu` does on a node: read the driver's report, and leave it orders."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from draplugin.claims.folder import Folder
+from draplugin.driver.report import GpuRow, Report, read_report
+from draplugin.errors import Problem
+from draplugin.gpu.identifiers import canonical
+from draplugin.health.orders import OrderBook, Orders
+from draplugin.kubelet.siblings import Flag, living_members
+from draplugin.paths import NodePaths, unwritable
+from draplugin.timing import wait_until
+
+
+@dataclass(frozen=True)
+class NodeGpus:
+    paths: NodePaths
+
+    def report(self) -> Report:
+        try:
+            report = read_report(Folder(self.paths.state))
+        except OSError as error:
+            raise Problem(f"cannot read {self.paths.state} ({error.strerror}): run this as root") from error
+        if report is None:
+            raise Problem(
+                f"no driver has reported in {self.paths.state}: run this on a GPU node, with --kubelet-dir and "
+                "--driver-name as the driver has them, or give --node"
+            )
+        return report
+
+    def driver_is_running(self) -> bool:
+        return any(member.has(Flag.ACTIVE) for member in living_members(Folder(self.paths.run)))
+
+    def find(self, text: str) -> GpuRow:
+        rows, wanted = self.report().gpus, canonical(text) or text.strip().lower()
+        for row in rows:
+            if wanted in (row.name, row.uuid, str(row.index), row.pci_bus_id):
+                return row
+        names = ", ".join(row.name for row in rows) or "none"
+        raise Problem(f"{text!r} is not the name, UUID, index or PCI address of a GPU here; this node has {names}")
+
+    def order(self, change: Callable[[Orders], Orders], seconds: float) -> bool:
+        """True once it has been carried out; False if it waits for a driver to start."""
+        self.report()
+        try:
+            orders = OrderBook(Folder(self.paths.state)).give(change, time.time_ns() // 1_000_000)
+        except OSError as error:
+            raise unwritable(self.paths.state, error, "--kubelet-dir") from error
+        if not self.driver_is_running():
+            return False
+        if not wait_until(lambda: self.report().obeyed >= orders.serial, seconds, interval=0.1):
+            raise Problem(f"the order is saved, but the driver has not carried it out in {seconds} s: see its log")
+        return True

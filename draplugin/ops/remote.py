@@ -1,0 +1,28 @@
+"""Runs a draplugin command in a node's driver pod, with the operator's own right to exec."""
+
+from collections.abc import Sequence
+
+from draplugin.cluster.api import Api, Object
+from draplugin.errors import Problem
+from draplugin.names import selector
+from draplugin.ops.kept import APP_LABEL, driver_name_of
+
+
+def run_on_node(
+    api: Api, node: str, namespace: str | None, driver_name: str, arguments: Sequence[str]
+) -> tuple[int, str, str]:
+    """The command's status, output and errors."""
+    query = {
+        "labelSelector": selector(APP_LABEL | {"app.kubernetes.io/component": "driver"}),
+        "fieldSelector": f"spec.nodeName={node}",
+    }
+    pods = api.items(f"/api/v1/namespaces/{namespace}/pods" if namespace else "/api/v1/pods", query)
+    running = [pod for pod in pods if driver_name_of([pod]) == driver_name and _is_running(pod)]
+    if not running:
+        raise Problem(f"no {driver_name} driver is running on node {node}: check --node, or run this on the node")
+    newest = max(running, key=lambda pod: str(pod["metadata"]["creationTimestamp"]))["metadata"]
+    return api.execute(newest["namespace"], newest["name"], "driver", ["draplugin", *arguments])
+
+
+def _is_running(pod: Object) -> bool:
+    return any("running" in status["state"] for status in pod["status"].get("containerStatuses", []))
