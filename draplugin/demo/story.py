@@ -83,24 +83,23 @@ class _Story:
         node = self._node
         hardware = FakeHardware(node.paths.fake_hardware)
         uuid = node.offered()["gpu-1"]["attributes"]["uuid"]["string"]
+        self._chapter("gpu-1 has a double-bit memory error: XID 48.")
+        faults.raise_xid(hardware, uuid, 48)
+        self._show_health(healthy=False)
+        self._chapter("Someone resets it. It returns to service by itself.")
+        faults.repair(hardware, [uuid])
+        self._show_health(healthy=True)
+
+    def _show_health(self, *, healthy: bool) -> None:
+        node = self._node
+        self._await(lambda: ("taints" not in node.offered()["gpu-1"]) == healthy, "the slice to follow")
+        taints = [f"{t['key']}={t['value']}:{t['effect']}" for t in node.offered()["gpu-1"].get("taints", [])]
+        self._show(f"For the scheduler, gpu-1 has the taints: {', '.join(taints) or 'none'}")
         with node.kubelet.connect() as plugin:
-            stream = plugin.health()
-
-            def show_once(healthy: bool) -> None:
-                gpus = next(devices for devices in stream if devices[1].healthy is healthy)
-                for gpu in gpus:
-                    self._show(
-                        f"The kubelet hears: {gpu.device} is {'healthy' if gpu.healthy else 'unhealthy.'} {gpu.message}"
-                    )
-                self._await(lambda: ("taints" in node.offered()["gpu-1"]) != healthy, "the slice to follow")
-                self._show(f"Taints on gpu-1, for the scheduler: {node.offered()['gpu-1'].get('taints', 'none')}")
-
-            self._chapter("gpu-1 has a double-bit memory error: XID 48.")
-            faults.raise_xid(hardware, uuid, 48)
-            show_once(healthy=False)
-            self._chapter("Someone resets it. It returns to service by itself.")
-            faults.repair(hardware, [uuid])
-            show_once(healthy=True)
+            for gpu in next(gpus for gpus in plugin.health() if gpus[1].healthy is healthy):
+                self._show(
+                    f"The kubelet hears: {gpu.device} is {'healthy.' if gpu.healthy else 'unhealthy.'} {gpu.message}"
+                )
 
     def release(self, claim: Claim) -> None:
         self._chapter("The pod is deleted.")

@@ -37,7 +37,7 @@ class Machine:
     checker: Nvml
 
     def nvml_is_open(self) -> bool:
-        return any(nvml.is_running() for nvml in (self.discoverer, self.listener, self.checker))
+        return any(worker.is_running() for worker in (self.discoverer, self.listener, self.checker))
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _MILD_EVENT_FACTOR = 10
 class History:
     boot_id: str
     fault: Finding | None = None
-    # Energy and uncorrected errors, as first read after the fault. Less of either later means a reset.
+    # Energy and uncorrected errors, as last read. Less of either means a reset.
     counters: tuple[int | None, ...] | None = None
     symptoms: tuple[Finding, ...] = ()
     concern: Finding | None = None
@@ -48,12 +48,10 @@ def after_reading(history: History, reading: Reading, boot_id: str, now: float, 
     if boot_id != history.boot_id:
         history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None, most_nvlinks=0)
     found = tuple(symptoms(reading, history.most_nvlinks))
-    if reading.failure is None and history.fault:
+    if reading.failure is None:
         counters = (reading.energy, reading.uncorrected_errors)
-        if _was_repaired(history, counters, found):
-            history = replace(history, fault=None, counters=None)
-        elif history.counters is None:
-            history = replace(history, counters=counters)
+        fault = None if _was_repaired(history, counters, found) else history.fault
+        history = replace(history, fault=fault, counters=counters)
     history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
     if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
         # It lingers, so that a slowdown that comes and goes is one piece of news.

@@ -86,10 +86,10 @@ class Sensors:
         return seconds
 
     def _gather(
-        self, nvml: Nvml, library: Path, gpus: tuple[UsableGpu, ...], seconds: float, wanted: Callable[[], bool]
+        self, worker: Nvml, library: Path, gpus: tuple[UsableGpu, ...], seconds: float, wanted: Callable[[], bool]
     ) -> Iterator[Evidence]:
         try:
-            yield from nvml.watch(library, [usable.gpu for usable in gpus], seconds, wanted)
+            yield from worker.watch(library, [usable.gpu for usable in gpus], seconds, wanted)
         except Problem as problem:
             self._failed(gpus, str(problem))
             raise

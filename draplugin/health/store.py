@@ -37,7 +37,7 @@ def _encode(history: History) -> dict[str, Any]:
     entry = dataclasses.asdict(history)
     # A restart is a silence, which starts the settling again. And a lasting symptom is not worth a write a poll.
     del entry["clean_since"]
-    counters = history.counters and list(history.counters)
+    counters = list(history.counters) if history.counters and history.fault else None
     return entry | {
         "concern_until": -(-history.concern_until // 60) * 60,
         "symptoms": list(entry["symptoms"]),

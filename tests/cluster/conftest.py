@@ -1,5 +1,6 @@
 """Each test process keeps one cluster, and starts another only after a failure has left it in doubt."""
 
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -10,7 +11,6 @@ from tests.harness.cluster import Cluster
 from tests.waiting import eventually
 
 FAILED = pytest.StashKey[bool]()
-GATES = {"1.33": ["DRAPrioritizedList"]}
 
 
 class Stage:
@@ -19,9 +19,11 @@ class Stage:
         self._stack = ExitStack()
         self.cluster = None
 
-    def set_up(self):
+    def set_up(self, all_gates):
+        if self.cluster and self.cluster.all_gates != all_gates:
+            self.tear_down()
         if self.cluster is None:
-            self.cluster = self._stack.enter_context(Cluster(self._version, gates=GATES.get(self._version[:4], ())))
+            self.cluster = self._stack.enter_context(Cluster(self._version, all_gates=all_gates))
             self.install, self.workloads = Install(self.cluster), Workloads(self.cluster)
             self.has_plain_install = False
 
@@ -32,11 +34,18 @@ class Stage:
             install.helm("uninstall", "draplugin")
         cluster.run("draplugin", "uninstall")
         eventually(lambda: not install.pods(), "the last test's install to go")
+        # The next install gets new hardware, with no past.
+        shutil.rmtree(install.state.parent, ignore_errors=True)
         self.has_plain_install = False
 
     def tear_down(self):
         self._stack.close()
         self.cluster = None
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that need other gates need another cluster, so they come together."""
+    items.sort(key=lambda item: item.get_closest_marker("gates") is not None)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -55,7 +64,10 @@ def _stage(pytestconfig):
 
 @pytest.fixture
 def stage(_stage, request):
-    _stage.set_up()
+    gates = request.node.get_closest_marker("gates")
+    if gates and int(request.config.getoption("--k8s").split(".")[1]) < gates.kwargs["since"]:
+        pytest.skip(f"this came with Kubernetes 1.{gates.kwargs['since']}")
+    _stage.set_up(all_gates=bool(gates))
     yield _stage
     try:
         if request.node.stash[FAILED]:

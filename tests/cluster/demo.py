@@ -22,7 +22,7 @@ def tell(version):
             )
 
         print("\n1. helm install, with fake GPUs.")
-        install.install("fakeGpus.count=2")
+        install.install("fakeGpus.count=2", "health.settleSeconds=0", "health.pollSeconds=1")
         show("-n", NAMESPACE, "get", "pods")
         show("get", "resourceslices")
 
@@ -31,19 +31,30 @@ def tell(version):
         show("exec", pod.name, "--", "nvidia-smi")
         show("get", "resourceclaims")
 
-        print("3. The pod is deleted, and its GPU is free again.")
+        print("3. Its GPU falls off the bus, and is no longer offered.")
+        (gpu,) = pod.devices()
+        install.on_node("fake", "xid", gpu, "79")
+        eventually(lambda: gpu not in install.offered() and "XID 79" in str(pod.events()), "the fault to show")
+        show("events", f"--for=pod/{pod.name}", "--types=Warning")
+
+        print("4. Once repaired, it returns by itself.")
+        install.on_node("fake", "repair")
+        eventually(lambda: gpu in install.offered(), "the GPU to return")
+        show("draplugin", "gpu", "list", "--node=node1")
+
+        print("5. The pod is deleted, and its GPU is free again.")
         pod.delete().goes()
         show("get", "resourceclaims")
 
-        print("4. Another pod runs, and the driver is uninstalled under it. The shim stays.")
+        print("6. Another pod runs, and the driver is uninstalled under it. The shim stays.")
         pod = workloads.running()
         install.uninstall()
         show("get", "pods", "--all-namespaces")
 
-        print("5. With no driver, the pod can still be deleted.")
+        print("7. With no driver, the pod can still be deleted.")
         show("delete", "pod", pod.name)
 
-        print("6. Nobody needs the shim now, so it retires, within a minute.", flush=True)
+        print("8. Nobody needs the shim now, so it retires, within a minute.", flush=True)
         eventually(lambda: not install.objects(), "the shim to retire", interval=1)
         show("get", "pods,daemonsets,resourceslices", "--all-namespaces")
 

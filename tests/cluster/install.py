@@ -1,9 +1,13 @@
 """The chart on a test cluster, and the harm that tests do to it."""
 
+import dataclasses
 import json
 from contextlib import contextmanager
 
 from draplugin.claims.folder import Folder
+from draplugin.cluster.slices import devices_of
+from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.fake.install import install
 from tests.harness import images, tools
 from tests.waiting import eventually
 
@@ -31,7 +35,7 @@ class Install:
     def values(self, *settings):
         image = "image.repository=localhost/draplugin,image.tag=driver,image.pullPolicy=Never,shim.image.tag=shim"
         basics = [image, f"fakeGpus.count={GPUS}", f"kubeletDir={self.cluster.kubelet_dir}/"]
-        return [f"--set={setting}" for setting in (*basics, *settings)]
+        return [f"--set={setting}".replace("=string:", "-string=") for setting in (*basics, *settings)]
 
     def helm(self, *arguments, major=4):
         return self.cluster.run(tools.helm(major), f"--namespace={NAMESPACE}", *arguments)
@@ -80,16 +84,30 @@ class Install:
         files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/{part or '*'}/*.log")
         return "".join(tools.read_if_there(file) for file in sorted(files))
 
-    def says(self, part, text):
-        eventually(lambda: text in self.log(part), f"the {part or 'pods'} to say {text!r}")
+    def says(self, part, text, times=1):
+        eventually(lambda: self.log(part).count(text) >= times, f"the {part or 'pods'} to say {text!r}")
 
     def slices(self):
         return self.cluster.items(f"/apis/{self.cluster.resource_api}/resourceslices")
 
+    def devices(self):
+        return {d["name"]: d for s in self.slices() if s["spec"]["driver"] == "gpu.nvidia.com" for d in devices_of(s)}
+
     def offered(self):
-        return [
-            d["name"] for s in self.slices() if s["spec"]["driver"] == "gpu.nvidia.com" for d in s["spec"]["devices"]
-        ]
+        return list(self.devices())
+
+    def tainted(self):
+        return [name for name, device in self.devices().items() if device.get("taints")]
+
+    def on_node(self, *arguments):
+        return self.cluster.run("draplugin", *arguments, f"--kubelet-dir={self.cluster.kubelet_dir}")
+
+    @property
+    def hardware(self):
+        return FakeHardware(self.state.with_name("draplugin-fake"))
+
+    def change_hardware(self, **changes):
+        install(self.hardware, dataclasses.replace(self.hardware.read(), **changes))
 
     def in_front(self):
         links = list(self.state.glob("run/endpoint-*.sock"))

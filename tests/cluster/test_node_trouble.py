@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import pytest
 
-from draplugin.gpu.fake.hardware import FakeHardware
 from tests.cluster.install import NAMESPACE
 from tests.cluster.workloads import PODS
 from tests.waiting import eventually
@@ -22,12 +21,6 @@ def let_it_stop(cluster, pod_container_id):
     cluster.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{name}/rootfs/done").touch()
 
 
-def only(workloads, device):
-    bus = 0x1A + 2 * int(device.removeprefix("gpu-"))
-    where = f"device.attributes['resource.kubernetes.io'].pciBusID == '0000:{bus:02x}:00.0'"
-    return workloads.template(workloads.request(where=where))
-
-
 def test_after_a_kubelet_restart_pods_start_and_go(cluster, install, workloads):
     pod = workloads.running()
     cluster.stop("kubelet")
@@ -42,7 +35,7 @@ def test_after_a_kubelet_restart_pods_start_and_go(cluster, install, workloads):
 def test_after_a_reboot_pods_have_their_gpu_and_with_no_nvidia_driver_they_still_go(cluster, install, workloads):
     first, second = workloads.several_running(2)
     gpu, container = first.run("nvidia-smi -L"), container_id(first)
-    hardware = FakeHardware(install.state.with_name("draplugin-fake"))
+    hardware = install.hardware
     state = hardware.read()
     shuffled = tuple(dataclasses.replace(gpu, minor=7 - gpu.minor) for gpu in state.gpus)
 
@@ -52,7 +45,7 @@ def test_after_a_reboot_pods_have_their_gpu_and_with_no_nvidia_driver_they_still
     eventually(lambda: "running" in first.get()["status"]["containerStatuses"][0]["state"], "the pod to run")
     assert first.run("nvidia-smi -L") == gpu
 
-    cluster.reboot(lambda: hardware.write(dataclasses.replace(state, driver_loaded=False)))
+    cluster.reboot(lambda: hardware.write(dataclasses.replace(state, init_error=9)))
     install.says("driver", "offering no GPUs: NVML does not work (Driver Not Loaded)")
     for pod in (first.delete(), second.delete()):
         pod.goes()
@@ -143,7 +136,7 @@ def test_with_damaged_records_running_pods_keep_their_gpus_and_can_go(cluster, i
     assert all(record.with_suffix(".damaged").exists() for record in records)
 
     # Force-deletion is the one way in which the scheduler gives a running pod's GPU to another.
-    containers, wanted = [container_id(pod) for pod in pods], [only(workloads, pod.devices()[0]) for pod in pods]
+    containers, wanted = [container_id(pod) for pod in pods], [workloads.only(pod.devices()[0]) for pod in pods]
     for pod in pods:
         force_delete_in_its_grace_period(pod)
     newcomers = [workloads.create(claim) for claim in wanted]
@@ -164,7 +157,7 @@ def force_delete_in_its_grace_period(pod):
 
 def test_after_a_force_deletion_the_new_pod_waits_for_the_old_container(cluster, install, workloads):
     old = workloads.running(script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
-    container, wanted = container_id(old), only(workloads, old.devices()[0])
+    container, wanted = container_id(old), workloads.only(old.devices()[0])
     force_delete_in_its_grace_period(old)
     new = workloads.create(wanted)
     new.wait_for(lambda: len(list(install.state.glob("claims/*.hold"))) == 2, "to be in its prepare")
@@ -176,7 +169,7 @@ def test_after_a_force_deletion_the_new_pod_waits_for_the_old_container(cluster,
 
 def test_the_sweep_frees_a_gpu_whose_unprepare_never_comes(cluster, install, workloads):
     pod = workloads.running()
-    wanted = only(workloads, pod.devices()[0])
+    wanted = workloads.only(pod.devices()[0])
     cluster.stop("kubelet")
     cluster.path(f"{cluster.kubelet_dir}/dra_manager_state").unlink()
     pod.delete("?gracePeriodSeconds=0")

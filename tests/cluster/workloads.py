@@ -22,8 +22,8 @@ class Workloads:
         self._numbers = itertools.count()
         self._one_at_a_time = threading.Lock()
 
-    def request(self, name="gpu", count=1, device_class="gpu.nvidia.com", where=None):
-        wanted = {"deviceClassName": device_class, "count": count, "allocationMode": "ExactCount"}
+    def request(self, name="gpu", count=1, device_class="gpu.nvidia.com", where=None, **more):
+        wanted = {"deviceClassName": device_class, "count": count, "allocationMode": "ExactCount"} | more
         wanted |= {"selectors": [{"cel": {"expression": where}}]} if where else {}
         return {"name": name} | (wanted if self.cluster.minor == 32 else {"exactly": wanted})
 
@@ -38,6 +38,11 @@ class Workloads:
         body = {"metadata": {"name": name}, "spec": {"spec": {"devices": {"requests": requests or [self.request()]}}}}
         self.cluster.request("POST", self.claims_path.replace("resourceclaims", "resourceclaimtemplates"), body)
         return {"resourceClaimTemplateName": name}
+
+    def only(self, device, **more):
+        bus = 0x1A + 2 * int(device.removeprefix("gpu-"))
+        where = f"device.attributes['resource.kubernetes.io'].pciBusID == '0000:{bus:02x}:00.0'"
+        return self.template(self.request(where=where, **more))
 
     def spec(self, *claims, script=UNTIL_STOPPED, image=images.BUSYBOX, **more):
         claims = [{"name": f"c{n}"} | claim for n, claim in enumerate(claims or [self.template()])]

@@ -6,10 +6,14 @@ import subprocess
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
-from draplugin.demo.node import StandInNode
+from draplugin.claims.folder import Folder
+from draplugin.claims.model import Claim
+from draplugin.demo.node import NODE_NAME, StandInNode
+from draplugin.driver.report import read_report
 from draplugin.gpu.fake.hardware import FakeHardware
-from draplugin.gpu.fake.install import install
+from draplugin.gpu.fake.install import install, plug_in
 from draplugin.kubelet.links import Links
 from tests.waiting import eventually
 
@@ -71,6 +75,17 @@ class TestNode(StandInNode):
     @property
     def hardware(self):
         return FakeHardware(self.paths.fake_hardware)
+
+    def plug_in(self, count, model="h100"):
+        """For hardware that is in some state before the driver starts."""
+        plug_in(self.hardware, NODE_NAME, count, model, Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        return self.hardware.read()
+
+    def report(self):
+        return read_report(Folder(self.paths.state))
+
+    def held(self):
+        return [Claim(hold.stem) for hold in self.paths.claims.glob("*.hold")]
 
     def change_hardware(self, **changes):
         install(self.hardware, dataclasses.replace(self.hardware.read(), **changes))

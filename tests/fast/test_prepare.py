@@ -24,7 +24,7 @@ def shared_node():
 def node(shared_node):
     yield shared_node
     shared_node.api.interfere = lambda *_: None
-    shared_node.kubelet.unprepare(*(Claim(hold.stem) for hold in shared_node.paths.claims.glob("*.hold")))
+    shared_node.kubelet.unprepare(*shared_node.held())
     eventually(lambda: not [*shared_node.paths.claims.iterdir(), *shared_node.paths.cdi_dir.iterdir()], "no files")
 
 

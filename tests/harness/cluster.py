@@ -25,12 +25,12 @@ class ApiFailure(Exception):
 
 
 class Cluster:
-    def __init__(self, version, kubelet_dir="/var/lib/kubelet", gates=()):
+    def __init__(self, version, kubelet_dir="/var/lib/kubelet", all_gates=False):
         self.version = version
         self.minor = int(version.split(".")[1])
         self.kubelet_dir = kubelet_dir
         self.resource_api = "resource.k8s.io/" + {32: "v1beta1", 33: "v1beta2"}.get(self.minor, "v1")
-        self._gates = gates
+        self.all_gates = all_gates
         self._launcher = None
         self._cgroups = []
 
@@ -47,7 +47,7 @@ class Cluster:
             "PYTHONPATH": str(tools.REPO),
         }
         try:
-            config.write(self.home, self.kubelet_dir, self._gates)
+            config.write(self.home, self.kubelet_dir, config.gates(self.minor, self.all_gates))
             self._power_on()
             eventually(lambda: self.path("/run/containerd/containerd.sock").exists(), "containerd")
             for archive in archives:

@@ -11,6 +11,22 @@ NODE_ADDRESS = "10.77.0.1"
 API_ADDRESS = "10.96.0.1"
 POD_SUBNET = "10.78.0.0/22"
 
+# Off by default in the versions that are tested, with the minor version that brought each.
+_GATES = {
+    "DRAAdminAccess": 32,
+    "DRAResourceClaimDeviceStatus": 32,
+    "DRADeviceTaints": 33,
+    "DRAPartitionableDevices": 33,
+    "DRAConsumableCapacity": 34,
+    "DRAExtendedResource": 34,
+    "ResourceHealthStatus": 34,
+}
+
+
+def gates(minor, everything):
+    usual = ["DRAPrioritizedList"] if minor == 33 else []
+    return usual + [gate for gate, since in _GATES.items() if everything and minor >= since]
+
 
 def write(home, kubelet_dir, gates):
     (home / "var").mkdir()

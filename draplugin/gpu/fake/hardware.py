@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ class FakeGpu:
     faults: Sequence[str] = ()
     # When each happened, and its number.
     xids: Sequence[tuple[float, int]] = ()
-    powered_at: float = 0
+    resets: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ class FakeState:
     gpus: tuple[FakeGpu, ...]
     driver_version: str = "580.65.06"
     cuda_version: int = 13000
-    driver_loaded: bool = True
+    # What starting NVML fails with, as one of its error codes.
+    init_error: int = 0
+    gpus_hidden: bool = False
     hangs: bool = False
     boot_id: str = ""
     # Whether starting NVML opens every GPU, and not only those that are asked for.
@@ -42,7 +43,7 @@ class FakeState:
 
 def powered_on(gpu: FakeGpu) -> FakeGpu:
     """After a reset or a reboot."""
-    return dataclasses.replace(gpu, lost=False, faults=(), xids=(), powered_at=time.time())
+    return dataclasses.replace(gpu, lost=False, faults=(), xids=(), resets=gpu.resets + 1)
 
 
 def new_machine(node_name: str, count: int, model: str) -> FakeState:

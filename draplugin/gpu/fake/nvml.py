@@ -17,7 +17,6 @@ _SLOWDOWNS = {
 }
 _EVENT_TYPES = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
 _NVLINKS = 12
-_WATTS = 70
 
 
 @dataclass
@@ -66,8 +65,8 @@ class FakeNvml:
         return MODELS[self._gpu(handle).model]
 
     def nvmlInit(self) -> None:
-        if not self._hardware.read().driver_loaded:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        if code := self._hardware.read().init_error:
+            raise pynvml.NVMLError(code)
         self._initialised = True
         state = self._state()
         for handle in range(len(state.gpus)) if state.opens_all else ():
@@ -83,7 +82,7 @@ class FakeNvml:
         return self._state().cuda_version
 
     def nvmlDeviceGetCount(self) -> int:
-        return len(self._state().gpus)
+        return 0 if self._state().gpus_hidden else len(self._state().gpus)
 
     def nvmlDeviceGetHandleByIndex(self, index: int) -> int:
         self._gpu(index)
@@ -173,9 +172,8 @@ class FakeNvml:
         return sum(xid == 48 for _, xid in self._gpu(handle).xids)
 
     def nvmlDeviceGetTotalEnergyConsumption(self, handle: int) -> int:
-        # A real GPU has run for long before it fails. A day is added for that, so that a reset always shows.
-        gpu = self._gpu(handle)
-        return int((time.time() - gpu.powered_at + (86400 if gpu.xids else 0)) * _WATTS * 1000)
+        # A real counter grows for days and starts again at a reset. All that matters here is that it falls.
+        return (1 << 40) // (1 + self._gpu(handle).resets)
 
     def nvmlEventSetCreate(self) -> _EventSet:
         return _EventSet()

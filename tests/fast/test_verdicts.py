@@ -1,0 +1,137 @@
+"""From evidence to a verdict, with time as a number."""
+
+import dataclasses
+
+import pytest
+
+from draplugin.claims.folder import Folder
+from draplugin.cli.serve import grades
+from draplugin.driver.announce import _Topic
+from draplugin.gpu.readings import Event, EventKind, Failure, Reading
+from draplugin.health.history import History, after_event, after_reading, after_silence, verdict
+from draplugin.health.store import HistoryStore
+from draplugin.health.xids import Grade, XidPolicy
+
+SETTLE = 60
+
+
+class Gpu:
+    def __init__(self, policy=None):
+        self.history, self.policy, self.now, self.boot = History("first"), policy or XidPolicy(), 1e9, "first"
+
+    def xid(self, number):
+        if finding := self.policy.judge(Event(EventKind.XID, number)):
+            self.history = after_event(self.history, finding, self.now, SETTLE)
+        return self
+
+    def reads(self, after=1, **reading):
+        self.now += after
+        self.history = after_reading(self.history, Reading(**reading), self.boot, self.now, SETTLE)
+        return self
+
+    def verdict(self, silence=None):
+        return verdict(self.history, silence, self.now, SETTLE)
+
+    @property
+    def health(self):
+        return self.verdict().health
+
+
+@pytest.mark.parametrize(
+    ("health", "xids"),
+    [("Healthy", (13, 31, 43, 45, 63, 94)), ("Unhealthy", (48, 64, 79, 95, 109, 119)), ("Degraded", (54, 145, 999))],
+)
+def test_xids_are_graded_by_the_catalogue(health, xids):
+    assert {Gpu().xid(xid).health for xid in xids} == {health}
+
+
+def test_the_reason_says_what_to_do():
+    assert Gpu().xid(79).verdict().reason == "XID 79: fell off the bus; reboot the node"
+
+
+def test_the_operator_overrides_any_xid_and_the_unknown_ones():
+    policy = XidPolicy(grades(" 13 = Unhealthy, 109=ignore,"), Grade.UNHEALTHY)
+    assert [Gpu(policy).xid(xid).health for xid in (13, 109, 999, 31)] == ["Unhealthy", "Healthy"] * 2
+
+
+def test_neither_a_mild_event_nor_a_clean_reading_nor_silence_ends_a_grave_one():
+    gpu = Gpu().xid(48).xid(54).xid(119).reads(energy=5).reads(after=86400, energy=9)
+    assert (gpu.verdict().code, gpu.verdict("NVML hangs").code) == ("xid-48", "xid-48")
+
+
+@pytest.mark.parametrize(
+    ("reading", "health", "code"),
+    [
+        ({"failure": Failure.LOST}, "Unhealthy", "lost"),
+        ({"failure": Failure.RESET_REQUIRED}, "Unhealthy", "reset-required"),
+        ({"failure": "Unknown Error"}, "Unhealthy", "failing-queries"),
+        ({"recovery_action": 2}, "Unhealthy", "recovery-action"),
+        ({"remap_failed": True, "slowdown_reasons": 0x40}, "Unhealthy", "remap-failed"),
+        ({"fabric_state": 3, "fabric_summary": 2}, "Unhealthy", "fabric"),
+        ({"fabric_state": 3, "fabric_summary": 3}, "Degraded", "fabric"),
+        ({"remap_pending": True}, "Degraded", "remap-pending"),
+        ({"retirement_pending": True}, "Degraded", "remap-pending"),
+        ({"nvlinks_up": 11}, "Degraded", "nvlink"),
+        ({"slowdown_reasons": 0x20}, "Degraded", "thermal"),
+        ({"slowdown_reasons": 0x80}, "Degraded", "power-brake"),
+        ({"slowdown_reasons": 0x4, "fabric_state": 0, "recovery_action": 0}, "Healthy", ""),
+    ],
+)
+def test_what_polling_finds(reading, health, code):
+    found = Gpu().reads(nvlinks_up=12).reads(**reading).verdict()
+    assert (found.health, found.code) == (health, code)
+
+
+def reset(gpu):
+    return gpu.reads(energy=900).reads(energy=1)
+
+
+def reboot(gpu):
+    gpu.boot += "+"
+    return gpu.reads()
+
+
+def state_cleared(gpu):
+    return gpu.reads(recovery_action=1).reads(recovery_action=0)
+
+
+@pytest.mark.parametrize("repair", [reset, reboot, state_cleared])
+def test_a_repaired_gpu_returns_after_a_settling_time_that_grows_if_it_flaps(repair):
+    gpu = Gpu()
+    for wait in (SETTLE, 2 * SETTLE, 4 * SETTLE):
+        assert repair(gpu.xid(48)).reads(after=wait - 1).health == "Unhealthy"
+        assert f"back in service after {wait} s" in gpu.verdict().reason
+        assert gpu.reads().health == "Healthy"
+    gpu.reads(after=2 * 86400)
+    assert repair(gpu.xid(48)).reads(after=SETTLE).health == "Healthy"
+
+
+def test_a_reset_is_seen_even_if_it_comes_before_the_next_reading():
+    assert Gpu().reads(energy=900).xid(48).reads(energy=1).reads(after=SETTLE, energy=2).health == "Healthy"
+
+
+def test_time_without_evidence_is_not_clean_time():
+    gpu = reset(Gpu().xid(48))
+    gpu.history = after_silence(gpu.history)
+    assert gpu.reads(after=10 * SETTLE).health == "Unhealthy"
+    assert gpu.reads(after=SETTLE).verdict("NVML hangs").health == "Unknown"
+
+
+def test_a_mild_event_fades():
+    gpu = Gpu().xid(54)
+    assert [gpu.reads(after=SETTLE).health, gpu.reads(after=10 * SETTLE).health] == ["Degraded", "Healthy"]
+
+
+def test_a_history_is_stored_whole(tmp_path):
+    history = dataclasses.replace(Gpu().xid(54).xid(48).reads(energy=3, remap_pending=True).history, concern_until=120)
+    HistoryStore(Folder(tmp_path)).save({"GPU-a": history}, 7)
+    assert HistoryStore(Folder(tmp_path)).load() == ({"GPU-a": history}, 7)
+
+
+def test_events_are_rate_limited_and_end_on_the_latest_state():
+    sent, topic = [], _Topic(told=None)
+    for state in range(50):
+        topic.tell(state, "Reason", str(state), True, sent.append)
+    topic.counted_at -= 60
+    topic.tell(49, "Reason", "49", True, sent.append)
+    assert [news.message for news in sent] == ["0", "1", "2", "3", "4", "49"]
