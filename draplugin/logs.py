@@ -1,56 +1,103 @@
 """Logs of one line an event. Names and errors come from the cluster, so they are never trusted as markup."""
 
 import atexit
+import json
 import logging
 import os
-import queue
 import threading
+import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 
 _BACKLOG_LINES = 10_000
+_MOST_CHARACTERS = 4000
+# The call that logged a line is answered before that line is written.
+_GATHER_SECONDS = 0.05
 _STDERR = 2
 
 
 def printable(text: str) -> str:
     """Spell out line breaks and terminal escapes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 class _OneLine(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+class JsonLine(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "process": self._process,
+            "message": record.getMessage()[:_MOST_CHARACTERS],
+        }
+        # A claim among the arguments names itself.
+        for argument in record.args or ():
+            entry |= getattr(argument, "log_fields", {})
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
 
 
 class _NeverWaits(logging.Handler):
-    """Drops lines rather than wait for a runtime that has stopped reading: a release waits behind nothing."""
+    """Drops lines rather than wait for a disk, or a runtime that has stopped reading: a release waits for nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, formatter: logging.Formatter, write: Callable[[bytes], object]) -> None:
         super().__init__()
-        self._lines: queue.Queue[str | None] = queue.Queue(_BACKLOG_LINES)
+        self.setFormatter(formatter)
+        self._sink = write
+        self._backlog: deque[logging.LogRecord] = deque(maxlen=_BACKLOG_LINES)
+        self._news = threading.Event()
+        self._finished = False
         self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
         self._writer.start()
         atexit.register(self._finish)
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(queue.Full):
-            self._lines.put_nowait(self.format(record))
+        self._backlog.append(record)
+        if not self._news.is_set():
+            self._news.set()
 
     def _write(self) -> None:
-        for line in iter(self._lines.get, None):
-            with suppress(OSError):
-                os.write(_STDERR, f"{line}\n".encode(errors="replace"))
+        while self._news.wait():
+            time.sleep(_GATHER_SECONDS)
+            self._news.clear()
+            finished = self._finished
+            if lines := [self.format(self._backlog.popleft()) + "\n" for _ in range(len(self._backlog))]:
+                with suppress(OSError):
+                    self._sink("".join(lines).encode(errors="replace"))
+            if finished:
+                return
 
     def _finish(self) -> None:
-        with suppress(queue.Full):
-            self._lines.put_nowait(None)
+        self._finished = True
+        self._news.set()
         self._writer.join(timeout=1)
 
 
-def configure() -> None:
-    handler = _NeverWaits()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+def _to_stderr(lines: bytes) -> None:
+    while lines:
+        lines = lines[os.write(_STDERR, lines) :]
+
+
+def configure(process: str, *, as_json: bool = False) -> None:
+    formatter = JsonLine(process) if as_json else _OneLine("%(asctime)s %(levelname)s %(message)s")
+    if not logging.root.handlers:
+        logging.basicConfig(level=logging.INFO, handlers=[_NeverWaits(formatter, _to_stderr)])
     logging.getLogger("urllib3").setLevel(logging.ERROR)
+
+
+def also_write(process: str, write: Callable[[bytes], object]) -> None:
+    logging.root.addHandler(_NeverWaits(JsonLine(process), write))
 
 
 class Notice:

@@ -45,14 +45,22 @@ class NodePaths:
         # Its files end up in containers, so it lies outside what the shim may write.
         return self.state.with_name("draplugin-fake")
 
-    def check(self) -> None:
-        """Refuse paths that can never work, before anything is created."""
+    @property
+    def changes(self) -> Path:
+        # It says what the driver may destroy, so it too lies outside what the shim may write.
+        return self.state.with_name("draplugin-changes")
+
+    def check_kubelet_dir(self) -> None:
         if not self.registry.is_dir():
             raise Problem(
                 f"{self.registry} is not a directory, so {self.kubelet_dir} is not the kubelet's: set "
                 "--kubelet-dir (chart value kubeletDir) to the kubelet's --root-dir, such as "
                 "/var/lib/kubelet, /var/lib/k0s/kubelet or /var/snap/microk8s/common/var/lib/kubelet"
             )
+
+    def check(self) -> None:
+        """Refuse paths that can never work, before anything is created."""
+        self.check_kubelet_dir()
         socket = self.run / _LONGEST_SOCKET_NAME
         if (length := len(os.fsencode(socket))) > MAX_SOCKET_PATH:
             raise Problem(

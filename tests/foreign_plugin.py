@@ -8,6 +8,7 @@ from pathlib import Path
 from draplugin.claims.model import Outcome
 from draplugin.kubelet.server import DRA_VERSIONS, PLUGIN_TYPE, serve
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
+from tests.waiting import eventually
 
 
 class Plugin:
@@ -38,6 +39,24 @@ def foreign_plugin(socket, name):
         yield
     finally:
         server.stop(None).wait()
+
+
+@contextmanager
+def example_driver(cluster, name, devices=None):
+    """This plugin on a test cluster, with a class and a slice."""
+    api = f"/apis/{cluster.resource_api}"
+    devices = devices or [{"name": f"gpu-{n}"} | ({"basic": {}} if cluster.minor == 32 else {}) for n in range(2)]
+    pool = {"name": "node1", "generation": 1, "resourceSliceCount": 1}
+    socket = f"{cluster.kubelet_dir}/plugins_registry/example.sock"
+    with cluster.background("python", "-m", "tests.foreign_plugin", socket, name) as log:
+        eventually(lambda: "registered" in log.read_text(), "the example driver to register")
+        selector = {"cel": {"expression": f"device.driver == '{name}'"}}
+        cluster.request("POST", f"{api}/deviceclasses", {"metadata": {"name": name}, "spec": {"selectors": [selector]}})
+        spec = {"driver": name, "nodeName": "node1", "pool": pool, "devices": devices}
+        cluster.request("POST", f"{api}/resourceslices", {"metadata": {"name": "example"}, "spec": spec})
+        yield
+    cluster.request("DELETE", f"{api}/deviceclasses/{name}")
+    cluster.request("DELETE", f"{api}/resourceslices/example")
 
 
 if __name__ == "__main__":

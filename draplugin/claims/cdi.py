@@ -14,7 +14,10 @@ from draplugin.claims.model import Grant, is_uid
 # The oldest version that has `hostPath` and allows names that start with a digit.
 _VERSION = "0.5.0"
 _SUFFIX = ".json"
-ADMIN_ACCESS = "DRA_ADMIN_ACCESS=true"
+# These tell a container the terms of its grant, and a driver too if the record is lost.
+_ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
+_SHARE = "DRAPLUGIN_SHARE"
+_TIME_SLICE = "DRAPLUGIN_TIME_SLICE"
 
 Edits = dict[str, list[Any]]
 
@@ -38,12 +41,17 @@ class Specs:
     def device_id(self, uid: str, device: str) -> str:
         return f"{self._kind}={uid}-{device}"
 
-    def render(self, uid: str, common: Edits, devices: Mapping[str, Edits]) -> bytes:
+    def render(self, uid: str, common: Edits, devices: Mapping[Grant, Edits]) -> bytes:
+        # A claim can be granted one device twice. Then the grant that holds it counts.
+        named = {
+            grant.device: edits | _terms(grant)
+            for grant, edits in sorted(devices.items(), key=lambda item: not item[0].admin_access)
+        }
         spec = {
             "cdiVersion": _VERSION,
             "kind": self._kind,
             "containerEdits": common,
-            "devices": [{"name": f"{uid}-{name}", "containerEdits": edits} for name, edits in devices.items()],
+            "devices": [{"name": f"{uid}-{name}", "containerEdits": edits} for name, edits in named.items()],
         }
         return json.dumps(spec).encode()
 
@@ -57,11 +65,7 @@ class Specs:
         """What the spec gives away, without the request names; empty if there is no usable spec."""
         try:
             return tuple(
-                Grant(
-                    "",
-                    device["name"].removeprefix(f"{uid}-"),
-                    ADMIN_ACCESS in device["containerEdits"].get("env", []),
-                )
+                _grant(device["name"].removeprefix(f"{uid}-"), device["containerEdits"].get("env", []))
                 for device in json.loads(self._read(uid))["devices"]
             )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -81,3 +85,13 @@ class Specs:
 
     def remove_unfinished(self) -> None:
         self.folder.remove_unfinished(self._prefix)
+
+
+def _terms(grant: Grant) -> Edits:
+    terms = {_ADMIN_ACCESS: "true" * grant.admin_access, _SHARE: grant.share, _TIME_SLICE: grant.time_slice}
+    return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
+
+
+def _grant(device: str, variables: list[str]) -> Grant:
+    terms = dict(variable.split("=", 1) for variable in variables)
+    return Grant("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), int(terms.get(_TIME_SLICE, 0)))

@@ -6,9 +6,8 @@ from contextlib import suppress
 from draplugin.claims.cdi import Specs
 from draplugin.claims.folder import Folder
 from draplugin.claims.holds import Holds
-from draplugin.claims.model import is_uid
+from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Records
-from draplugin.claims.sealed import Damaged
 from draplugin.paths import NodePaths, unwritable
 
 log = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ class Checkpoint:
         try:
             self._unlink(uid)
         except OSError as error:
-            log.warning("claim %s is released, but its files will be removed later: %s", uid, error)
+            log.warning("claim %s is released, but its files will be removed later: %s", Claim(uid), error)
             self._unfinished[uid] = None
             with suppress(OSError):
                 self._unfinished[uid] = self.holds.stamp(uid)
@@ -62,9 +61,6 @@ class Checkpoint:
     def forget(self, uid: str) -> None:
         """Remove the spec and record of a claim. Only for whoever has the active lock."""
         self.specs.remove(uid)
-        with suppress(Damaged):
-            if (record := self.records.read(uid)) and record.changes_hardware:
-                return  # It waits for a driver that can undo them.
         self.records.remove(uid)
 
     def unheld(self) -> set[str]:

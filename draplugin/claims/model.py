@@ -28,6 +28,10 @@ class Claim:
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name} ({self.uid})" if self.name else self.uid
 
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return {"claim_uid": self.uid} | ({"claim": f"{self.namespace}/{self.name}"} if self.name else {})
+
     def check(self) -> None:
         if not is_uid(self.uid):
             raise Problem(
@@ -49,6 +53,10 @@ class Grant:
     request: str
     device: str
     admin_access: bool = False
+    # The scheduler's ID for this share, if several claims may have the device.
+    share: str = ""
+    # As nvidia-smi numbers them; 0 is the default.
+    time_slice: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class PreparedDevice:
     pool: str
     device: str
     cdi_ids: tuple[str, ...]
+    share: str = ""
 
 
 @dataclass(frozen=True)

@@ -29,21 +29,13 @@ class Record:
     def devices(self) -> set[str]:
         return {grant.device for grant in self.grants}
 
-    @property
-    def exclusive_devices(self) -> set[str]:
-        return {grant.device for grant in self.grants if not grant.admin_access}
-
-    @property
-    def changes_hardware(self) -> bool:
-        """This release changes none, and so cannot undo what a newer one lists here."""
-        return bool(self.stored.get("changes"))
-
 
 def encode(record: Record) -> bytes:
     stored_devices = {(entry["request"], entry["name"]): entry for entry in record.stored.get("devices", [])}
     devices = [
         stored_devices.get((grant.request, grant.device), {})
         | {"request": grant.request, "name": grant.device, "adminAccess": grant.admin_access}
+        | {key: value for key, value in (("share", grant.share), ("timeSlice", grant.time_slice)) if value}
         for grant in record.grants
     ]
     body = dataclasses.asdict(record.claim) | {
@@ -51,14 +43,20 @@ def encode(record: Record) -> bytes:
         "hold": record.hold,
         "devices": devices,
     }
-    return seal({"changes": []} | record.stored | body, record.format)
+    return seal(record.stored | body, record.format)
 
 
 def decode(stored: bytes) -> Record:
     body, version = unseal(stored)
     claim = Claim(field(body, "uid", str), field(body, "namespace", str), field(body, "name", str))
     grants = tuple(
-        Grant(field(entry, "request", str), field(entry, "name", str), field(entry, "adminAccess", bool))
+        Grant(
+            field(entry, "request", str),
+            field(entry, "name", str),
+            field(entry, "adminAccess", bool),
+            field({"share": ""} | entry, "share", str),
+            field({"timeSlice": 0} | entry, "timeSlice", int),
+        )
         for entry in field(body, "devices", list)
     )
     return Record(claim, grants, field(body, "bootID", str), field(body, "hold", int), body, version)

@@ -17,7 +17,8 @@ COMMANDS = {
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
     "gpu": "list, cordon and clear a node's GPUs, or pause NVML",
-    "fake": "break and mend fake GPUs",
+    "undo": "after an uninstall, remove the MIG instances and time slices of released claims",
+    "fake": "break, mend and partition fake GPUs",
     "demo": "tell the story of one claim, with no root, cluster or GPU",
 }
 
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    logs.configure()
+    logs.configure(argv[0], as_json=vars(arguments).get("log_format") == "json")
     try:
         return int(arguments.run(arguments) or 0)
     except Problem as problem:

@@ -1,8 +1,9 @@
-"""Break and mend fake GPUs: on the node as root, or from anywhere with --node.
+"""Break, mend and partition fake GPUs: on the node as root, or from anywhere with --node.
 
 draplugin fake xid gpu-0 79
 draplugin fake fault gpu-1 thermal --node kind-worker
 draplugin fake repair
+draplugin fake mig gpu-0 3g.40gb 1g.10gb 1g.10gb
 """
 
 from argparse import ArgumentParser, Namespace
@@ -20,23 +21,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     xid = actions.add_parser("xid", help="raise an XID; 79 also takes the GPU off the bus")
     lose = actions.add_parser("lose", help="take a GPU off the bus, with no event")
-    fault = actions.add_parser("fault", help="give a GPU a fault that only polling finds")
+    fault = actions.add_parser("fault", help="give a GPU a fault that raises no event")
     hang = actions.add_parser("hang", help="make every NVML call hang")
     repair = actions.add_parser("repair", help="end the hang, and mend and reset one GPU or all")
-    for action in (xid, lose, fault):
+    mig = actions.add_parser("mig", help="make MIG instances as an admin would; with no profile, leave MIG mode")
+    for action in (xid, lose, fault, mig):
         action.add_argument("gpu")
+    mig.add_argument("profiles", nargs="*", type=str.lower)
+    xid.add_argument("--instance", type=between(0, 14), help="attribute it to this MIG instance, by its ID")
     xid.add_argument("what", metavar="XID", type=between(1, 999))
     fault.add_argument("what", type=str.lower, choices=faults.FAULTS)
     repair.add_argument("gpu", nargs="?")
-    for action in (xid, lose, fault, hang, repair):
+    for action in (xid, lose, fault, hang, repair, mig):
         add_where_arguments(action)
-    parser.set_defaults(gpu=None, what=None)
+    parser.set_defaults(gpu=None, what=None, profiles=[], instance=None)
 
 
 def run(arguments: Namespace) -> int:
     if arguments.node:
-        words = [str(word) for word in (arguments.gpu, arguments.what) if word is not None]
-        return pass_to_node(arguments, ["fake", arguments.action, *(["--", *words] if words else [])])
+        words = [str(word) for word in (arguments.gpu, arguments.what, *arguments.profiles) if word is not None]
+        flags = [] if arguments.instance is None else [f"--instance={arguments.instance}"]
+        return pass_to_node(arguments, ["fake", arguments.action, *flags, *(["--", *words] if words else [])])
     paths = local_paths(arguments)
     hardware, node = FakeHardware(paths.fake_hardware), NodeGpus(paths)
     names = {row.uuid: row.name for row in node.report().gpus}
@@ -49,11 +54,13 @@ def run(arguments: Namespace) -> int:
         raise Problem("this works only on fake GPUs: install the chart with fakeGpus.count")
     match arguments.action:
         case "xid":
-            faults.raise_xid(hardware, uuid, arguments.what)
+            faults.raise_xid(hardware, uuid, arguments.what, arguments.instance)
         case "lose":
             faults.lose(hardware, uuid)
         case "fault":
             faults.add_fault(hardware, uuid, arguments.what)
+        case "mig":
+            faults.partition(hardware, uuid, arguments.profiles)
         case "hang":
             faults.hang(hardware)
         case "repair":

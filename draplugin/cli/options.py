@@ -45,6 +45,12 @@ def driver_name(text: str) -> str:
     return object_name(text)
 
 
+def log_format(text: str) -> str:
+    if text.lower() not in ("text", "json"):
+        raise ArgumentTypeError(f"{text!r} is not text or json")
+    return text.lower()
+
+
 def between(least: int, most: int) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
@@ -65,6 +71,8 @@ def add_node_arguments(parser: ArgumentParser) -> None:
     add_path_arguments(parser)
     option(parser, "--kubeconfig", path, None, "needed outside a pod")
     option(parser, "--probe-port", between(1, 65535), None, "serve /healthz and /readyz; off unless set")
+    option(parser, "--metrics-port", between(1, 65535), None, "serve /metrics; off unless set")
+    option(parser, "--log-format", log_format, "text", "text or json")
     option(parser, "--patience", between(0, 3600), "20", "seconds after which an absent plugin counts as gone")
 
 
@@ -75,7 +83,14 @@ def node_settings(arguments: Namespace) -> NodeSettings:
         raise Problem(f"{arguments.kubeconfig} is not a file: correct --kubeconfig")
     paths = NodePaths(arguments.kubelet_dir, arguments.cdi_dir, arguments.driver_name)
     paths.check()
-    return NodeSettings(arguments.node_name, paths, arguments.kubeconfig, arguments.probe_port, arguments.patience)
+    return NodeSettings(
+        arguments.node_name,
+        paths,
+        arguments.kubeconfig,
+        arguments.probe_port,
+        arguments.metrics_port,
+        arguments.patience,
+    )
 
 
 def add_cluster_arguments(parser: ArgumentParser, namespace_help: str) -> None:

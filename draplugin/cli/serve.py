@@ -6,21 +6,19 @@ draplugin serve --node-name kind-worker --fake-gpus 8 --fake-model h100
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from functools import partial
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
 
-from draplugin.cli.options import add_node_arguments, between, node_settings, option, path, stop_signal
+from draplugin.cli.host import add_host_arguments, read_boot_id, the_machine
+from draplugin.cli.options import add_node_arguments, between, node_settings, option, stop_signal
 from draplugin.driver.driver import Driver
+from draplugin.driver.offer import Sharing
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import plug_in
 from draplugin.gpu.fake.models import MAX_FAKE_GPUS, MODELS
 from draplugin.gpu.identifiers import canonical
-from draplugin.gpu.nvml import DEADLINE_SECONDS, Nvml
-from draplugin.gpu.root import Root
-from draplugin.gpu.scanner import Machine
+from draplugin.gpu.nvml import DEADLINE_SECONDS
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.xids import Grade, XidPolicy
-from draplugin.shim.endpoint import NodeSettings
 
 
 def model(text: str) -> str:
@@ -58,6 +56,16 @@ def grades(text: str) -> dict[int, Grade]:
     return {between(1, 999)(xid.strip()): grade(name) for xid, _, name in pairs}
 
 
+def shares(text: str) -> int | str | None:
+    if text.lower() in ("", "disabled"):
+        return None
+    if text.lower() in ("memory", "unlimited"):
+        return text.lower()
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a number of shares, memory, unlimited or disabled")
+    return between(1, 1000)(text)
+
+
 def switch(text: str) -> bool:
     answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
     if text.lower() not in answers:
@@ -67,8 +75,7 @@ def switch(text: str) -> bool:
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_node_arguments(parser)
-    option(parser, "--driver-root", path, "/", "where on the host the NVIDIA driver is installed")
-    option(parser, "--host-root", path, "/", "where this process sees the host's /")
+    add_host_arguments(parser)
     option(parser, "--cdi-hook", hook, "auto", "nvidia-cdi-hook on the host: auto, none or its path")
     option(parser, "--fake-gpus", between(0, MAX_FAKE_GPUS), "0", "fake this many GPUs, in place of NVML")
     option(parser, "--fake-model", model, "h100", ", ".join(MODELS))
@@ -80,7 +87,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
     option(parser, "--evict", switch, "false", "evict the pods of an unhealthy GPU, by a NoExecute taint")
     option(parser, "--node-condition", switch, "false", "keep the condition GPUUnhealthy on the Node")
-    option(parser, "--boot-id-file", path, "/proc/sys/kernel/random/boot_id", "changes with each boot")
+    option(parser, "--dynamic-mig", switch, "false", "offer every MIG profile, and make instances on demand")
+    option(parser, "--consumable-shares", shares, "disabled", "let claims share a device: a count, memory or unlimited")
 
 
 def run(arguments: Namespace) -> None:
@@ -93,23 +101,13 @@ def run(arguments: Namespace) -> None:
         arguments.evict,
         arguments.node_condition,
     )
-    boot_id = _boot_id(arguments.boot_id_file)
-    Driver(settings, health, _machine(arguments, settings, boot_id), boot_id).run(stop)
-
-
-def _machine(arguments: Namespace, settings: NodeSettings, boot_id: str) -> Machine:
-    fake = None
-    files = (Root(arguments.host_root), str(arguments.driver_root), arguments.cdi_hook)
+    paths, boot_id = settings.paths, read_boot_id(arguments)
     if arguments.fake_gpus:
-        hardware = FakeHardware(fake := settings.paths.fake_hardware)
-        plug_in(hardware, settings.node_name, arguments.fake_gpus, arguments.fake_model, boot_id)
-        files = (Root(hardware.root, PurePosixPath(hardware.root)), "/", "none")
-    nvml = partial(Nvml, fake, arguments.nvml_seconds)
-    return Machine(*files, arguments.exclude_gpus, discoverer=nvml(), listener=nvml(), checker=nvml())
-
-
-def _boot_id(file: Path) -> str:
-    try:
-        return file.read_text().strip()
-    except OSError:
-        return ""
+        plug_in(
+            FakeHardware(paths.fake_hardware), settings.node_name, arguments.fake_gpus, arguments.fake_model, boot_id
+        )
+    machine = the_machine(arguments, paths, fake=bool(arguments.fake_gpus), seconds=arguments.nvml_seconds)
+    machine = replace(
+        machine, excluded=arguments.exclude_gpus, cdi_hook="none" if arguments.fake_gpus else arguments.cdi_hook
+    )
+    Driver(settings, health, Sharing(arguments.dynamic_mig, arguments.consumable_shares), machine, boot_id).run(stop)

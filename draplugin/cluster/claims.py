@@ -13,12 +13,20 @@ class NotAllocated(Problem):
 
 
 @dataclass(frozen=True)
+class Config:
+    parameters: object
+    # Empty means all.
+    requests: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Allocation:
     grants: tuple[Grant, ...]
-    # The opaque parameters meant for this driver, the class's before the claim's.
-    configs: tuple[object, ...] = ()
+    # Those meant for this driver, the classes' before the claim's.
+    configs: tuple[Config, ...] = ()
     # By device. The server drops them when it has no device taints.
     tolerations: Mapping[str, list[Object]] = field(default_factory=dict)
+    pods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,14 @@ class ClaimReader:
                     "run the pod there, or correct --node-name"
                 )
         return Allocation(
-            tuple(Grant(r["request"], r["device"], bool(r.get("adminAccess"))) for r in results),
             tuple(
-                config["opaque"].get("parameters")
-                for config in devices.get("config") or []
+                Grant(r["request"], r["device"], bool(r.get("adminAccess")), r.get("shareID") or "") for r in results
+            ),
+            tuple(
+                Config(config["opaque"].get("parameters"), tuple(config.get("requests") or ()))
+                for config in sorted(devices.get("config") or [], key=lambda each: each.get("source") != "FromClass")
                 if (config.get("opaque") or {}).get("driver") == self.driver_name
             ),
             {result["device"]: result.get("tolerations") or [] for result in results},
+            tuple(each["name"] for each in found["status"].get("reservedFor") or [] if each["resource"] == "pods"),
         )

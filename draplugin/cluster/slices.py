@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError, Object
+from draplugin.cluster.features import Features, optional_fields
 from draplugin.names import GPUS_ANNOTATION, OUR_LABEL
 
 log = logging.getLogger(__name__)
@@ -20,97 +22,116 @@ def is_labelled_ours(resource_slice: Object) -> bool:
     return OUR_LABEL.items() <= (resource_slice["metadata"].get("labels") or {}).items()
 
 
-@dataclass
+@dataclass(frozen=True)
+class Offer:
+    # For each slice, its devices and counters, in the shape of v1.
+    contents: list[Object]
+    note: str
+
+
 class SliceWriter:
-    api: Api
-    driver_name: str
-    node_name: str
-    # What was last sent, and what the server made of it. A server that alters it must not cause a write loop.
-    _last_write: tuple[object, object] | None = None
-    _drops_taints: bool = False
-    note: str = ""
+    def __init__(self, api: Api, driver_name: str, node_name: str) -> None:
+        self._api = api
+        self._driver_name = driver_name
+        self._node_name = node_name
+        self._features = Features(self._dry_run)
+        # By name, what was last sent and what the server made of it. One that alters it must not cause a write loop.
+        self._written: dict[str, tuple[object, object]] = {}
 
-    @property
-    def name(self) -> str:
-        """Fixed, so that a repeated create cannot make a second slice."""
-        digest = hashlib.sha256(f"{self.node_name}/{self.driver_name}".encode()).hexdigest()[:5]
-        return f"{self.node_name[:180].rstrip('.-')}-{self.driver_name}-{digest}"
-
-    def converge(self, node: Object, observed: list[Object], devices: list[Object] | None) -> bool:
-        """`observed` are the slices that are ours to change, and None for `devices` means no slice at all.
-
-        A tainted device is left out where the server does not keep taints. False if it is worth another go soon.
-        """
-        current = next((found for found in observed if found["metadata"]["name"] == self.name), None)
-        if current and (devices is None or current["spec"]["pool"]["name"] != self.node_name):
-            current = None  # A pool's name cannot be changed, so that one is deleted with the strays.
+    def converge(self, node: Object, observed: list[Object], offer: Callable[[Features], Offer]) -> bool:
+        """`observed` are the slices that are ours to change. False if it is worth another go soon."""
+        # A pool's name cannot be changed, so a slice with another one is deleted with the strays.
+        current = {
+            each["metadata"]["name"]: each for each in observed if each["spec"]["pool"]["name"] == self._node_name
+        }
+        wanted = self._pool(node, offer(self._features), current)
+        if self._to_write(wanted, current):
+            # A gate may have been turned off since, and a GPU whose taint is dropped would be on offer.
+            self._features.forget()
+            wanted = self._pool(node, offer(self._features), current)
         try:
-            for stray in observed:
-                if stray is not current:
-                    self.api.delete(self._path(stray["metadata"]["name"]), {"uid": stray["metadata"]["uid"]})
-                    log.info("deleted ResourceSlice %s", stray["metadata"]["name"])
-            return devices is None or self._publish(node, devices, current)
+            names = {each["metadata"]["name"] for each in wanted} & current.keys()
+            for stray in (each["metadata"] for each in observed if each["metadata"]["name"] not in names):
+                self._api.delete(self._path(stray["name"]), {"uid": stray["uid"]})
+                log.info("deleted ResourceSlice %s", stray["name"])
+            return all(
+                self._write(each, each["metadata"]["name"] in current) for each in self._to_write(wanted, current)
+            )
         except ApiError as error:
             if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
                 raise
             return False
 
-    def _publish(self, node: Object, devices: list[Object], current: Object | None) -> bool:
-        wanted = self._wanted(node, devices, current)
-        fallback = self._wanted(node, [device for device in devices if not device.get("taints")], current)
-        if self._is_stored(wanted, current) or (self._drops_taints and self._is_stored(fallback, current)):
-            return True
-        if wanted != fallback:
-            # With the gate off the write succeeds and the taint is gone, so the GPU would be on offer meanwhile.
-            self._drops_taints = _taints(self._send(wanted, current, {"dryRun": "All"})) != _taints(wanted)
-            if self._drops_taints:
-                wanted = fallback
-        if self._is_stored(wanted, current):
-            return True
-        stored = self._send(wanted, current, {})
-        log.info("published %d GPUs in ResourceSlice %s", len(wanted["spec"]["devices"]), self.name)
+    def _pool(self, node: Object, offer: Offer, current: dict[str, Object]) -> list[Object]:
+        def at(generation: int) -> list[Object]:
+            pool = {"name": self._node_name, "generation": generation, "resourceSliceCount": len(offer.contents)}
+            return [
+                self._slice(
+                    node, self._name(index), pool, content, {} if index else {GPUS_ANNOTATION: offer.note}, current
+                )
+                for index, content in enumerate(offer.contents)
+            ]
+
+        generations = {name: each["spec"]["pool"].get("generation", 0) for name, each in current.items()}
+        newest = max(generations.values(), default=1)
+        wanted = at(newest)
+        wrong = [each["metadata"]["name"] for each in self._to_write(wanted, current)]
+        # Only the newest generation counts, so a change of several slices is never seen half done.
+        return at(newest + 1) if len(wrong) > 1 and newest in map(generations.get, wrong) else wanted
+
+    def _to_write(self, wanted: list[Object], current: dict[str, Object]) -> list[Object]:
+        def is_stored(each: Object) -> bool:
+            name = each["metadata"]["name"]
+            stored = _gist(current[name]) if name in current else None
+            return stored == _gist(each) or self._written.get(name) == (_gist(each), stored)
+
+        return [each for each in wanted if not is_stored(each)]
+
+    def _write(self, wanted: Object, exists: bool) -> bool:
+        name = wanted["metadata"]["name"]
+        stored = self._api.request("PUT" if exists else "POST", self._path(name if exists else ""), wanted)
+        log.info("published %d devices in ResourceSlice %s", len(devices_of(wanted)), name)
         # Another API server, with other gates, may have answered the dry run.
-        kept = _taints(stored) == _taints(wanted)
-        self._last_write = (_gist(wanted), _gist(stored)) if kept else None
+        if kept := optional_fields(stored["spec"]) == optional_fields(wanted["spec"]):
+            self._written[name] = (_gist(wanted), _gist(stored))
         return kept
 
-    def _is_stored(self, wanted: Object, current: Object | None) -> bool:
-        if current is None:
-            return False
-        return _gist(current) == _gist(wanted) or self._last_write == (_gist(wanted), _gist(current))
+    def _dry_run(self, content: Object) -> Object:
+        pool = {"name": self._node_name, "generation": 1, "resourceSliceCount": 1}
+        probe = {"metadata": {"name": f"{self._name(0)}-probe"}} | self._body(pool, content)
+        return dict(self._api.request("POST", self._path(), probe, {"dryRun": "All"})["spec"])
 
-    def _send(self, wanted: Object, current: Object | None, query: dict[str, str]) -> Object:
-        method, name = ("PUT", self.name) if current else ("POST", "")
-        return self.api.request(method, self._path(name), wanted, query)
+    def _name(self, index: int) -> str:
+        """Fixed, so that a repeated create cannot make a second slice."""
+        digest = hashlib.sha256(f"{self._node_name}/{self._driver_name}".encode()).hexdigest()[:5]
+        return f"{self._node_name[:170].rstrip('.-')}-{self._driver_name}-{digest}" + (f"-{index}" if index else "")
 
     def _path(self, name: str = "") -> str:
-        return f"/apis/{self.api.resource_api()}/resourceslices/{name}".rstrip("/")
+        return f"/apis/{self._api.resource_api()}/resourceslices/{name}".rstrip("/")
 
-    def _wanted(self, node: Object, devices: list[Object], current: Object | None) -> Object:
-        version = self.api.resource_api()
-        before = {device["name"]: device.get("taints") or [] for device in devices_of(current)} if current else {}
-        devices = [_keeping_times(device, before.get(device["name"], [])) for device in devices]
+    def _slice(
+        self, node: Object, name: str, pool: Object, content: Object, notes: Object, current: dict[str, Object]
+    ) -> Object:
+        metadata: Object = current[name]["metadata"] if name in current else {"name": name}
+        before = {d["name"]: d.get("taints") or [] for d in devices_of(current[name])} if name in current else {}
+        devices = [_keeping_times(device, before.get(device["name"], [])) for device in content.get("devices", [])]
+        owner = {"apiVersion": "v1", "kind": "Node", "name": self._node_name, "uid": node["metadata"]["uid"]}
+        ours = {
+            "labels": metadata.get("labels", {}) | OUR_LABEL,
+            "annotations": metadata.get("annotations", {}) | notes,
+            "ownerReferences": [owner | {"controller": True}],
+        }
+        return {"metadata": metadata | ours} | self._body(pool, content | {"devices": devices})
+
+    def _body(self, pool: Object, content: Object) -> Object:
+        version, devices = self._api.resource_api(), content.get("devices", [])
         if version.endswith("/v1beta1"):
             devices = [{"name": d["name"], "basic": {k: v for k, v in d.items() if k != "name"}} for d in devices]
-        metadata: Object = current["metadata"] if current else {"name": self.name}
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self.node_name, "uid": node["metadata"]["uid"]}
-        # A pool of one slice changes in one write, so its generation has no need to.
-        generation = current["spec"]["pool"].get("generation", 0) if current else 1
+        spec = {"driver": self._driver_name, "nodeName": self._node_name, "pool": pool} | content | {"devices": devices}
         return {
             "apiVersion": version,
             "kind": "ResourceSlice",
-            "metadata": metadata
-            | {
-                "labels": metadata.get("labels", {}) | OUR_LABEL,
-                "annotations": metadata.get("annotations", {}) | {GPUS_ANNOTATION: self.note},
-                "ownerReferences": [owner | {"controller": True}],
-            },
-            "spec": {
-                "driver": self.driver_name,
-                "nodeName": self.node_name,
-                "pool": {"name": self.node_name, "generation": generation, "resourceSliceCount": 1},
-                "devices": devices,
-            },
+            "spec": {key: value for key, value in spec.items() if value},
         }
 
 
@@ -123,15 +144,8 @@ def _keeping_times(device: Object, taints_before: list[Object]) -> Object:
     return device | {"taints": list(map(stamped, device["taints"]))} if "taints" in device else device
 
 
-def _taints(resource_slice: Object) -> set[tuple[str, str]]:
-    return {(d["name"], taint["key"]) for d in devices_of(resource_slice) for taint in d.get("taints") or []}
-
-
 def _gist(resource_slice: Object) -> object:
     metadata = resource_slice["metadata"]
-    return (
-        resource_slice["spec"],
-        is_labelled_ours(resource_slice),
-        metadata.get("ownerReferences"),
-        metadata.get("annotations"),
-    )
+    spec = {key: value for key, value in resource_slice["spec"].items() if value}
+    note = (metadata.get("annotations") or {}).get(GPUS_ANNOTATION)
+    return spec, is_labelled_ours(resource_slice), metadata.get("ownerReferences"), note

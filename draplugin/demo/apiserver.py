@@ -36,8 +36,10 @@ def _matches(item: Object, query: dict[str, str]) -> bool:
 class StandInApiServer:
     def __init__(self, versions: Sequence[str] = ("v1",)) -> None:
         self.versions = versions
-        # As with the DRADeviceTaints gate.
-        self.keeps_taints = True
+        # Fields of a slice or its devices that are dropped in silence, as when their gate is off.
+        self.drops: set[str] = set()
+        # As from Kubernetes 1.35.
+        self.wants_counters_apart = False
         # Sees each request first, as method and path. It may block, or return a status to fail with.
         self.interfere: Callable[[str, str], int | None] = lambda method, path: None
         self._objects: dict[tuple[str, str, str], Object] = {}
@@ -101,9 +103,12 @@ class StandInApiServer:
         if not parts or parts[1] not in (None, *self.versions):
             return _failure(404, "no such path")
         _, namespace, resource, name = parts.groups()
-        if resource == "resourceslices" and body.get("spec") and not self.keeps_taints:
-            for device in body["spec"]["devices"]:
-                device.get("basic", device).pop("taints", None)
+        if resource == "resourceslices" and (spec := body.get("spec")):
+            for holder in (spec, *(device.get("basic", device) for device in spec.get("devices", []))):
+                for field in self.drops:
+                    holder.pop(field, None)
+            if self.wants_counters_apart and {"devices", "sharedCounters"} <= spec.keys():
+                return _failure(422, "devices and sharedCounters exclude each other")
         if "dryRun" in query:
             return 200, body
         with self._changed:

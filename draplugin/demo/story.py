@@ -87,7 +87,7 @@ class _Story:
         faults.raise_xid(hardware, uuid, 48)
         self._show_health(healthy=False)
         self._chapter("Someone resets it. It returns to service by itself.")
-        faults.repair(hardware, [uuid])
+        self._await(lambda: not faults.repair(hardware, [uuid]), "the driver to let go of the GPU")
         self._show_health(healthy=True)
 
     def _show_health(self, *, healthy: bool) -> None:

@@ -9,7 +9,8 @@ from draplugin.claims.model import Claim
 from draplugin.cluster.api import Object
 from draplugin.cluster.notices import News, Notices
 from draplugin.cluster.view import NodeView
-from draplugin.driver.board import Board, GpuState, Mode, unhealthy_ones
+from draplugin.driver.board import Board, DeviceState, Mode, unhealthy_ones
+from draplugin.driver.catalog import gpu_of
 from draplugin.driver.holders import Holders
 from draplugin.errors import Problem
 from draplugin.health.findings import Health
@@ -73,7 +74,8 @@ class Announcer:
         return 1
 
     def _writes(self, board: Board) -> Iterator[Callable[[], None]]:
-        conditions = {gpu.name: _device_condition(gpu) for gpu in board.gpus}
+        in_use = list(filter(None, map(board.find, self._holders.devices())))
+        conditions = {device.name: _device_condition(device) for device in in_use}
         records = {(record.claim.uid, record.hold): record for record in self._holders.records() if record.claim.name}
         self._written = {key: written for key, written in self._written.items() if key in records}
         for key, record in records.items():
@@ -84,6 +86,12 @@ class Announcer:
             yield partial(self._notices.node_condition, node, _node_condition(board))
         for gpu in board.gpus:
             yield partial(self._tell_of_gpu, gpu)
+        # An instance's own trouble, and the end of it. What it has from its GPU is told above.
+        for name in board.instances.keys() | {name for name in self._gpus if gpu_of(name) != name}:
+            if (instance := board.find(name)) and (
+                name in board.instances or instance.verdict.health == Health.HEALTHY
+            ):
+                yield partial(self._tell_of_gpu, instance)
         # Partial is told GPU by GPU.
         mode = Mode.NORMAL if board.mode == Mode.PARTIAL else board.mode
         message = "the driver is back in service" if mode == Mode.NORMAL else f"mode {mode}: {board.why}"
@@ -93,11 +101,11 @@ class Announcer:
         self._notices.claim_conditions(claim, wanted)
         self._written[key] = wanted
 
-    def _tell_of_gpu(self, gpu: GpuState) -> None:
+    def _tell_of_gpu(self, gpu: DeviceState) -> None:
         def send(news: News) -> None:
             self._notices.node_event(news)
             for record in self._holders.records():
-                if gpu.name in record.devices and record.claim.name:
+                if gpu.name in {*record.devices, *map(gpu_of, record.devices)} and record.claim.name:
                     self._notices.pod_events(record.claim, news)
 
         verdict = gpu.verdict
@@ -108,7 +116,7 @@ class Announcer:
         )
 
 
-def _device_condition(gpu: GpuState) -> Object:
+def _device_condition(gpu: DeviceState) -> Object:
     status = {Health.UNHEALTHY: "False", Health.UNKNOWN: "Unknown"}.get(gpu.verdict.health, "True")
     return {"type": "Healthy", "status": status, "reason": str(gpu.verdict.health), "message": gpu.verdict.reason}
 
@@ -117,7 +125,7 @@ def _node_condition(board: Board) -> Object:
     def condition(status: str, reason: str, message: str) -> Object:
         return {"type": NODE_CONDITION, "status": status, "reason": reason, "message": message}
 
-    if bad := unhealthy_ones(board.gpus):
+    if bad := unhealthy_ones([*board.gpus, *board.instances.values()]):
         return condition("True", "GPUUnhealthy", "; ".join(bad))
     if board.mode in (Mode.PAUSED, Mode.NO_GPUS, Mode.BLIND):
         return condition("Unknown", str(board.mode), board.why)

@@ -1,14 +1,18 @@
 """The state of the node at one moment: each GPU by name, and the driver's mode. All that is told comes from here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from draplugin.claims.model import DeviceHealth
+from draplugin.driver.catalog import Catalog, gpu_of
+from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.scanner import Scan, UsableGpu
 from draplugin.health.findings import Finding, Health
-from draplugin.health.monitor import Judgement
+from draplugin.health.monitor import Judgement, instance_key
 from draplugin.health.orders import Orders
+
+_GRAVITY = (Health.HEALTHY, Health.DEGRADED, Health.UNKNOWN, Health.UNHEALTHY)
 
 
 class Mode(StrEnum):
@@ -22,10 +26,11 @@ class Mode(StrEnum):
 
 
 @dataclass(frozen=True)
-class GpuState:
+class DeviceState:
     name: str
+    # Of the GPU, also for a MIG instance.
     uuid: str
-    # None if NVML no longer lists it.
+    # None if NVML no longer lists the GPU.
     usable: UsableGpu | None
     verdict: Finding
     # The operator's reason; None if it is not cordoned.
@@ -36,28 +41,49 @@ class GpuState:
 class Board:
     scan: Scan
     orders: Orders
-    gpus: list[GpuState]
+    catalog: Catalog
+    # What we have changed, by UUID.
+    changes: Mapping[str, Changes]
+    gpus: list[DeviceState]
+    # By name, the MIG instances that are worse off than their GPU.
+    instances: Mapping[str, DeviceState]
     mode: Mode
     why: str
 
+    def find(self, name: str) -> DeviceState | None:
+        gpu = next((gpu for gpu in self.gpus if gpu.name == gpu_of(name)), None)
+        return self.instances.get(name) or (gpu and replace(gpu, name=name))
 
-def draw_board(judgement: Judgement, names: Mapping[str, str], rival: str | None, api_failure: str | None) -> Board:
-    gpus = _gpu_states(judgement, names)
-    return Board(judgement.scan, judgement.orders, gpus, *_mode(judgement.scan, gpus, rival, api_failure))
 
-
-def _gpu_states(judgement: Judgement, names: Mapping[str, str]) -> list[GpuState]:
-    usable = {each.gpu.uuid: each for each in judgement.scan.gpus}
-    return [
-        GpuState(name, uuid, usable.get(uuid), judgement.verdicts[uuid], judgement.orders.cordons.get(uuid))
+def draw_board(
+    judgement: Judgement,
+    names: Mapping[str, str],
+    catalog: Catalog,
+    changes: Mapping[str, Changes],
+    rival: str | None,
+    api_failure: str | None,
+) -> Board:
+    scan, verdicts = judgement.scan, judgement.verdicts
+    usable = {each.gpu.uuid: each for each in scan.gpus}
+    gpus = [
+        DeviceState(name, uuid, usable.get(uuid), verdicts[uuid], judgement.orders.cordons.get(uuid))
         for name, uuid in names.items()
-        if uuid in judgement.verdicts
+        if uuid in verdicts
     ]
+    instances = {}
+    for gpu in gpus:
+        ids = {device.name: device.static[0].id for device in catalog.by_gpu.get(gpu.name, []) if device.static}
+        ids |= {ours.device: ours.ids[0] for ours in changes.get(gpu.uuid, NO_CHANGES).instances if ours.ids}
+        for name, number in ids.items():
+            own = verdicts.get(instance_key(gpu.uuid, number))
+            if own and _GRAVITY.index(own.health) > _GRAVITY.index(gpu.verdict.health):
+                instances[name] = replace(gpu, name=name, verdict=own)
+    mode = _mode(scan, [*gpus, *instances.values()], rival, api_failure)
+    return Board(scan, judgement.orders, catalog, changes, gpus, instances, *mode)
 
 
-def _mode(scan: Scan, gpus: list[GpuState], rival: str | None, api_failure: str | None) -> tuple[Mode, str]:
+def _mode(scan: Scan, gpus: list[DeviceState], rival: str | None, api_failure: str | None) -> tuple[Mode, str]:
     """The mode, and why."""
-
     if not scan.gpus:
         return Mode.PAUSED if scan.paused else Mode.NO_GPUS, "; ".join(scan.troubles)
     if rival:
@@ -71,11 +97,11 @@ def _mode(scan: Scan, gpus: list[GpuState], rival: str | None, api_failure: str 
     return Mode.NORMAL, ""
 
 
-def unhealthy_ones(gpus: list[GpuState]) -> list[str]:
+def unhealthy_ones(gpus: list[DeviceState]) -> list[str]:
     return [f"{gpu.name}: {gpu.verdict.reason}" for gpu in gpus if gpu.verdict.health == Health.UNHEALTHY]
 
 
-def for_the_kubelet(gpu: GpuState, pool: str) -> DeviceHealth:
+def for_the_kubelet(gpu: DeviceState, pool: str) -> DeviceHealth:
     """The kubelet knows no Degraded: such a GPU is healthy, with a message."""
     healthy = {Health.UNKNOWN: None, Health.UNHEALTHY: False}.get(gpu.verdict.health, True)
     return DeviceHealth(pool, gpu.name, healthy, gpu.verdict.reason)

@@ -1,18 +1,94 @@
-"""Opaque config in a claim or class. None can be honoured, and one that asks for something is never ignored."""
+"""The opaque config of a claim or class, as NVIDIA's DRA driver defines it. Nothing in it is ever ignored."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
+from draplugin.claims.model import Grant
+from draplugin.cluster.claims import Allocation
+from draplugin.driver.catalog import gpu_of
 from draplugin.errors import Problem
 
-_PLAIN = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
+INTERVALS = ("Default", "Short", "Medium", "Long")
+_API_VERSION = "resource.nvidia.com/v1beta1"
+_FOR_GPUS, _FOR_MIG = "GpuConfig", "MigDeviceConfig"
+_NOT_SUPPORTED = {
+    "VfioDeviceConfig": "VFIO passthrough",
+    "ComputeDomainChannelConfig": "A ComputeDomain",
+    "ComputeDomainDaemonConfig": "A ComputeDomain",
+}
+_MOST_SHOWN = 80
 
 
-def check_configs(configs: Iterable[object]) -> None:
-    for config in configs:
-        fields = config if isinstance(config, dict) else {"parameters": config}
-        for name, value in fields.items():
-            if value is not None and value != _PLAIN.get(name):
+@dataclass(frozen=True)
+class _Wish:
+    kind: str
+    mps: bool = False
+    time_slice: int = 0
+
+
+def configured(allocation: Allocation) -> tuple[Grant, ...]:
+    """The grants with their time slices. For each, the last config that applies wins whole."""
+    wishes = [(_parse(config.parameters), config.requests) for config in allocation.configs]
+
+    def apply(grant: Grant) -> Grant:
+        kind = _FOR_GPUS if gpu_of(grant.device) == grant.device else _FOR_MIG
+        for wish, requests in reversed(wishes):
+            is_named = grant.request in requests or grant.request.partition("/")[0] in requests
+            if is_named and wish.kind != kind:
                 raise Problem(
-                    f"the config field {name!r} with value {value!r} is not supported: only whole GPUs are "
-                    "handed out, so remove that config from the claim or its DeviceClass"
+                    f"request {grant.request!r} got {grant.device}, which takes a {kind} and not a {wish.kind}"
                 )
+            if is_named or (not requests and wish.kind == kind):
+                if wish.mps:
+                    raise Problem("sharing.strategy MPS is not supported: use TimeSlicing, or a MIG instance")
+                return grant if grant.admin_access else replace(grant, time_slice=wish.time_slice)
+        return grant
+
+    grants = tuple(map(apply, allocation.grants))
+    settings: dict[str, int] = {}
+    for grant in grants:
+        if not grant.admin_access and settings.setdefault(grant.device, grant.time_slice) != grant.time_slice:
+            raise Problem(f"two requests share {grant.device} and ask for different time slices: give both the same")
+    return grants
+
+
+def _parse(parameters: object) -> _Wish:
+    kind = parameters.get("kind") if isinstance(parameters, dict) else None
+    if isinstance(kind, str) and kind in _NOT_SUPPORTED:
+        raise Problem(f"{_NOT_SUPPORTED[kind]} is not supported: remove the {kind} from the claim or its DeviceClass")
+    config = _fields(parameters, "", ("apiVersion", "kind", "sharing"))
+    _choice(config, "", "apiVersion", [_API_VERSION])
+    kind = _choice(config, "", "kind", (_FOR_GPUS, _FOR_MIG))
+    if "sharing" not in config:
+        return _Wish(kind)
+    known = ["strategy", "mpsConfig", *(["timeSlicingConfig"] if kind == _FOR_GPUS else [])]
+    sharing = _fields(config["sharing"], "sharing.", known)
+    if _choice(sharing, "sharing.", "strategy", ("TimeSlicing", "MPS"), shown="TimeSlicing") == "MPS":
+        return _Wish(kind, mps=True)
+    if "mpsConfig" in sharing:
+        raise Problem("the config field sharing.mpsConfig does not go with the strategy TimeSlicing: remove it")
+    where = "sharing.timeSlicingConfig."
+    slicing = {"interval": "Default"} | _fields(sharing.get("timeSlicingConfig", {}), where, ["interval"])
+    return _Wish(kind, time_slice=INTERVALS.index(_choice(slicing, where, "interval", INTERVALS)))
+
+
+def _fields(value: object, where: str, allowed: Collection[str]) -> dict[str, Any]:
+    """Those that are not null."""
+    if not isinstance(value, dict):
+        what = f"config field {where[:-1]}" if where else "config"
+        raise Problem(f"the {what} is {_shown(value)}, and must be an object with the fields {', '.join(allowed)}")
+    for name in (name for name in value if name not in allowed):
+        raise Problem(f"the config field {_shown(f'{where}{name}')} is unknown; allowed there: {', '.join(allowed)}")
+    return {name: content for name, content in value.items() if content is not None}
+
+
+def _choice(fields: Mapping[str, Any], where: str, name: str, allowed: Collection[str], shown: str = "") -> str:
+    if (value := fields.get(name)) not in allowed:
+        found = "missing" if value is None else _shown(value)
+        raise Problem(f"the config field {where}{name} is {found}; allowed: {shown or ', '.join(allowed)}")
+    return str(value)
+
+
+def _shown(value: object) -> str:
+    return text if len(text := repr(value)) <= _MOST_SHOWN else text[:_MOST_SHOWN] + "..."

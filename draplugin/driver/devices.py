@@ -1,19 +1,29 @@
-"""A GPU as a ResourceSlice describes it. Names and formats are those of NVIDIA's DRA driver."""
+"""A device as a ResourceSlice describes it. Names and formats are those of NVIDIA's DRA driver."""
 
 import re
+from collections.abc import Mapping
 
 from draplugin.cluster.api import Object
-from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.driver.catalog import Device, profile_name
+from draplugin.gpu.scanner import Scan
 
 PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
 _MAX_STRING = 64
 
 
-def describe(name: str, usable: UsableGpu, scan: Scan) -> Object:
-    gpu = usable.gpu
-    strings = {
-        "type": "gpu",
-        "uuid": gpu.uuid,
+def describe(device: Device, scan: Scan) -> Object:
+    usable, gpu = device.usable, device.usable.gpu
+    compute = device.static[1] if device.static else None
+    identity: dict[str, str | None] = {"type": "gpu", "uuid": gpu.uuid}
+    if device.profile:
+        profile = profile_name(device.profile, compute)
+        identity = {
+            "type": "mig",
+            "parentUUID": gpu.uuid,
+            "profile": profile,
+            "uuid": compute.uuid if compute else None,
+        }
+    strings = identity | {
         "productName": gpu.product,
         "brand": gpu.brand,
         "architecture": gpu.architecture,
@@ -30,11 +40,20 @@ def describe(name: str, usable: UsableGpu, scan: Scan) -> Object:
     attributes |= {key: {"version": semver(text)} for key, text in versions.items()}
     if usable.topology.numa_node is not None:
         attributes["resource.kubernetes.io/numaNode"] = {"int": usable.topology.numa_node}
-    return {
-        "name": name,
-        "attributes": attributes,
-        "capacity": {"memory": {"value": quantity(gpu.memory_bytes)}},
-    }
+    return {"name": device.name, "attributes": attributes}
+
+
+def capacities_of(device: Device) -> dict[str, int]:
+    if device.profile is None:
+        return {"memory": device.usable.gpu.memory_bytes}
+    if device.static is None:
+        return device.profile.capacities
+    slices = {f"memorySlice{index}": 1 for index in device.memory_slices}
+    return device.profile.capacities | {"multiprocessors": device.static[1].multiprocessors} | slices
+
+
+def quantities(counts: Mapping[str, int]) -> Object:
+    return {name: {"value": quantity(count)} for name, count in counts.items()}
 
 
 def semver(version: str) -> str:

@@ -10,6 +10,7 @@ from draplugin.claims.model import Claim, DeviceHealth, Outcome
 from draplugin.cluster.api import Api
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.view import NodeView
+from draplugin.driver.offer import Sharing
 from draplugin.driver.term import Term, Workplace
 from draplugin.gpu.scanner import Machine, Scanner
 from draplugin.health.monitor import HealthSettings
@@ -25,12 +26,16 @@ from draplugin.timing import Deadline, Loop, wait_until
 log = logging.getLogger(__name__)
 
 _WITHDRAW_SECONDS = 3
+_UNDO_SECONDS = 15
 
 
 class Driver:
-    def __init__(self, settings: NodeSettings, health: HealthSettings, machine: Machine, boot_id: str) -> None:
+    def __init__(
+        self, settings: NodeSettings, health: HealthSettings, sharing: Sharing, machine: Machine, boot_id: str
+    ) -> None:
         self._settings = settings
         self._health = health
+        self._sharing = sharing
         self._machine = machine
         self._boot_id = boot_id
         self._endpoint = Endpoint(settings, Role.DRIVER, self._prepare, self._stream_health)
@@ -50,6 +55,11 @@ class Driver:
         endpoint = self._endpoint
         if port := self._settings.probe_port:
             serve_probes(port, {"/healthz": endpoint.why_not_alive, "/readyz": self._why_not_ready})
+        if port := self._settings.metrics_port:
+            from draplugin.driver.metrics import DriverMetrics
+            from draplugin.shim.metrics import serve_metrics
+
+            serve_metrics(port, endpoint, DriverMetrics(self._settings.paths, lambda: self._term).collect)
         endpoint.start()
         self._scanner.start()
         self._duty.start()
@@ -69,6 +79,7 @@ class Driver:
         if term := self._term:
             term.publisher.withdraw()
             wait_until(lambda: not term.publisher.has_slices(), _WITHDRAW_SECONDS)
+            wait_until(lambda: not term.hardware.changes(), _UNDO_SECONDS)
 
     def _prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
         if term := self._term:
@@ -135,6 +146,7 @@ class Driver:
                 Workplace(
                     self._settings,
                     self._health,
+                    self._sharing,
                     self._machine,
                     self._boot_id,
                     self._endpoint,

@@ -6,28 +6,38 @@ Releases happen behind its back, in any process. So an entry counts only while i
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from draplugin.claims.checkpoint import Checkpoint
-from draplugin.claims.model import Claim, is_uid
+from draplugin.claims.model import Claim, Grant, is_uid
 from draplugin.claims.records import PIECED_TOGETHER, Record
 from draplugin.claims.sealed import Damaged
-from draplugin.errors import Problem
+from draplugin.errors import Busy, Problem
 from draplugin.kubelet.ledger import Entry
 
 log = logging.getLogger(__name__)
 
 
-class Busy(Problem):
-    pass
+# On what terms a claim has a device: None for itself alone, else shared with this time slice.
+_Terms = int | None
+
+
+def _terms(grant: Grant) -> _Terms:
+    return grant.time_slice if grant.share else None
+
+
+def _holding(record: Record) -> list[Grant]:
+    return [grant for grant in record.grants if not grant.admin_access]
 
 
 class Holders:
     def __init__(self, checkpoint: Checkpoint, ledger: dict[str, Entry]) -> None:
         self._checkpoint = checkpoint
         self._records: dict[str, Record] = {}
-        self._by_device: dict[str, set[str]] = {}
+        self._by_device: dict[str, dict[_Terms, set[str]]] = {}
+        self._grants: Counter[str] = Counter()
         # Held claims that stood in another's way.
         self.contested: set[str] = set()
         self._lock = threading.Lock()
@@ -65,18 +75,26 @@ class Holders:
         with self._lock:
             return list(self._records.values())
 
-    def take(self, record: Record) -> None:
-        """Reserve all of the record's GPUs, or none."""
+    def devices(self) -> list[str]:
+        """Those that some claim has, or has just had."""
         with self._lock:
-            for device in sorted(record.exclusive_devices):
-                for uid in self._by_device.get(device, set()) - {record.claim.uid}:
-                    if self._checkpoint.holds.has(uid):
-                        self.contested.add(uid)
-                        raise Busy(
-                            f"{device} is still held by claim {self._records[uid].claim}: "
-                            "it is free once the pods of that claim have stopped"
-                        )
-                    self._forget(uid)
+            return sorted(name for name, count in self._grants.items() if count)
+
+    def is_held(self, device: str) -> bool:
+        with self._lock:
+            return any(
+                self._checkpoint.holds.has(uid) for uids in self._by_device.get(device, {}).values() for uid in uids
+            )
+
+    def take(self, record: Record, overlapping: Callable[[str], list[str]]) -> None:
+        """Reserve all of the record's devices, or none."""
+        with self._lock:
+            for grant in _holding(record):
+                for device in (grant.device, *overlapping(grant.device)):
+                    for terms, uids in self._by_device.get(device, {}).items():
+                        if not (device == grant.device and grant.share and terms == grant.time_slice):
+                            for uid in uids - {record.claim.uid}:
+                                self._make_way(uid, device, terms, grant)
             self._drop(record.claim.uid)
             self._add(record)
 
@@ -96,22 +114,37 @@ class Holders:
         with suppress(OSError):
             self._checkpoint.forget(uid)
 
+    def _make_way(self, uid: str, device: str, terms: _Terms, grant: Grant) -> None:
+        if not self._checkpoint.holds.has(uid):
+            self._forget(uid)
+            return
+        self.contested.add(uid)
+        holder = self._records[uid].claim
+        if device == grant.device and grant.share and terms is not None:
+            raise Busy(
+                f"{device} is shared with claim {holder}, which has another time slice: give both the same config"
+            )
+        what = device if device == grant.device else f"{grant.device} overlaps {device}, which"
+        raise Busy(f"{what} is still held by claim {holder}: it is free once the pods of that claim have stopped")
+
     def _add(self, record: Record) -> None:
         self._records[record.claim.uid] = record
-        for device in record.exclusive_devices:
-            self._by_device.setdefault(device, set()).add(record.claim.uid)
+        self._grants.update(record.devices)
+        for grant in _holding(record):
+            self._by_device.setdefault(grant.device, {}).setdefault(_terms(grant), set()).add(record.claim.uid)
 
     def _drop(self, uid: str) -> None:
         self.contested.discard(uid)
         if record := self._records.pop(uid, None):
-            for device in record.exclusive_devices:
-                self._by_device[device].discard(uid)
+            self._grants.subtract(record.devices)
+            for grant in _holding(record):
+                self._by_device[grant.device][_terms(grant)].discard(uid)
 
     def _read(self, uid: str) -> Record | None:
         try:
             return self._checkpoint.records.read(uid)
         except Damaged as damage:
-            log.warning("setting aside the record of claim %s: %s", uid, damage)
+            log.warning("setting aside the record of claim %s: %s", Claim(uid), damage)
             with suppress(OSError):
                 self._checkpoint.records.set_aside(uid)
             return None

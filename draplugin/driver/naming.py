@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping
 
 from draplugin.claims.folder import Folder
 from draplugin.claims.sealed import SealedFile
+from draplugin.driver.catalog import Catalog
 from draplugin.gpu.inventory import Gpu
-from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.gpu.scanner import Scan
 
 _NAME = re.compile(r"gpu-\d{1,4}")
 
@@ -33,19 +34,30 @@ class Names:
     def __init__(self, folder: Folder) -> None:
         self._file = SealedFile(folder, "names.json")
         self._lock = threading.Lock()
+        self._latest: tuple[Scan, dict[str, str], Catalog] | None = None
         stored = self._file.read().get("gpus")
         pairs = stored.items() if isinstance(stored, dict) else ()
         self._names = {name: str(uuid) for name, uuid in pairs if _NAME.fullmatch(name)}
 
     def uuids(self, scan: Scan) -> dict[str, str]:
         """By name and in order, absent GPUs included."""
-        with self._lock:
-            self._names = names = assign(self._names, (usable.gpu for usable in scan.gpus))
-        return {name: names[name] for name in sorted(names, key=lambda name: (len(name), name))}
+        return self._named(scan)[1]
 
-    def of(self, scan: Scan) -> dict[str, UsableGpu]:
-        by_uuid = {usable.gpu.uuid: usable for usable in scan.gpus}
-        return {name: by_uuid[uuid] for name, uuid in self.uuids(scan).items() if uuid in by_uuid}
+    def catalog(self, scan: Scan) -> Catalog:
+        return self._named(scan)[2]
+
+    def _named(self, scan: Scan) -> tuple[Scan, dict[str, str], Catalog]:
+        with self._lock:
+            if self._latest is None or self._latest[0] is not scan:
+                self._names = names = assign(self._names, (usable.gpu for usable in scan.gpus))
+                uuids = {name: names[name] for name in sorted(names, key=lambda name: (len(name), name))}
+                present = {usable.gpu.uuid: usable for usable in scan.gpus}
+                self._latest = (
+                    scan,
+                    uuids,
+                    Catalog({n: present[uuid] for n, uuid in uuids.items() if uuid in present}),
+                )
+            return self._latest
 
     def save(self) -> None:
         """Call before the names are published."""

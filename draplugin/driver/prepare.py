@@ -1,4 +1,4 @@
-"""Prepares one claim: learn its GPUs, reserve them, record that, and write the CDI spec.
+"""Prepares one claim: learn its devices, reserve them, record that, set up the hardware, and write the CDI spec.
 
 A release can come at any moment, from another process, and waits for nothing. So a prepare keeps its hold
 open and looks at it last: if the hold has gone, the prepare takes back all that it wrote.
@@ -7,8 +7,10 @@ open and looks at it last: if the hold has gone, the prepare takes back all that
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.holds import OpenHold, Released
@@ -16,11 +18,13 @@ from draplugin.claims.model import Claim, Grant, PreparedDevice
 from draplugin.claims.records import PIECED_TOGETHER, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import Allocation
-from draplugin.driver.config import check_configs
-from draplugin.driver.holders import Busy, Holders
-from draplugin.errors import Problem
+from draplugin.driver.catalog import Catalog
+from draplugin.driver.config import configured
+from draplugin.driver.hardware import Hardware
+from draplugin.driver.holders import Holders
+from draplugin.errors import Busy, Problem
 from draplugin.gpu.edits import device_edits
-from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.gpu.scanner import Scan
 from draplugin.kubelet.server import NotActive
 from draplugin.paths import unwritable
 from draplugin.timing import Backoff, Deadline
@@ -36,11 +40,12 @@ _RECHECK_SECONDS = 1
 class Preparer:
     checkpoint: Checkpoint
     holders: Holders
+    hardware: Hardware
     node_name: str
     boot_id: str
     read_allocation: Callable[[Claim, float], Allocation]
     scan: Callable[[Deadline], Scan]
-    names: Callable[[Scan], Mapping[str, UsableGpu]]
+    catalog: Callable[[Scan], Catalog]
     rival: Callable[[Scan], str | None]
     # Raises if one of the GPUs is too unhealthy for this claim.
     check_health: Callable[[Allocation, Deadline], None]
@@ -57,21 +62,20 @@ class Preparer:
             # A record from under another hold may be of an allocation that has since been released.
             trusted = earlier if earlier and earlier.hold == hold.stamp else None
             allocation = self._allocation(claim, trusted, hold, deadline)
-            grants = allocation.grants
-            if earlier and earlier.devices != {grant.device for grant in grants}:
+            if earlier and earlier.devices != {grant.device for grant in allocation.grants}:
                 self.holders.forget(claim.uid)
-            check_configs(allocation.configs)
+            grants = configured(allocation)
             scan = self.scan(deadline)
             self.check_health(allocation, deadline)
-            spec = self._spec(claim.uid, grants, scan)
+            self._check_known(grants, scan)
             if trusted and trusted.grants == grants:
                 # The sweep writes down the new boot ID, so that a full disk cannot keep a pod from restarting.
                 self.holders.update(dataclasses.replace(trusted, boot_id=self.boot_id))
-                self._write_spec(claim.uid, spec, hold)
+                self._equip(claim.uid, grants, scan, hold, deadline)
             elif rival := self.rival(scan):
                 raise Problem(rival)
             else:
-                self._prepare_anew(Record(claim, grants, self.boot_id, hold.stamp), spec, hold, deadline)
+                self._prepare_anew(Record(claim, grants, self.boot_id, hold.stamp), scan, hold, deadline)
         log.info("prepared claim %s with %s", claim, ", ".join(grant.device for grant in grants))
         return tuple(self._answer(claim, grant) for grant in grants)
 
@@ -84,25 +88,42 @@ class Preparer:
                     self._write_record(record)
                 self._write_spec(uid, self._spec(uid, record.grants, scan), hold)
 
-    def _prepare_anew(self, record: Record, spec: bytes, hold: OpenHold, deadline: Deadline) -> None:
-        uid = record.claim.uid
+    def _prepare_anew(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
+        uid, catalog = record.claim.uid, self.catalog(scan)
         may_be_in_use = self.holders.record(uid) is not None
-        self._reserve(record, hold, deadline)
+        # After a force-deletion the scheduler reallocates a GPU while the old container still runs.
+        self._once_free(lambda: self.holders.take(record, catalog.overlapping), 0.05, hold, deadline)
         try:
             self._write_record(record)
-            self._write_spec(uid, spec, hold)
+            self._equip(uid, record.grants, scan, hold, deadline)
         except Problem:
             if not may_be_in_use:
                 self.holders.forget(uid)
+                with suppress(Problem):  # It is tried again in the background.
+                    self.hardware.undo_unwanted(scan, catalog)
             raise
 
-    def _spec(self, uid: str, grants: tuple[Grant, ...], scan: Scan) -> bytes:
-        gpus = self.names(scan)
+    def _equip(self, uid: str, grants: tuple[Grant, ...], scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
+        catalog = self.catalog(scan)
         for grant in grants:
-            if grant.device not in gpus:
-                raise Problem(_unknown_device(grant.device, gpus, scan))
-        devices = {g.device: device_edits(gpus[g.device].node, admin_access=g.admin_access) for g in grants}
-        return self.checkpoint.specs.render(uid, scan.common_edits, devices)
+            self._once_free(
+                partial(self.hardware.set_up, scan, catalog, grant, deadline.remaining() / 2), 0.5, hold, deadline
+            )
+        if any(catalog.devices[grant.device].is_dynamic for grant in grants):
+            scan = self.scan(deadline)  # A change of MIG mode can change the GPU's minor.
+        self._write_spec(uid, self._spec(uid, grants, scan), hold)
+
+    def _check_known(self, grants: tuple[Grant, ...], scan: Scan) -> None:
+        catalog = self.catalog(scan)
+        for grant in grants:
+            if grant.device not in catalog.devices:
+                raise Problem(_unknown_device(grant.device, catalog, scan))
+
+    def _spec(self, uid: str, grants: tuple[Grant, ...], scan: Scan) -> bytes:
+        self._check_known(grants, scan)
+        devices = self.catalog(scan).devices
+        edits = {grant: device_edits(self.hardware.nodes(devices[grant.device], grant)) for grant in grants}
+        return self.checkpoint.specs.render(uid, scan.common_edits, edits)
 
     def _allocation(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> Allocation:
         backoff = Backoff(2)
@@ -115,13 +136,12 @@ class Preparer:
                     return Allocation(trusted.grants)
                 self._wait(backoff.next(), hold, deadline, Problem(f"cannot read the claim: {error}"))
 
-    def _reserve(self, record: Record, hold: OpenHold, deadline: Deadline) -> None:
-        # After a force-deletion the scheduler reallocates a GPU while the old container still runs.
+    def _once_free(self, action: Callable[[], None], interval: float, hold: OpenHold, deadline: Deadline) -> None:
         while True:
             try:
-                return self.holders.take(record)
+                return action()
             except Busy as busy:
-                self._wait(0.05, hold, deadline, busy)
+                self._wait(interval, hold, deadline, busy)
 
     def _wait(self, seconds: float, hold: OpenHold, deadline: Deadline, otherwise: Problem) -> None:
         if not deadline.wait(seconds):
@@ -151,13 +171,14 @@ class Preparer:
         # Pods name the request, never the subrequest that satisfied it.
         request = grant.request.partition("/")[0]
         cdi_id = self.checkpoint.specs.device_id(claim.uid, grant.device)
-        return PreparedDevice((request,), self.node_name, grant.device, (cdi_id,))
+        return PreparedDevice((request,), self.node_name, grant.device, (cdi_id,), grant.share)
 
 
-def _unknown_device(device: str, gpus: Mapping[str, UsableGpu], scan: Scan) -> str:
+def _unknown_device(device: str, catalog: Catalog, scan: Scan) -> str:
     if scan.troubles:
         return f"{device!r} is not usable on this node: {'; '.join(scan.troubles)}"
+    existing = (name for name, each in catalog.devices.items() if not each.is_dynamic)
     return (
-        f"this node has no device {device!r}, only {', '.join(gpus)}: "
+        f"this node has no device {device!r}, only {', '.join(existing)}: "
         "delete the pod, so that its claim is allocated again"
     )

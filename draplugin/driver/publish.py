@@ -1,15 +1,17 @@
-"""Decides what this node offers to the scheduler, and keeps the API saying so."""
+"""Keeps the API saying what this node offers to the scheduler, which at times is nothing."""
 
-import json
 import logging
+import time
 from collections.abc import Callable
+from functools import partial
 
 from draplugin.cluster.api import Object
-from draplugin.cluster.slices import SliceWriter, is_labelled_ours
+from draplugin.cluster.features import Features
+from draplugin.cluster.slices import Offer, SliceWriter, is_labelled_ours
 from draplugin.cluster.view import NodeView
 from draplugin.driver.board import Board, Mode
-from draplugin.driver.devices import describe
 from draplugin.driver.naming import Names
+from draplugin.driver.offer import Offering, Sharing
 from draplugin.driver.taints import Taints
 from draplugin.kubelet.front import Front
 from draplugin.logs import Notice
@@ -19,6 +21,7 @@ from draplugin.timing import Loop
 log = logging.getLogger(__name__)
 
 _OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING)
+_AT_REST_SECONDS = 60
 
 
 class Publisher:
@@ -27,6 +30,7 @@ class Publisher:
         settings: NodeSettings,
         view: NodeView,
         board: Callable[[], Board | None],
+        sharing: Sharing,
         taints: Taints,
         names: Names,
         front: Front,
@@ -35,6 +39,7 @@ class Publisher:
         self._driver_name = settings.paths.driver_name
         self._view = view
         self._board = board
+        self._sharing = sharing
         self._taints = taints
         self._names = names
         self._front = front
@@ -43,6 +48,8 @@ class Publisher:
         self._leaving = False
         # None while GPUs are published.
         self.why_none: str | None = "starting"
+        self.lacks: list[str] = []
+        self.last_published = 0.0
         self._notice = Notice(log)
         self.loop = Loop("publishing the node's GPUs", self._round)
 
@@ -70,26 +77,26 @@ class Publisher:
         if board is None or self._leaving or board.mode in _OFFERS_NONE:
             reason = board.why if board and not self._leaving else "the driver is leaving this node"
             self._offering_none(reason, logging.WARNING)
-            return 60 if self._writer.converge(node, observed, None) else 0.5
+            return self._converge(node, observed, lambda _: Offer([], ""))
         self._names.save()
-        self._writer.note = json.dumps(
-            {
-                g.name: {"uuid": g.uuid, "health": g.verdict.health, "reason": g.verdict.reason, "cordon": g.cordon}
-                for g in board.gpus
-            }
-        )
-        if not self._writer.converge(node, observed, self._devices(board)):
-            return 0.5
-        self._offering_none(None, logging.INFO)
-        return 60
+        if (delay := self._converge(node, observed, partial(self._offer, board))) == _AT_REST_SECONDS:
+            self._offering_none(None, logging.INFO)
+        return delay
 
-    def _devices(self, board: Board) -> list[Object]:
-        return [
-            describe(gpu.name, gpu.usable, board.scan)
-            | ({"taints": taints} if (taints := self._taints.of(gpu)) else {})
-            for gpu in board.gpus
-            if gpu.usable
-        ]
+    def _converge(self, node: Object, observed: list[Object], offer: Callable[[Features], Offer]) -> float:
+        if not self._writer.converge(node, observed, offer):
+            return 0.5
+        if not self._view.failure:
+            self.last_published = time.time()
+        return _AT_REST_SECONDS
+
+    def _offer(self, board: Board, features: Features) -> Offer:
+        offering = Offering(board, self._sharing, self._taints, features.has)
+        offer = offering.offer()
+        for lack in set(offering.lacks) - set(self.lacks):
+            log.warning("%s", lack)
+        self.lacks = sorted(set(offering.lacks))
+        return offer
 
     def _offering_none(self, reason: str | None, level: int) -> None:
         self.why_none = reason

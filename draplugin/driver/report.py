@@ -7,7 +7,7 @@ from typing import Self
 
 from draplugin.claims.folder import Folder
 from draplugin.claims.sealed import SealedFile
-from draplugin.driver.board import Board, GpuState, Mode
+from draplugin.driver.board import Board, DeviceState, Mode
 from draplugin.health.findings import Health
 from draplugin.timing import Loop
 
@@ -28,7 +28,7 @@ class GpuRow:
     cordon: str | None
 
     @classmethod
-    def of(cls, state: GpuState) -> Self:
+    def of(cls, state: DeviceState) -> Self:
         gpu = state.usable and state.usable.gpu
         index, bus_id, product = (gpu.index, gpu.pci_bus_id, gpu.product) if gpu else (None, None, None)
         return cls(
@@ -67,13 +67,14 @@ class Reporter:
         if (board := self._board()) is None:
             return 1
         self._log("the driver's mode", board.mode, board.why, usual=Mode.NORMAL)
-        for gpu in board.gpus:
+        states = [*board.gpus, *board.instances.values()]
+        for gpu in states:
             self._log(gpu.name, gpu.verdict.health, gpu.verdict.reason, usual=Health.HEALTHY)
         # A pause is carried out only once NVML has been let go of.
         pausing = board.orders.paused and self._nvml_is_open()
         if not pausing and board.orders.paused == board.scan.paused:
             self._obeyed = board.orders.serial
-        rows = [asdict(GpuRow.of(gpu)) for gpu in board.gpus]
+        rows = [asdict(GpuRow.of(gpu)) for gpu in states]
         self._file.update(mode=board.mode, why=board.why, obeyed=self._obeyed, gpus=rows)
         return 0.1 if pausing else 1
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from draplugin.claims.holds import Released
+from draplugin.claims.model import Claim
 from draplugin.claims.records import Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import NotAllocated
-from draplugin.driver.holders import Busy
 from draplugin.driver.prepare import Preparer
-from draplugin.errors import Problem
+from draplugin.errors import Busy, Problem
 from draplugin.gpu.scanner import Scan
 from draplugin.kubelet.ledger import read_ledger
 from draplugin.kubelet.server import CALL_SECONDS
@@ -73,7 +73,7 @@ class Sweeper:
                 # The ledger is read again last: the kubelet lists a claim there before it asks for it.
                 if self._is_abandoned(uid, contested) and self._not_owed({uid}):
                     self._checkpoint.release(uid)
-                    log.warning("released claim %s, which the kubelet and the API no longer have here", uid)
+                    log.warning("released claim %s, which the kubelet and the API no longer have here", Claim(uid))
 
     def _not_owed(self, uids: set[str]) -> set[str]:
         ledger = read_ledger(self._paths) if uids else None

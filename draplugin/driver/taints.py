@@ -1,11 +1,10 @@
 """The taints that keep a GPU from the scheduler, and whether a claim tolerates them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from draplugin.cluster.api import Object
 from draplugin.cluster.claims import Allocation
-from draplugin.driver.board import GpuState
+from draplugin.driver.board import Board, DeviceState
 from draplugin.errors import Problem
 from draplugin.health.findings import Health
 
@@ -15,20 +14,19 @@ class Taints:
     driver_name: str
     evict: bool
 
-    def of(self, gpu: GpuState) -> list[Object]:
+    def of(self, gpu: DeviceState | None) -> list[Object]:
         cordoned = {"key": f"{self.driver_name}/cordoned", "effect": "NoSchedule"}
-        return [*self._unhealthy(gpu), *([] if gpu.cordon is None else [cordoned])]
+        return [*self._unhealthy(gpu), *([] if gpu.cordon is None else [cordoned])] if gpu else []
 
-    def check(self, allocation: Allocation, gpus: Iterable[GpuState]) -> None:
+    def check(self, allocation: Allocation, board: Board) -> None:
         """Refuse to start a claim on a GPU that failed after it was allocated. A cordon, like a node's, lets it."""
-        wanted = {grant.device for grant in allocation.grants if not grant.admin_access}
-        for gpu in gpus:
+        for gpu in filter(None, (board.find(grant.device) for grant in allocation.grants if not grant.admin_access)):
             tolerations = allocation.tolerations.get(gpu.name, [])
-            for taint in self._unhealthy(gpu) if gpu.name in wanted else ():
+            for taint in self._unhealthy(gpu):
                 if not any(_tolerates(toleration, taint) for toleration in tolerations):
                     raise Problem(f"{gpu.name} is unhealthy ({gpu.verdict.reason}): delete the pod to get another GPU")
 
-    def _unhealthy(self, gpu: GpuState) -> list[Object]:
+    def _unhealthy(self, gpu: DeviceState) -> list[Object]:
         if gpu.verdict.health != Health.UNHEALTHY:
             return []
         effect = "NoExecute" if self.evict else "NoSchedule"

@@ -18,8 +18,11 @@ from draplugin.cluster.notices import Notices
 from draplugin.cluster.view import NodeView
 from draplugin.driver.announce import Announcer
 from draplugin.driver.board import Board, draw_board, for_the_kubelet
+from draplugin.driver.catalog import gpu_of
+from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
 from draplugin.driver.naming import Names
+from draplugin.driver.offer import Sharing
 from draplugin.driver.prepare import Preparer
 from draplugin.driver.publish import Publisher
 from draplugin.driver.report import Reporter
@@ -27,6 +30,7 @@ from draplugin.driver.rivals import rival_of
 from draplugin.driver.sweep import Sweeper
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
+from draplugin.gpu.changer import Bystanders
 from draplugin.gpu.scanner import Machine, Scanner
 from draplugin.health.monitor import HealthSettings, Monitor
 from draplugin.health.orders import Orders
@@ -34,7 +38,7 @@ from draplugin.kubelet.ledger import read_ledger
 from draplugin.kubelet.server import NotActive, repeating
 from draplugin.shim.endpoint import Endpoint, NodeSettings
 from draplugin.shim.relay import refuse
-from draplugin.timing import Deadline
+from draplugin.timing import Deadline, Loop
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class Workplace:
 
     settings: NodeSettings
     health: HealthSettings
+    sharing: Sharing
     machine: Machine
     boot_id: str
     endpoint: Endpoint
@@ -59,34 +64,55 @@ class Term:
         settings, endpoint, scanner, view = place.settings, place.endpoint, place.scanner, place.view
         paths, node_name, state = settings.paths, settings.node_name, Folder(settings.paths.state)
         self._checkpoint = endpoint.checkpoint
-        holders = Holders(self._checkpoint, read_ledger(paths) or {})
+        self.holders = holders = Holders(self._checkpoint, read_ledger(paths) or {})
         self._tidy()
         self._names = Names(state)
         self._taints = Taints(paths.driver_name, place.health.evict)
         self._rival = partial(rival_of, paths.driver_name, endpoint.front, view)
         self._monitor = Monitor(
-            place.health, place.machine, state, place.boot_id, lambda: (scanner.latest, place.orders()), self._tell
+            place.health,
+            place.machine,
+            state,
+            place.boot_id,
+            lambda: (scanner.latest, place.orders()),
+            self._tell,
+            scanner.look_again,
         )
+        bystanders = Bystanders(
+            self._monitor.hands_off, partial(scanner.look_again, urgently=True), self._monitor.forget_instance
+        )
+        self.hardware = Hardware(place.machine, holders, bystanders, self._tell)
+        self._drawn: tuple[object, Board] | None = None
         self.publisher = Publisher(
-            settings, view, self._board, self._taints, self._names, endpoint.front, endpoint.why_not_registered
+            settings,
+            view,
+            self.board,
+            place.sharing,
+            self._taints,
+            self._names,
+            endpoint.front,
+            endpoint.why_not_registered,
         )
+        self.claims = ClaimReader(view.api, paths.driver_name, node_name)
         self._preparer = Preparer(
             self._checkpoint,
             holders,
+            self.hardware,
             node_name,
             place.boot_id,
-            ClaimReader(view.api, paths.driver_name, node_name).allocation,
+            self.claims.allocation,
             scanner.fresh,
-            self._names.of,
+            self._names.catalog,
             self._rival,
             self._check_health,
         )
         notices = Notices(view.api, paths.driver_name, node_name)
         self._loops = (
             self.publisher.loop,
-            Reporter(state, self._board, place.machine.nvml_is_open).loop,
-            Announcer(notices, view, holders, self._board, place.health.node_condition).loop,
+            Reporter(state, self.board, place.machine.nvml_is_open).loop,
+            Announcer(notices, view, holders, self.board, place.health.node_condition).loop,
             Sweeper(paths, self._preparer, lambda: scanner.latest).loop,
+            Loop("undoing the changes of released claims", self._undo, longest_retry=5),
         )
         self._calls = 0
         self._call_ended = threading.Condition()
@@ -105,24 +131,39 @@ class Term:
         with self._news:
             self._news.notify_all()
 
-    def _board(self) -> Board | None:
+    def board(self) -> Board | None:
         if (judgement := self._monitor.latest) is None:
             return None
-        scan = judgement.scan
-        return draw_board(judgement, self._names.uuids(scan), self._rival(scan), self._place.view.failure)
+        scan, drawn = judgement.scan, self._drawn
+        facts = (self.hardware.changes(), self._rival(scan), self._place.view.failure)
+        if drawn is None or drawn[0] != (judgement, facts):
+            board = draw_board(judgement, self._names.uuids(scan), self._names.catalog(scan), *facts)
+            self._drawn = drawn = ((judgement, facts), board)
+        return drawn[1]
+
+    def _undo(self) -> float:
+        scan = self._place.scanner.latest
+        if scan and not self._place.orders().paused:
+            self.hardware.undo_unwanted(scan, self._names.catalog(scan))
+        return 0.5 if self.hardware.changes() else 60
 
     def health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:
         def current() -> list[DeviceHealth] | None:
-            board = self._board()
-            return [for_the_kubelet(gpu, self._place.settings.node_name) for gpu in board.gpus] if board else None
+            if (board := self.board()) is None:
+                return None
+            # Of the many possible MIG instances, the kubelet cares only for those that a claim has.
+            held = (board.find(name) for name in self.holders.devices() if gpu_of(name) != name)
+            return [
+                for_the_kubelet(each, self._place.settings.node_name) for each in (*board.gpus, *filter(None, held))
+            ]
 
         return repeating(current, self._news, lambda: listening() and not self._preparer.closing.is_set())
 
     def _check_health(self, allocation: Allocation, deadline: Deadline) -> None:
-        while (board := self._board()) is None:
+        while (board := self.board()) is None:
             if not deadline.wait(0.02):
                 raise Problem("the GPUs' health is not known yet: see whether nvidia-smi works on the node")
-        self._taints.check(allocation, board.gpus)
+        self._taints.check(allocation, board)
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
         with self._call_ended:

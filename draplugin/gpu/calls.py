@@ -44,3 +44,21 @@ def optional(query: Callable[..., Any], *arguments: object) -> Any:
         if error.value in _NOT_AVAILABLE:
             return None
         raise
+
+
+def existing(find: Callable[..., Any], *arguments: object) -> Any:
+    """None also if there is nothing under that number."""
+    try:
+        return optional(find, *arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_FOUND:
+            return None
+        raise
+
+
+def open_gpu(nvml: Any, uuid: str, bus_id: str | None) -> Any:
+    # A search by UUID opens other GPUs on its way, and one of those may be waiting for a reset.
+    handle = nvml.nvmlDeviceGetHandleByPciBusId(bus_id) if bus_id else nvml.nvmlDeviceGetHandleByUUID(uuid)
+    if nvml.nvmlDeviceGetUUID(handle) != uuid:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+    return handle

@@ -7,6 +7,7 @@ from typing import Any
 
 import pynvml
 
+from draplugin.gpu import mig
 from draplugin.gpu.calls import initialised, optional
 from draplugin.gpu.inventory import Gpu, Inventory
 
@@ -71,7 +72,6 @@ def _describe(nvml: Any, index: int, handle: object) -> Gpu:
     pci = optional(nvml.nvmlDeviceGetPciInfo, handle)
     # GPUs that share the CPU's memory have none of their own.
     memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
-    mig_mode = optional(nvml.nvmlDeviceGetMigMode, handle)
     return Gpu(
         index=index,
         uuid=nvml.nvmlDeviceGetUUID(handle),
@@ -83,7 +83,8 @@ def _describe(nvml: Any, index: int, handle: object) -> Gpu:
         memory_bytes=memory.total if memory else 0,
         pci_bus_id=_as_in_sysfs(pci.busId) if pci else None,
         addressing_mode=_ADDRESSING_MODES.get(optional(nvml.nvmlDeviceGetAddressingMode, handle)),
-        in_mig_mode=bool(mig_mode) and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
+        mig=mig.state(nvml, handle),
+        mig_profiles=mig.profiles(nvml, handle),
     )
 
 

@@ -8,7 +8,7 @@ directories that the loader searches without a cache.
 from posixpath import basename
 from typing import Any
 
-from draplugin.claims.cdi import ADMIN_ACCESS, Edits
+from draplugin.claims.cdi import Edits
 from draplugin.gpu.files import TRIPLET, DeviceNode, DriverFiles, Library, Mount
 
 _LIBRARY_DIR = f"/usr/lib/{TRIPLET}"
@@ -39,14 +39,14 @@ def common_edits(files: DriverFiles) -> Edits:
     return edits
 
 
-def device_edits(node: DeviceNode, *, admin_access: bool) -> Edits:
-    return {"deviceNodes": [_node(node)]} | ({"env": [ADMIN_ACCESS]} if admin_access else {})
+def device_edits(nodes: list[DeviceNode]) -> Edits:
+    return {"deviceNodes": list(map(_node, nodes))}
 
 
 def _node(node: DeviceNode) -> Any:
     return {
         "path": f"/dev/{node.name}",
-        "hostPath": node.on_host,
+        **({"hostPath": node.on_host} if node.on_host else {}),
         "type": "c",
         "major": node.major,
         "minor": node.minor,

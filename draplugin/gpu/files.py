@@ -77,7 +77,7 @@ class Library:
 @dataclass(frozen=True)
 class DeviceNode:
     name: str
-    on_host: str
+    on_host: str | None
     major: int
     minor: int
 
@@ -104,6 +104,9 @@ class FileFinder:
 
     def nvml(self) -> Path:
         return self._driver.local(self._nvml())
+
+    def nvidia_smi(self) -> Path:
+        return self._driver.local(self._binary("nvidia-smi") or "")
 
     def gpu_node(self, minor: int) -> DeviceNode:
         return self._essential_node(f"nvidia{minor}")
@@ -166,9 +169,12 @@ class FileFinder:
             for real, aliases in sorted(names.items())
         )
 
+    def _binary(self, name: str) -> str | None:
+        return self._first(self._driver, (f"{directory}/{name}" for directory in _BINARY_DIRS))
+
     def _binaries(self) -> Iterator[Mount]:
         for name in _BINARIES:
-            if found := self._first(self._driver, (f"{directory}/{name}" for directory in _BINARY_DIRS)):
+            if found := self._binary(name):
                 yield Mount(self._driver.host(found), f"/usr/bin/{name}")
             elif name == "nvidia-smi":
                 raise Problem(f"nvidia-smi is not under the driver root {self._driver.on_host}: {_CHECK_ROOT}")

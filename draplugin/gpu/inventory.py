@@ -1,7 +1,56 @@
 """What NVML says is in the machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class MigProfile:
+    id: int
+    # Such as 1g.10gb+me.
+    name: str
+    compute_slices: int
+    # An instance takes `size` memory slices, from one of `starts`.
+    size: int
+    starts: tuple[int, ...]
+    capacities: dict[str, int]
+
+
+@dataclass(frozen=True)
+class ComputeInstance:
+    id: int
+    uuid: str
+    compute_slices: int
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class MigInstance:
+    id: int
+    profile: int
+    start: int
+    size: int
+    computes: tuple[ComputeInstance, ...]
+
+    def overlaps(self, start: int, size: int) -> bool:
+        return start < self.start + self.size and self.start < start + size
+
+
+@dataclass(frozen=True)
+class MigState:
+    enabled: bool = False
+    instances: tuple[MigInstance, ...] = ()
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        instances = (
+            MigInstance(**each | {"computes": tuple(ComputeInstance(**compute) for compute in each["computes"])})
+            for each in body["instances"]
+        )
+        return cls(body["enabled"], tuple(instances))
+
+    def at(self, profile: int, start: int) -> MigInstance | None:
+        return next((each for each in self.instances if (each.profile, each.start) == (profile, start)), None)
 
 
 @dataclass(frozen=True)
@@ -16,7 +65,18 @@ class Gpu:
     memory_bytes: int
     pci_bus_id: str | None
     addressing_mode: str | None
-    in_mig_mode: bool
+    mig: MigState
+    mig_profiles: tuple[MigProfile, ...]
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> Self:
+        profiles = tuple(MigProfile(**each | {"starts": tuple(each["starts"])}) for each in body["mig_profiles"])
+        return replace(cls(**body), mig=MigState.from_json(body["mig"]), mig_profiles=profiles)
+
+    @property
+    def can_be_partitioned(self) -> bool:
+        # Ampere changes its MIG mode only with a reset, which is not ours to do.
+        return bool(self.mig_profiles) and (self.mig.enabled or self.architecture != "Ampere")
 
 
 @dataclass(frozen=True)
@@ -30,5 +90,5 @@ class Inventory:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        gpus = tuple(Gpu(**gpu) for gpu in body["gpus"])
+        gpus = tuple(map(Gpu.from_json, body["gpus"]))
         return cls(body["driver_version"], body["cuda_version"], gpus, tuple(body["left_out"]))

@@ -11,8 +11,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from draplugin.errors import Problem
-from draplugin.gpu.inventory import Gpu, Inventory
+from draplugin.errors import Busy, Problem
+from draplugin.gpu.inventory import Gpu, Inventory, MigState
 from draplugin.gpu.readings import Event, Reading
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
@@ -21,6 +21,10 @@ _CHECK_SECONDS = 0.25
 
 Wanted = Callable[[], bool]
 Evidence = dict[str, Reading] | dict[str, Event]
+
+
+class Refused(Problem):
+    """nvidia-smi has changed nothing."""
 
 
 class Nvml:
@@ -55,9 +59,39 @@ class Nvml:
             else:
                 yield {uuid: Reading(**reading) for uuid, reading in answer["readings"].items()}
 
-    def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
+    def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: int) -> tuple[MigState, int]:
+        """Make one of the worker's changes, or none. The answer is the GPU's MIG set-up and its minor."""
+        task = {"gpu": [gpu.uuid, gpu.pci_bus_id], "change": change, "arguments": arguments}
+        for answer in list(self._answers(task, library, 0, lambda: True)):
+            return MigState.from_json(answer["mig"]), answer["minor"]
+        raise Problem("the NVML worker ended without an answer: see the driver's log")
+
+    def set_time_slice(self, library: Path, nvidia_smi: Path, gpu: Gpu, level: int) -> None:
+        """NVML has no public call for this, so here nvidia-smi is the worker."""
+        self.check_not_stuck()
+        command = [str(nvidia_smi), "compute-policy", "-i", gpu.uuid, "--set-timeslice", str(level)]
+        environment = os.environ | {"LD_PRELOAD": str(library)}
+        try:
+            self._worker = worker = subprocess.Popen(
+                command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+        except OSError as error:
+            raise Refused(f"cannot run {nvidia_smi} ({error.strerror})") from error
+        try:
+            output = worker.communicate(timeout=self._deadline)[0].decode(errors="replace").strip()
+        except subprocess.TimeoutExpired:
+            worker.kill()
+            _status(worker)
+            raise Problem(f"nvidia-smi did not answer in {self._deadline:g} s") from None
+        if worker.returncode:
+            raise Refused(f"nvidia-smi ended with status {worker.returncode}: {output[-300:]}")
+
+    def check_not_stuck(self) -> None:
         if self._worker and self.is_running():
             raise Problem(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
+
+    def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
+        self.check_not_stuck()
         task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
         command = [sys.executable, "-P", "-m", "draplugin.gpu.worker", json.dumps(task)]
         self._worker = worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -67,7 +101,7 @@ class Nvml:
             try:
                 for answer in map(json.loads, self._lines(worker.stdout.fileno(), pause, wanted)):
                     if "problem" in answer:
-                        raise Problem(answer["problem"])
+                        raise (Busy if answer.get("busy") else Problem)(answer["problem"])
                     yield answer
                 if wanted() and _status(worker):
                     raise Problem(f"the NVML worker died with status {worker.returncode}: see the driver's log")

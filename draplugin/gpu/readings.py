@@ -25,6 +25,8 @@ class Reading:
     # These two only grow, until the GPU is reset.
     uncorrected_errors: int | None = None
     energy: int | None = None
+    # The IDs of its MIG instances; None outside MIG mode.
+    mig_instances: list[int] | None = None
 
 
 class EventKind(StrEnum):
@@ -33,6 +35,7 @@ class EventKind(StrEnum):
     ECC_STORM = "ecc-storm"
     # Not a fault in itself: the reading that follows says what has changed.
     STATE_CHANGED = "state-changed"
+    MIG_CHANGED = "mig-changed"
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,5 @@ class Event:
     kind: str
     # The XID, for an event of that kind.
     number: int = 0
+    # The MIG instance that it is attributed to.
+    instance: int | None = None

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from draplugin.claims.cdi import Edits
 from draplugin.errors import Problem
+from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.edits import common_edits
 from draplugin.gpu.files import DeviceNode, FileFinder, stamp
 from draplugin.gpu.identifiers import identifiers
@@ -20,7 +21,7 @@ from draplugin.timing import Backoff, Deadline, Loop
 log = logging.getLogger(__name__)
 
 _CHECK_FILES_SECONDS = 2
-# For what changes with no file changing, such as MIG mode.
+# For what changes with neither a file nor the health monitor showing it.
 _RESCAN_SECONDS = 300
 
 
@@ -31,13 +32,16 @@ class Machine:
     cdi_hook: str
     # Canonical identifiers of the GPUs that are none of our business.
     excluded: frozenset[str]
-    # A worker for each job, so that a hang in one does not hold up another.
-    discoverer: Nvml
-    listener: Nvml
-    checker: Nvml
+    changes: ChangeLog
+    new_worker: Callable[[], Nvml]
+    _workers: dict[str, Nvml] = field(default_factory=dict)
+
+    def worker(self, job: str) -> Nvml:
+        """One for each job, so that a hang in one does not hold up another."""
+        return self._workers.setdefault(job, self.new_worker())
 
     def nvml_is_open(self) -> bool:
-        return any(worker.is_running() for worker in (self.discoverer, self.listener, self.checker))
+        return any(worker.is_running() for worker in list(self._workers.values()))
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class UsableGpu:
 
 @dataclass(frozen=True)
 class Scan:
+    """The machine as it would be without our changes, so it stays the same while claims come and go."""
+
     gpus: tuple[UsableGpu, ...] = ()
     driver_version: str = ""
     cuda_version: str = ""
@@ -58,6 +64,7 @@ class Scan:
     # By UUID, why a GPU that works is not ours to offer.
     passed_over: dict[str, str] = field(default_factory=dict)
     library: Path = Path()
+    nvidia_smi: Path = Path()
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)
     paused: bool = False
 
@@ -68,20 +75,28 @@ class Scan:
 _PAUSED = Scan(troubles=("the operator has paused NVML; 'draplugin gpu resume' ends that",), paused=True)
 
 
-def scan(machine: Machine, wanted: Wanted) -> Scan:
+def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan:
+    changes = machine.changes
+    version, before = changes.version(), {uuid: changes.read(uuid) for uuid in changes.uuids()}
+    known = {usable.gpu.uuid: usable.gpu.mig for usable in previous.gpus} if previous else {}
+
+    def as_the_admin_has_it(gpu: Gpu) -> Gpu:
+        if gpu.uuid in known and changes.version() != version:
+            # An instance of ours may have come and gone meanwhile, and would pass for the admin's.
+            return replace(gpu, mig=known[gpu.uuid])
+        return replace(gpu, mig=changes.read(gpu.uuid).taken_from(before.get(gpu.uuid, NO_CHANGES).taken_from(gpu.mig)))
+
     finder = FileFinder(machine.host, machine.driver_root)
     try:
         library = finder.nvml()
-        inventory = machine.discoverer.inventory(library, wanted)
+        inventory = machine.worker("discover").inventory(library, wanted)
         edits = common_edits(finder.files(inventory.driver_version, machine.cdi_hook))
     except (Problem, OSError) as problem:
         return Scan(troubles=(str(problem),), stamps=finder.stamps)
     gpus, troubles, passed_over = [], list(inventory.left_out), {}
-    for gpu in inventory.gpus:
+    for gpu in map(as_the_admin_has_it, inventory.gpus):
         if identifiers(gpu) & machine.excluded:
             passed_over[gpu.uuid] = f"{gpu.uuid} is excluded"
-        elif gpu.in_mig_mode:
-            passed_over[gpu.uuid] = f"{gpu.uuid} is in MIG mode, which is not supported"
         else:
             try:
                 topology = read_topology(machine.host.local("sys"), gpu.pci_bus_id)
@@ -91,7 +106,9 @@ def scan(machine: Machine, wanted: Wanted) -> Scan:
     if not gpus and not troubles:
         troubles += passed_over.values() or ["NVML finds no GPU on this node"]
     versions = (inventory.driver_version, inventory.cuda_version)
-    return Scan(tuple(gpus), *versions, edits, tuple(troubles), passed_over, library, finder.stamps)
+    return Scan(
+        tuple(gpus), *versions, edits, tuple(troubles), passed_over, library, finder.nvidia_smi(), finder.stamps
+    )
 
 
 class Scanner:
@@ -102,6 +119,8 @@ class Scanner:
         self._on_change = on_change
         self.latest: Scan | None = None
         self._next_scan = 0.0
+        # Counts of the calls to `look_again`: all, up to the last urgent one, and those that `latest` answers.
+        self._asked = self._needed = self._answered = 0
         self._retries = Backoff(30, first=2)
         self._loop = Loop("looking for GPUs", self._round)
 
@@ -117,27 +136,41 @@ class Scanner:
             self._paused = paused
             self._loop.wake()
 
+    def look_again(self, *, urgently: bool = False) -> None:
+        """For a change that no file shows. If it is urgent, prepares wait for the new scan."""
+        self._asked += 1
+        if urgently:
+            self._needed = self._asked
+        self._loop.wake()
+
     def fresh(self, deadline: Deadline) -> Scan:
         """The latest scan, unless the driver's files have changed since: then the next."""
         while True:
-            latest = self.latest
-            if latest and not latest.files_changed():
+            is_current, latest = self._answered >= self._needed, self.latest
+            if is_current and latest and not latest.files_changed():
                 return latest
             self._loop.wake()
             if not deadline.wait(0.02):
                 raise Problem("NVML has not answered yet: see whether nvidia-smi works on the node")
 
     def _round(self) -> float:
-        before, paused = self.latest, self._paused
-        if before and before.paused == paused and not before.files_changed() and time.monotonic() < self._next_scan:
+        before, paused, asked = self.latest, self._paused, self._asked
+        is_due = asked != self._answered or time.monotonic() > self._next_scan
+        if before and before.paused == paused and not is_due and not before.files_changed():
             return _CHECK_FILES_SECONDS
-        latest = _PAUSED if paused else scan(self._machine, lambda: not (self._paused or self._stopped))
+        version = self._machine.changes.version()
+        latest = _PAUSED if paused else scan(self._machine, lambda: not (self._paused or self._stopped), before)
+        if self._machine.changes.version() != version:
+            self._asked += 1
         if self._stopped or paused != self._paused:
             return 0  # The scan may have been called off.
         if paused or not latest.troubles:
             self._retries.reset()
         self._next_scan = time.monotonic() + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
-        self.latest = latest
+        # An equal scan is not put in the old one's place, since much is cached by which one it is.
+        if before is None or latest != before or latest.stamps != before.stamps:
+            self.latest = latest
+        self._answered = asked
         if latest != before:
             self._report(latest)
             self._on_change()

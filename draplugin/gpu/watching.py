@@ -10,7 +10,8 @@ from typing import Any
 
 import pynvml
 
-from draplugin.gpu.calls import initialised, optional
+from draplugin.gpu import mig
+from draplugin.gpu.calls import initialised, open_gpu, optional
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
 
 _EVENTS = {
@@ -20,6 +21,7 @@ _EVENTS = {
     pynvml.nvmlEventTypeDramRetirementFailure: EventKind.STATE_CHANGED,
     pynvml.nvmlEventTypeGpuUnavailableError: EventKind.STATE_CHANGED,
     pynvml.nvmlEventTypeGpuRecoveryAction: EventKind.STATE_CHANGED,
+    pynvml.nvmlEventMigConfigChange: EventKind.MIG_CHANGED,
 }
 _FAILURES = {
     pynvml.NVML_ERROR_GPU_IS_LOST: Failure.LOST,
@@ -28,6 +30,7 @@ _FAILURES = {
 }
 # After an event, the next poll comes this soon: promptly, but once for a burst.
 _AFTER_EVENT_SECONDS = 0.5
+_WHOLE_GPU = 0xFFFFFFFF
 
 Message = dict[str, Any]
 
@@ -63,11 +66,8 @@ class _Gpus:
             return Reading(failure=_FAILURES.get(error.value) or str(error))
 
     def _open(self, uuid: str) -> Any:
-        nvml, bus_id = self._nvml, self._bus_ids[uuid]
-        # A search by UUID opens other GPUs on its way, and one of those may be waiting for a reset.
-        handle = nvml.nvmlDeviceGetHandleByPciBusId(bus_id) if bus_id else nvml.nvmlDeviceGetHandleByUUID(uuid)
-        if nvml.nvmlDeviceGetUUID(handle) != uuid:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        nvml = self._nvml
+        handle = open_gpu(nvml, uuid, self._bus_ids[uuid])
         if self._event_set is not None:
             # One unsupported bit would make the whole registration fail.
             wanted = sum(_EVENTS) & (optional(nvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
@@ -85,7 +85,8 @@ class _Gpus:
             else:
                 uuid = self._uuid_of(data.device)
                 kind = _EVENTS.get(data.eventType, EventKind.STATE_CHANGED)
-                return (uuid, Event(kind, data.eventData)) if uuid else None
+                instance = None if data.gpuInstanceId == _WHOLE_GPU else data.gpuInstanceId
+                return (uuid, Event(kind, data.eventData, instance)) if uuid else None
         # A lost GPU fails the wait at once, without saying which it is. The next poll finds out.
         time.sleep(min(seconds, _AFTER_EVENT_SECONDS))
         return None
@@ -119,6 +120,7 @@ def _read(nvml: Any, handle: object) -> Reading:
         slowdown_reasons=optional(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
         uncorrected_errors=optional(nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC),
         energy=optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        mig_instances=[number for number, _ in mig.devices(nvml, handle)] if mig.is_enabled(nvml, handle) else None,
     )
 
 

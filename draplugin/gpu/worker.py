@@ -9,17 +9,21 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from draplugin.errors import Problem
+from draplugin.gpu import mig
+from draplugin.gpu.calls import initialised, open_gpu
 from draplugin.gpu.discovery import discover
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.nvml import FakeNvml
 from draplugin.gpu.watching import Message, watch
+
+_CHANGES: dict[str, Callable[..., None]] = {"mode": mig.set_mode, "create": mig.create, "destroy": mig.destroy}
 
 
 def _load(task: dict[str, Any]) -> Any:
@@ -33,10 +37,27 @@ def _load(task: dict[str, Any]) -> Any:
     return pynvml
 
 
+def _change(nvml: Any, task: dict[str, Any]) -> Message:
+    """Make the change, if one is asked for, and tell how the GPU is after it."""
+    with initialised(nvml):
+        try:
+            gpu = open_gpu(nvml, *task["gpu"])
+            if change := task["change"]:
+                _CHANGES[change](nvml, gpu, *task["arguments"])
+                gpu = open_gpu(nvml, *task["gpu"])  # A change of mode voids the handle.
+            return {"mig": dataclasses.asdict(mig.state(nvml, gpu)), "minor": nvml.nvmlDeviceGetMinorNumber(gpu)}
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_IN_USE:
+                return {"problem": "another process is using it: see nvidia-smi on the node", "busy": True}
+            return {"problem": f"NVML answered '{error}'"}
+
+
 def _answers(task: dict[str, Any]) -> Iterator[Message]:
     try:
         if "watch" in task:
             yield from watch(_load(task), task["watch"], task["seconds"])
+        elif "gpu" in task:
+            yield _change(_load(task), task)
         else:
             yield dataclasses.asdict(discover(_load(task)))
     except Problem as problem:

@@ -36,9 +36,14 @@ class HealthSettings:
     node_condition: bool = False
 
 
+def instance_key(uuid: str, instance: int) -> str:
+    """A MIG instance has a history of its own, under this, from the first event that is attributed to it."""
+    return f"{uuid}/{instance}"
+
+
 @dataclass(frozen=True)
 class Judgement:
-    """The verdicts by UUID, with the scan and the orders that they were reached under."""
+    """The verdicts by UUID or `instance_key`, with the scan and the orders that they were reached under."""
 
     scan: Scan
     orders: Orders
@@ -54,11 +59,14 @@ class Monitor:
         boot_id: str,
         inputs: Callable[[], tuple[Scan | None, Orders]],
         on_change: Callable[[], None],
+        on_mig_change: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._boot_id = boot_id
         self._inputs = inputs
         self._on_change = on_change
+        self._on_mig_change = on_mig_change
+        self._mig_instances: dict[str, list[int] | None] = {}
         self._store = HistoryStore(folder)
         self._histories, self._cleared_up_to = self._store.load()
         # By UUID: until when the last reading counts, and why there is none after that.
@@ -68,7 +76,8 @@ class Monitor:
         self._notices: dict[str, Notice] = {}
         # None until every GPU has been read once, or has had its time: a restart should change no verdict.
         self.latest: Judgement | None = None
-        self._sensors = Sensors(machine.listener, machine.checker, settings.poll_seconds, self._heard, self._failed)
+        self._sensors = Sensors(machine, settings.poll_seconds, self._heard, self._failed)
+        self.hands_off = self._sensors.hands_off
         self.loop = Loop("keeping the GPUs' health", self._round, longest_retry=1)
 
     def start(self) -> None:
@@ -80,6 +89,15 @@ class Monitor:
         self._sensors.stop()
         with suppress(OSError):
             self._save()
+
+    def forget_instance(self, uuid: str, instance: int) -> None:
+        """Its faults end with it, and its ID will be used again."""
+        with self._lock:
+            self._histories.pop(instance_key(uuid, instance), None)
+        self.loop.wake()
+
+    def _instances_of(self, uuid: str) -> list[str]:
+        return [key for key in self._histories if key.startswith(f"{uuid}/")]
 
     def _history(self, uuid: str) -> History:
         return self._histories.get(uuid) or History(self._boot_id)
@@ -102,9 +120,10 @@ class Monitor:
 
     def _take_event(self, uuid: str, event: Event) -> None:
         if finding := self._settings.xids.judge(event):
-            self._histories[uuid] = after_event(
-                self._history(uuid), finding, time.time(), self._settings.settle_seconds
-            )
+            key = uuid if event.instance is None else instance_key(uuid, event.instance)
+            self._histories[key] = after_event(self._history(key), finding, time.time(), self._settings.settle_seconds)
+        elif event.kind == EventKind.MIG_CHANGED:
+            self._on_mig_change()
         elif event.kind == EventKind.XID:
             notice = self._notices.setdefault(uuid, Notice(log))
             notice.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
@@ -112,6 +131,17 @@ class Monitor:
     def _take_reading(self, uuid: str, reading: Reading) -> None:
         settle = self._settings.settle_seconds
         self._histories[uuid] = after_reading(self._history(uuid), reading, self._boot_id, time.time(), settle)
+        if reading.failure is None:
+            if self._mig_instances.setdefault(uuid, reading.mig_instances) != reading.mig_instances:
+                self._mig_instances[uuid] = reading.mig_instances
+                self._on_mig_change()
+            present = {instance_key(uuid, instance) for instance in reading.mig_instances or ()}
+            for key in self._instances_of(uuid):
+                history = self._histories.pop(key)
+                if key in present:
+                    # Of its GPU's reading, only the signs of a reset concern an instance.
+                    counters = Reading(energy=reading.energy)
+                    self._histories[key] = after_reading(history, counters, self._boot_id, time.time(), settle)
 
     def _round(self) -> float:
         scan, orders = self._inputs()
@@ -136,7 +166,8 @@ class Monitor:
         for uuid, serial in orders.clears.items():
             if serial > self._cleared_up_to:
                 log.info("forgetting the past of %s, as the operator asked", uuid)
-                self._histories.pop(uuid, None)
+                for key in (uuid, *self._instances_of(uuid)):
+                    self._histories.pop(key, None)
                 self._heard_of.discard(uuid)
                 self._evidence.pop(uuid, None)
         self._cleared_up_to = max(self._cleared_up_to, *orders.clears.values(), 0)
@@ -144,8 +175,9 @@ class Monitor:
     def _judge(self, scan: Scan) -> dict[str, Finding] | None:
         """None while a first reading is still to come."""
         present = {usable.gpu.uuid for usable in scan.gpus}
-        verdicts = {}
-        for uuid in (present | self._histories.keys()) - scan.passed_over.keys():
+        now, settle = time.time(), self._settings.settle_seconds
+        verdicts = {key: verdict(history, None, now, settle) for key, history in self._histories.items() if "/" in key}
+        for uuid in (present | self._histories.keys()) - verdicts.keys() - scan.passed_over.keys():
             silence = None
             if uuid in present:
                 first_due = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
@@ -162,7 +194,7 @@ class Monitor:
                     silence = "; ".join(scan.troubles)
             if silence:
                 self._histories[uuid] = after_silence(self._history(uuid))
-            verdicts[uuid] = verdict(self._history(uuid), silence, time.time(), self._settings.settle_seconds)
+            verdicts[uuid] = verdict(self._history(uuid), silence, now, settle)
         return verdicts
 
     def _assignment(self, scan: Scan, orders: Orders) -> Assignment:

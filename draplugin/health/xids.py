@@ -59,11 +59,12 @@ class XidPolicy:
         if event.kind == EventKind.DOUBLE_BIT_ERROR:
             # If it harms more than one application, XID 48 or 95 says so.
             return degraded("ecc", "a double-bit memory error; cordon the GPU and reset it")
-        return self._xid(event.number) if event.kind == EventKind.XID else None
+        return self._xid(event.number, event.instance is not None) if event.kind == EventKind.XID else None
 
-    def _xid(self, xid: int) -> Finding | None:
+    def _xid(self, xid: int, in_instance: bool) -> Finding | None:
         grade = self.overrides.get(xid) or _GRADES.get(xid, self.unknown)
         what = f"XID {xid}: {_MEANINGS[xid]}" if xid in _MEANINGS else f"XID {xid}"
         if grade == Grade.UNHEALTHY:
-            return unhealthy(f"xid-{xid}", f"{what}; {'reboot the node' if xid in _REBOOT else 'reset the GPU'}")
+            reset = "make this MIG instance anew, or cordon the GPU and reset it" if in_instance else "reset the GPU"
+            return unhealthy(f"xid-{xid}", f"{what}; {'reboot the node' if xid in _REBOOT else reset}")
         return degraded(f"xid-{xid}", f"{what}; see the kernel's log") if grade == Grade.DEGRADED else None

@@ -107,7 +107,11 @@ def _unanswered() -> Iterator[None]:
 
 def _prepared_device(device: Any) -> PreparedDevice:
     return PreparedDevice(
-        tuple(device.request_names), device.pool_name, device.device_name, tuple(device.cdi_device_ids)
+        tuple(device.request_names),
+        device.pool_name,
+        device.device_name,
+        tuple(device.cdi_device_ids),
+        getattr(device, "share_id", ""),
     )
 
 

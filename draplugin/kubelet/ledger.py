@@ -17,6 +17,7 @@ class Entry:
     claim: Claim
     # Empty until a prepare has succeeded.
     grants: tuple[Grant, ...]
+    pod_uids: tuple[str, ...]
 
 
 def read_ledger(paths: NodePaths) -> dict[str, Entry] | None:
@@ -29,9 +30,12 @@ def read_ledger(paths: NodePaths) -> dict[str, Entry] | None:
             info["ClaimUID"]: Entry(
                 Claim(info["ClaimUID"], info["Namespace"], info["ClaimName"]),
                 tuple(
-                    Grant((device.get("RequestNames") or [""])[0], device["DeviceName"])
+                    Grant(
+                        (device.get("RequestNames") or [""])[0], device["DeviceName"], share=device.get("ShareID") or ""
+                    )
                     for device in info["DriverState"][paths.driver_name].get("Devices") or []
                 ),
+                tuple(sorted(info.get("PodUIDs") or ())),
             )
             for info in claims["ClaimInfoStateList"] or []
             if paths.driver_name in (info["DriverState"] or {})

@@ -1,48 +1,59 @@
-"""The HTTP port for the kubelet's probes. Each page answers 200, or 503 with the reason."""
+"""Plain-text pages over HTTP, for the kubelet's probes and for Prometheus.
 
+`http.server` would cost the shim a tenth of its memory, and all that these callers send is one GET.
+"""
+
+import socket
+import socketserver
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socket import AF_INET, AF_INET6, has_dualstack_ipv6
-from socketserver import TCPServer
+from functools import partial
 
 from draplugin.errors import Problem
 
 # Returns why not, or None if all is well.
 Check = Callable[[], str | None]
+# Returns the status line and the text.
+Page = Callable[[], tuple[str, str]]
+
+_MOST_LINES = 100
+_MOST_BYTES = 8192
 
 
-class _Server(ThreadingHTTPServer):
-    address_family = AF_INET6 if has_dualstack_ipv6() else AF_INET
-    # HTTPServer's own looks up the host's name, which hangs where DNS is down.
-    server_bind = TCPServer.server_bind
+class _Server(socketserver.ThreadingTCPServer):
+    address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+    allow_reuse_address = True
+    daemon_threads = True
 
 
 def serve_probes(port: int, checks: Mapping[str, Check]) -> None:
-    class Handler(BaseHTTPRequestHandler):
+    """Each page answers 200, or 503 with the reason."""
+
+    def page(check: Check) -> tuple[str, str]:
+        return ("503 Service Unavailable", f"{trouble}\n") if (trouble := check()) else ("200 OK", "ok\n")
+
+    serve_pages(port, "--probe-port", {path: partial(page, check) for path, check in checks.items()})
+
+
+def serve_pages(port: int, flag: str, pages: Mapping[str, Page]) -> None:
+    class Handler(socketserver.StreamRequestHandler):
         timeout = 10
 
         def handle(self) -> None:
-            with suppress(ConnectionError):  # The kubelet gave up waiting.
-                super().handle()
-
-        def do_GET(self) -> None:
-            if self.path not in checks:
-                self.send_error(HTTPStatus.NOT_FOUND)
-                return
-            trouble = checks[self.path]()
-            self.send_response(HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK)
-            self.send_header("Content-Type", "text/plain; charset=utf-8")
-            self.end_headers()
-            self.wfile.write(f"{trouble or 'ok'}\n".encode(errors="replace"))
-
-        def log_message(self, *_: object, **__: object) -> None:
-            pass
+            with suppress(ConnectionError, TimeoutError):  # The caller gave up.
+                method, _, rest = self.rfile.readline(_MOST_BYTES).decode("latin-1").partition(" ")
+                for _line in range(_MOST_LINES):
+                    if not self.rfile.readline(_MOST_BYTES).strip():
+                        break
+                page = pages.get(rest.partition(" ")[0].partition("?")[0]) if method == "GET" else None
+                status, text = page() if page else ("404 Not Found", f"try GET {' or '.join(pages)}\n")
+                body = text.encode(errors="replace")
+                headers = f"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {len(body)}"
+                self.wfile.write(f"HTTP/1.0 {status}\r\n{headers}\r\n\r\n".encode() + body)
 
     try:
         server = _Server(("", port), Handler)
     except OSError as error:
-        raise Problem(f"cannot listen on port {port} ({error.strerror}): choose another --probe-port") from error
-    threading.Thread(target=server.serve_forever, args=(3600,), name="probes", daemon=True).start()
+        raise Problem(f"cannot listen on port {port} ({error.strerror}): choose another {flag}") from error
+    threading.Thread(target=server.serve_forever, args=(3600,), name=flag, daemon=True).start()

@@ -101,12 +101,14 @@ def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
             entry = response.claims[uid]
             entry.error = outcome.error
             for device in outcome.devices:
-                entry.devices.add(
+                added = entry.devices.add(
                     request_names=device.requests,
                     pool_name=device.pool,
                     device_name=device.device,
                     cdi_device_ids=device.cdi_ids,
                 )
+                if device.share and wire is dra_v1_pb2:
+                    added.share_id = device.share
         return response
 
     def unprepare(request: Any, _: grpc.ServicerContext) -> Any:

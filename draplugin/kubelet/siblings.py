@@ -34,6 +34,8 @@ class Flag(StrEnum):
     FIT = "fit"
     # The one driver that prepares and publishes.
     ACTIVE = "active"
+    # It was told to stop, and will once that is safe.
+    DRAINING = "draining"
     # Its preStop hook is running. This one is raised by the hook, and falls when the hook exits.
     WATCHED = "watched"
 

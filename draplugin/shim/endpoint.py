@@ -8,12 +8,14 @@ from pathlib import Path
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.folder import Folder
+from draplugin.claims.journal import Journal
 from draplugin.claims.model import Claim, DeviceHealth, Outcome
 from draplugin.kubelet.drain import Leaver, drain
 from draplugin.kubelet.front import Front
 from draplugin.kubelet.ledger import owed_claims
 from draplugin.kubelet.server import NotActive, serve
 from draplugin.kubelet.siblings import Flag, Role, Siblings
+from draplugin.logs import also_write
 from draplugin.paths import NodePaths
 from draplugin.shim.relay import Relay
 from draplugin.timing import Deadline, Loop
@@ -30,6 +32,7 @@ class NodeSettings:
     paths: NodePaths
     kubeconfig: Path | None = None
     probe_port: int | None = None
+    metrics_port: int | None = None
     # How long a plugin may be away before it counts as gone rather than as restarting.
     patience: float = 20
 
@@ -58,9 +61,11 @@ class Endpoint:
     ) -> None:
         self._paths = paths = settings.paths
         paths.create()
+        also_write(role, Journal(Folder(paths.state)).append)
         self.checkpoint = Checkpoint(paths)
         self.siblings = Siblings(Folder(paths.run), role)
         relay = Relay(self.checkpoint, self.siblings, why_no_driver, settings.patience)
+        self.tally = relay.tally
         self.front = Front(paths, self.siblings, relay, settings.patience)
         self._for_siblings = _ForSiblings(prepare, relay.release, health)
         self._releases = Loop("finishing releases", self._finish_releases)
@@ -100,6 +105,7 @@ class Endpoint:
         )
 
     def drain(self, leaver: Leaver) -> None:
+        self.siblings.set(Flag.DRAINING, True)
         drain(self.siblings, self.front, self.owed, leaver)
         self.front.stop()
 

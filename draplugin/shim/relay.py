@@ -13,6 +13,7 @@ from draplugin.errors import Problem
 from draplugin.kubelet.client import NoAnswer
 from draplugin.kubelet.siblings import Siblings
 from draplugin.shim.health import HealthRelay
+from draplugin.shim.tally import Tally
 from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,22 @@ class Relay:
         self._siblings = siblings
         self._why_no_driver = why_no_driver
         self.health = HealthRelay(siblings, patience).stream
+        self.tally = Tally()
 
     def release(self, claim: Claim) -> None:
-        self._checkpoint.release(claim.uid)
+        with self.tally.timing("unprepare"):
+            self._checkpoint.release(claim.uid)
+        self.tally.add("unprepare", "ok")
         log.info("released claim %s", claim)
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
+        with self.tally.timing("prepare"):
+            outcomes = self._hold_and_pass_on(claims, deadline)
+        for outcome in outcomes.values():
+            self.tally.add("prepare", "error" if outcome.error else "ok")
+        return outcomes
+
+    def _hold_and_pass_on(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, Outcome]:
         outcomes: dict[str, Outcome] = {}
         held = []
         for claim in claims:

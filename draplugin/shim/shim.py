@@ -13,7 +13,6 @@ from draplugin.kubelet.probes import serve_probes
 from draplugin.kubelet.siblings import Flag, Role
 from draplugin.logs import Notice
 from draplugin.shim.endpoint import Endpoint, NodeSettings
-from draplugin.shim.withdraw import withdraw_slices
 from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
@@ -37,6 +36,10 @@ class Shim:
         if port := self._settings.probe_port:
             checks = {"/healthz": endpoint.why_not_alive, "/readyz": self._why_not_ready}
             serve_probes(port, checks | {"/retirable": self._why_needed})
+        if port := self._settings.metrics_port:
+            from draplugin.shim.metrics import serve_metrics
+
+            serve_metrics(port, endpoint)
         endpoint.start()
         self._cleaner.start()
         self._watch.start()
@@ -105,6 +108,8 @@ class Shim:
     def _withdraw(self) -> None:
         settings = self._settings
         if self._withdraws and not self._slices_withdrawn:
+            from draplugin.shim.withdraw import withdraw_slices  # It loads TLS, which a shim at rest has no need of.
+
             withdraw_slices(settings.node_name, settings.paths.driver_name, settings.kubeconfig)
             self._slices_withdrawn = True
             log.info("withdrew this node's ResourceSlices")
@@ -126,4 +131,4 @@ def serve_until_drained(settings: NodeSettings, *, withdraws: bool = True, at_le
     timer = threading.Timer(at_least, leave.set)
     timer.daemon = True
     timer.start()
-    Shim(dataclasses.replace(settings, probe_port=None, patience=0), withdraws=withdraws).run(leave)
+    Shim(dataclasses.replace(settings, probe_port=None, metrics_port=None, patience=0), withdraws=withdraws).run(leave)

@@ -38,7 +38,7 @@ def tell(version):
         show("events", f"--for=pod/{pod.name}", "--types=Warning")
 
         print("4. Once repaired, it returns by itself.")
-        install.on_node("fake", "repair")
+        install.repair()
         eventually(lambda: gpu in install.offered(), "the GPU to return")
         show("draplugin", "gpu", "list", "--node=node1")
 

@@ -102,6 +102,9 @@ class Install:
     def on_node(self, *arguments):
         return self.cluster.run("draplugin", *arguments, f"--kubelet-dir={self.cluster.kubelet_dir}")
 
+    def repair(self):
+        eventually(lambda: not self.on_node("fake", "repair"), "the driver to let go of the GPUs")
+
     @property
     def hardware(self):
         return FakeHardware(self.state.with_name("draplugin-fake"))

@@ -40,7 +40,7 @@ def test_with_the_gates_off_a_failed_gpu_leaves_the_slice_and_returns(cluster, c
 
     waiting = workloads.create(workloads.only("gpu-2"))
     eventually(lambda: is_unschedulable(waiting), "the scheduler to pass the GPU over")
-    chart.on_node("fake", "repair")
+    chart.repair()
     waiting.wait_until_running()
     cluster.run("kubectl", "wait", "--for=condition=GPUUnhealthy=false", "node/node1", "--timeout=120s")
     cluster.run("kubectl", "wait", "--for=condition=Ready", "node/node1", "--timeout=0")
@@ -62,7 +62,7 @@ def test_a_taint_keeps_off_all_but_the_tolerant_and_evicts_only_when_asked_to(ch
     chart.upgrade(*QUICK, "health.evict=true")
     eventually(lambda: victim.get() is None, "the eviction")
     chart.wait_until_ready()
-    chart.on_node("fake", "repair")
+    chart.repair()
     waiting.wait_until_running()
     eventually(lambda: not chart.tainted(), "both GPUs to return")
 
@@ -86,7 +86,7 @@ def test_the_pods_status_is_right_for_each_gpu_and_has_no_gap_when_the_driver_re
         chart.on_node("fake", "fault", bad, "reset-required")
         eventually(lambda: pod_health(pod) == {good: "Healthy", bad: "Unhealthy"}, "the fault to show")
         eventually(lambda: claim_health(pod) == {good: "True", bad: "False"}, "the claim's conditions")
-        chart.on_node("fake", "repair")
+        chart.repair()
         eventually(lambda: pod_health(pod) == {good: "Healthy", bad: "Healthy"}, "the repair to show")
         assert set(seen.read_text().split()) == {"Healthy", "Unhealthy"}
         assert {len(line.split()) for line in seen.read_text().splitlines()} == {2}

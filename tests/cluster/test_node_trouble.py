@@ -126,7 +126,7 @@ def test_release_succeeds_with_our_directory_full_or_read_only(cluster, chart, w
 
 
 def test_with_damaged_records_running_pods_keep_their_gpus_and_can_go(cluster, install, workloads):
-    pods = [workloads.create(script=SLOW_TO_STOP, terminationGracePeriodSeconds=600) for _ in range(3)]
+    pods = [workloads.create() for _ in range(3)]
     records = [install.state / f"claims/{p.wait_until_running().claims()[0]['metadata']['uid']}.json" for p in pods]
     damages = (lambda _: b"", lambda whole: whole[:200], lambda whole: whole.replace(b'"gpu-', b'"fpu-'))
     with install.kept_down("driver"):
@@ -135,16 +135,11 @@ def test_with_damaged_records_running_pods_keep_their_gpus_and_can_go(cluster, i
     install.wait_until_ready()
     assert all(record.with_suffix(".damaged").exists() for record in records)
 
-    # Force-deletion is the one way in which the scheduler gives a running pod's GPU to another.
-    containers, wanted = [container_id(pod) for pod in pods], [workloads.only(pod.devices()[0]) for pod in pods]
-    for pod in pods:
-        force_delete_in_its_grace_period(pod)
-    newcomers = [workloads.create(claim) for claim in wanted]
+    newcomers = [workloads.forced_onto(pod) for pod in pods]
     for new in newcomers:
         new.wait_for(lambda: "is still held by claim" in str(new.events()), "to be refused")  # noqa: B023
-    for pod, container, new in zip(pods, containers, newcomers, strict=True):
-        let_it_stop(cluster, container)
-        pod.goes()
+    for pod, new in zip(pods, newcomers, strict=True):
+        pod.delete().goes()
         new.nudge()
         new.wait_until_running()
 
@@ -156,15 +151,24 @@ def force_delete_in_its_grace_period(pod):
 
 
 def test_after_a_force_deletion_the_new_pod_waits_for_the_old_container(cluster, install, workloads):
-    old = workloads.running(script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
-    container, wanted = container_id(old), workloads.only(old.devices()[0])
-    force_delete_in_its_grace_period(old)
-    new = workloads.create(wanted)
-    new.wait_for(lambda: len(list(install.state.glob("claims/*.hold"))) == 2, "to be in its prepare")
-    assert len(list(cluster.path("/run/cdi").iterdir())) == 1
-    let_it_stop(cluster, container)
-    new.wait_until_running()
-    assert old.files() == []
+    def had_to_wait():
+        old = workloads.running(script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
+        container, wanted = container_id(old), workloads.only(old.devices()[0])
+        force_delete_in_its_grace_period(old)
+        new = workloads.create(wanted)
+        (uid,) = (claim["metadata"]["uid"] for claim in new.wait_for(new.claims, "to be allocated"))
+        new.wait_for((install.state / f"claims/{uid}.hold").exists, "to be in its prepare")
+        specs = [file.name for file in cluster.path("/run/cdi").iterdir()]
+        # Once a minute the kubelet releases the claims of force-deleted pods, running or not. Then try again.
+        kubelet_waited = any(file.suffix == ".hold" for file in old.files())
+        assert not kubelet_waited or [uid in name for name in specs] == [False]
+        let_it_stop(cluster, container)
+        new.wait_until_running()
+        assert old.files() == []
+        new.delete().goes()
+        return kubelet_waited
+
+    eventually(had_to_wait, "a try that the kubelet's own sweep does not cut short")
 
 
 def test_the_sweep_frees_a_gpu_whose_unprepare_never_comes(cluster, install, workloads):

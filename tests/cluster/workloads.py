@@ -68,6 +68,13 @@ class Workloads:
     def running(self, *claims, **options):
         return self.create(*claims, **options).wait_until_running()
 
+    def forced_onto(self, other):
+        """A pod whose claim is allocated the same devices as another's, as a scheduler in error would."""
+        claim, (theirs,) = self.claim(), other.claims()
+        status = {"status": {"allocation": theirs["status"]["allocation"]}}
+        self.cluster.request("PATCH", f"{self.claims_path}/{claim['resourceClaimName']}/status", status)
+        return self.create(claim)
+
     def several_running(self, count):
         return [pod.wait_until_running() for pod in [self.create() for _ in range(count)]]
 
@@ -92,23 +99,27 @@ class Workloads:
 class Pod:
     workloads: Workloads
     name: str
+    namespace: str = "default"
 
     def __post_init__(self):
         self.cluster = self.workloads.cluster
         self._nudged = 0
+        self._claim_uids = []
+        self.path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+        self._claims_path = self.workloads.claims_path.replace("/default/", f"/{self.namespace}/")
 
     def get(self):
-        return self.cluster.get(f"{PODS}/{self.name}")
+        return self.cluster.get(self.path)
 
     def events(self):
         events = self.cluster.items(
-            f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{self.name}"
+            f"/api/v1/namespaces/{self.namespace}/events?fieldSelector=involvedObject.name%3D{self.name}"
         )
         return [event["message"] for event in events for _ in range(event.get("count") or 1)]
 
     def nudge(self):
         """Any change makes the kubelet try again now, rather than in a minute."""
-        self.cluster.request("PATCH", f"{PODS}/{self.name}", {"metadata": {"annotations": {"nudge": str(time.time())}}})
+        self.cluster.request("PATCH", self.path, {"metadata": {"annotations": {"nudge": str(time.time())}}})
 
     def wait_for(self, condition, what):
         def met():
@@ -124,25 +135,27 @@ class Pod:
         return self
 
     def claims(self):
-        claims = self.cluster.items(self.workloads.claims_path)
+        claims = self.cluster.items(self._claims_path)
         return [c for c in claims if any(pod["name"] == self.name for pod in c["status"].get("reservedFor", []))]
 
     def devices(self):
         return [r["device"] for claim in self.claims() for r in claim["status"]["allocation"]["devices"]["results"]]
 
     def run(self, script, container="main"):
-        return self.cluster.run("kubectl", "exec", self.name, "-c", container, "--", "sh", "-c", script).strip()
+        return self.cluster.run(
+            "kubectl", "-n", self.namespace, "exec", self.name, "-c", container, "--", "sh", "-c", script
+        ).strip()
 
     def gpu_nodes(self, container="main"):
         return self.run("ls /dev | grep 'nvidia[0-9]' || true", container).split()
 
     def log(self):
-        files = self.cluster.path("/var/log/pods").glob(f"default_{self.name}_*/main/*.log")
+        files = self.cluster.path("/var/log/pods").glob(f"{self.namespace}_{self.name}_*/main/*.log")
         return "".join(map(tools.read_if_there, sorted(files)))
 
     def delete(self, query=""):
-        self._claim_uids = [claim["metadata"]["uid"] for claim in self.claims()]
-        self.cluster.request("DELETE", f"{PODS}/{self.name}{query}")
+        self._claim_uids += [claim["metadata"]["uid"] for claim in self.claims()]
+        self.cluster.request("DELETE", f"{self.path}{query}")
         return self
 
     def files(self):
@@ -155,7 +168,7 @@ class Pod:
         eventually(lambda: self.get() is None, f"{self.name} to go")
 
         def allocated():
-            claims = self.cluster.items(self.workloads.claims_path)
+            claims = self.cluster.items(self._claims_path)
             return [c for c in claims if c["metadata"]["uid"] in self._claim_uids and c["status"].get("allocation")]
 
         eventually(lambda: not allocated() and not self.files(), f"the claims and files of {self.name} to go")

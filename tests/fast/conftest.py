@@ -1,5 +1,6 @@
 import pytest
 
+from draplugin.cli import main
 from tests.fast.helpers import TestNode
 
 
@@ -7,3 +8,15 @@ from tests.fast.helpers import TestNode
 def node():
     with TestNode() as node:
         yield node
+
+
+@pytest.fixture
+def command(node, capsys):
+    """Runs a draplugin command on the node. The answer is what it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        main([*arguments, f"--kubelet-dir={node.paths.kubelet_dir}"])
+        return "".join(capsys.readouterr())
+
+    return run

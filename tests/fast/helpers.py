@@ -5,6 +5,7 @@ import socket
 import subprocess
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from draplugin.gpu.fake.install import install, plug_in
 from draplugin.kubelet.links import Links
 from tests.waiting import eventually
 
+QUICK = ("--poll-seconds=1", "--settle-seconds=0")
+
 
 class TestNode(StandInNode):
     __test__ = False
@@ -28,11 +31,11 @@ class TestNode(StandInNode):
         super().__exit__()
         assert "Traceback" not in logs
 
-    def driver(self, *flags, gpus=4):
+    def driver(self, *flags, gpus=4, devices=None):
         """Start a driver, and return once it is the active one and offers its GPUs."""
         process = self.start("serve", f"--fake-gpus={gpus}", *flags)
         says(process, "is now the active driver")
-        eventually(lambda: len(self.offered()) == gpus, "the GPUs to be offered")
+        eventually(lambda: len(self.offered()) == (devices or gpus), "the GPUs to be offered")
         return process
 
     def shim(self, *flags):
@@ -47,6 +50,12 @@ class TestNode(StandInNode):
 
     def prepare(self, claim, **options):
         return self.kubelet.prepare(claim, **options)[claim.uid]
+
+    @contextmanager
+    def preparing(self, claim):
+        """For a prepare that need not be answered."""
+        with ThreadPoolExecutor() as threads:
+            yield threads.submit(self.prepare, claim)
 
     def running(self, name, *devices):
         claim = self.allocate(name, *devices)
@@ -138,3 +147,7 @@ def probe(port, page):
         return None
     with response:
         return response.status, response.read().decode().strip()
+
+
+def taints(node, name):
+    return [(t["key"].partition("/")[2], t.get("value"), t["effect"]) for t in node.offered()[name].get("taints", [])]

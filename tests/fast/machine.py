@@ -8,19 +8,34 @@ from contextlib import suppress
 from pathlib import Path
 
 from draplugin.claims.checkpoint import Checkpoint
+from draplugin.claims.folder import Folder
 from draplugin.claims.model import Claim, Grant
 from draplugin.cluster.claims import Allocation, NotAllocated
+from draplugin.driver.catalog import Catalog
+from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
 from draplugin.driver.prepare import Preparer
 from draplugin.driver.sweep import Sweeper
 from draplugin.errors import Problem
+from draplugin.gpu import scanner
+from draplugin.gpu.changer import Bystanders
+from draplugin.gpu.changes import ChangeLog
 from draplugin.gpu.files import DeviceNode
+from draplugin.gpu.inventory import Gpu, MigState
+from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.scanner import Scan, UsableGpu
 from draplugin.kubelet.ledger import read_ledger
 from draplugin.paths import NodePaths
 from draplugin.timing import Deadline
 
-GPUS = {f"gpu-{n}": UsableGpu(None, DeviceNode(f"nvidia{n}", os.devnull, 1, 3), None) for n in range(3)}
+GPUS = {
+    f"gpu-{n}": UsableGpu(
+        Gpu(n, f"GPU-{n}", n, "", "", "", "", 0, None, None, MigState(), ()),
+        DeviceNode(f"nvidia{n}", os.devnull, 1, 3),
+        None,
+    )
+    for n in range(3)
+}
 WRITES = ("open", "utime", "fsync", "replace", "unlink", "mkdir")
 
 
@@ -46,14 +61,18 @@ class Machine:
         checkpoint = Checkpoint(self.paths)
         holders = Holders(checkpoint, read_ledger(self.paths) or {})
         checkpoint.tidy()
+        host = scanner.Machine(
+            None, "/", "none", frozenset(), ChangeLog(Folder(self.paths.changes), ""), lambda: Nvml(None)
+        )
         self.driver = Preparer(
             checkpoint,
             holders,
+            Hardware(host, holders, Bystanders(), lambda: None),
             "node",
             str(self.boots),
             self._read,
             lambda _: Scan(),
-            lambda _: GPUS,
+            lambda _: Catalog(GPUS),
             lambda _: None,
             lambda *_: None,
         )

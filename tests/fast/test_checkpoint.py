@@ -62,19 +62,16 @@ def test_every_cut_and_every_flipped_bit_is_detected_or_harmless(machine):
             continue
 
 
-def test_what_a_newer_release_added_survives_a_rewrite_and_its_changes_are_not_forgotten(machine):
+def test_what_a_newer_release_added_survives_a_rewrite(machine):
     file = machine.paths.claims / "a.json"
     body, _ = unseal(file.read_bytes())
-    body |= {"colour": "green", "changes": [{"kind": "future"}]}
-    body["devices"][0]["share"] = 3
+    body |= {"colour": "green"}
+    body["devices"][0]["size"] = 3
     file.write_bytes(seal(body, 2))
     machine.reboot()
     assert machine.prepare("a") is None
     machine.sweeper.restore_held(machine.driver.scan(None))
     assert unseal(file.read_bytes()) == (body | {"bootID": "1"}, 2)
-    machine.shim.release("a")
-    machine.sweeper.forget_released()
-    assert machine.files() == ["a.json"]
 
 
 def test_a_damaged_record_is_set_aside_still_holds_its_gpu_and_is_rebuilt(machine):

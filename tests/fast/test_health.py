@@ -10,29 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from draplugin.cli import main
 from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.nvml import Nvml
-from tests.fast.helpers import free_port, probe, says
+from tests.fast.helpers import QUICK, free_port, probe, says, taints
 from tests.waiting import eventually
-
-QUICK = ("--poll-seconds=1", "--settle-seconds=0")
-
-
-@pytest.fixture
-def command(node, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        status = main([*arguments, f"--kubelet-dir={node.paths.kubelet_dir}"])
-        captured = capsys.readouterr()
-        return captured.err if status else captured.out
-
-    return run
-
-
-def taints(node, name):
-    return [(t["key"].partition("/")[2], t.get("value"), t["effect"]) for t in node.offered()[name].get("taints", [])]
 
 
 def mode_becomes(node, mode):
@@ -73,12 +55,12 @@ def test_an_xid_takes_one_gpu_out_through_a_restart_until_it_is_reset(node, comm
         node.release(claim)
 
     # The fake refuses a reset while any process has the GPU open.
-    assert command("fake", "repair", "gpu-1") == ""
+    eventually(lambda: not command("fake", "repair", "gpu-1"), "the reset")
     eventually(lambda: taints(node, "gpu-1") == [], "the GPU to return")
 
 
 def test_where_taints_are_dropped_the_gpu_leaves_the_slice_and_is_never_written_as_if_fine(node, command):
-    node.api.keeps_taints = False
+    node.api.drops = {"taints"}
     node.driver(*QUICK)
     command("fake", "fault", "gpu-2", "remap-failed")
     eventually(lambda: list(node.offered()) == ["gpu-0", "gpu-1", "gpu-3"], "the GPU to leave")
@@ -173,7 +155,7 @@ def test_an_nvml_that_opens_every_gpu_is_let_go_of_for_a_reset(node, command):
     driver = node.driver(*QUICK, gpus=2)
     command("fake", "xid", "gpu-0", "119")
     says(driver, "this NVML opens every GPU")
-    assert command("fake", "repair") == ""
+    eventually(lambda: not command("fake", "repair"), "the reset")
     mode_becomes(node, "Normal")
 
 
@@ -197,7 +179,9 @@ def test_a_cordon_outlasts_a_reboot_a_fault_does_not_and_clear_forgets_one(node,
     assert command("gpu", "cordon", " 1C:00.0", "--reason=fan\x1b[2J") == "cordon gpu-1: done\n"
     assert "this node has gpu-0, gpu-1, gpu-2, gpu-3" in command("gpu", "cordon", "gpu-9")
     for name in ("gpu-2", "gpu-3"):
-        eventually(lambda name=name: command("fake", "xid", name, "109") or taints(node, name), "the taint")
+        # The second comes while the listener is being replaced for the first.
+        command("fake", "xid", name, "109")
+        eventually(lambda name=name: taints(node, name), "the taint")
     assert r"fan\x1b[2J" in command("gpu", "list")
     command("gpu", "clear", "3")
     eventually(lambda: not taints(node, "gpu-3"), "the cleared GPU to return")

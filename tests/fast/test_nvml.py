@@ -40,15 +40,15 @@ def test_every_call_that_we_make_fits_the_real_signature():
     checked = set()
     for call in (node for node in NODES if isinstance(node, ast.Call)):
         function, arguments = call.func, call.args
-        if getattr(function, "id", None) == "optional":
+        if getattr(function, "id", None) in ("optional", "existing"):
             function, *arguments = arguments
         if is_nvml(function) and inspect.isfunction(real := getattr(pynvml, function.attr)):
             inspect.signature(real).bind(*arguments, **{keyword.arg: None for keyword in call.keywords})
             checked.add(function.attr)
-    assert checked == {name for name in vars(FakeNvml) if name.startswith("nvml")}
+    assert checked == {name for name in dir(FakeNvml) if name.startswith("nvml")}
 
 
-@pytest.mark.parametrize("name", [name for name in vars(FakeNvml) if name.startswith("nvml")])
+@pytest.mark.parametrize("name", [name for name in dir(FakeNvml) if name.startswith("nvml")])
 def test_the_fake_has_the_real_signature(name):
     real = inspect.signature(getattr(pynvml, name)).parameters
     fake = list(inspect.signature(getattr(FakeNvml, name)).parameters)[1:]

@@ -188,7 +188,7 @@ def config(**parameters):
         ),
         (lambda d: d["results"][1].update(pool="elsewhere"), "of node elsewhere, and this is demo-node: run the pod"),
         (lambda d: d["results"].clear(), "has no device of gpu.nvidia.com: check its DeviceClass"),
-        (config(sharing={"strategy": "MPS"}), "field 'sharing' with value {'strategy': 'MPS'} is not supported"),
+        (config(sharing={"strategy": "MPS"}), "sharing.strategy MPS is not supported"),
     ],
 )
 def test_a_bad_allocation_is_refused_and_leaves_nothing(node, change, cause):

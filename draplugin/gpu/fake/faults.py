@@ -3,15 +3,17 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from draplugin.claims.folder import Folder
-from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState, powered_on
-from draplugin.kubelet.locks import taking_turns, try_lock
+from draplugin.errors import Problem
+from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, powered_on
+from draplugin.gpu.fake.mig import place
+from draplugin.gpu.fake.models import MODELS
+from draplugin.kubelet.locks import try_lock
 from draplugin.timing import wait_until
 
-# What polling finds, by the name that `draplugin fake fault` takes.
+# By the name that `draplugin fake fault` takes.
 FAULTS = (
     "failing-queries",
     "reset-required",
@@ -23,39 +25,54 @@ FAULTS = (
     "fabric-down",
     "thermal",
     "power-brake",
+    # These three show only when a MIG instance is created or destroyed.
+    "mig-in-use",
+    "mig-fails-halfway",
+    "mig-hangs-halfway",
 )
 _EVENTS_KEPT = 100
 _FELL_OFF_THE_BUS = 79
 _RESET_SECONDS = 3
 
 
-def change(hardware: FakeHardware, how: Callable[[FakeState], FakeState]) -> None:
-    with taking_turns(Folder(hardware.directory)):
-        hardware.write(how(hardware.read()))
-
-
-def _with(state: FakeState, uuid: str, how: Callable[[FakeGpu], dict[str, Any]]) -> FakeState:
-    gpus = tuple(dataclasses.replace(gpu, **how(gpu)) if gpu.uuid == uuid else gpu for gpu in state.gpus)
-    return dataclasses.replace(state, gpus=gpus)
-
-
-def raise_xid(hardware: FakeHardware, uuid: str, xid: int) -> None:
+def raise_xid(hardware: FakeHardware, uuid: str, xid: int, instance: int | None = None) -> None:
     def happen(gpu: FakeGpu) -> dict[str, Any]:
-        return {"xids": [*gpu.xids, (time.time(), xid)][-_EVENTS_KEPT:], "lost": gpu.lost or xid == _FELL_OFF_THE_BUS}
+        xids = [*gpu.xids, (time.time(), xid, instance)][-_EVENTS_KEPT:]
+        return {"xids": xids, "lost": gpu.lost or xid == _FELL_OFF_THE_BUS}
 
-    change(hardware, lambda state: _with(state, uuid, happen))
+    hardware.change_gpu(uuid, happen)
 
 
 def lose(hardware: FakeHardware, uuid: str) -> None:
-    change(hardware, lambda state: _with(state, uuid, lambda _: {"lost": True}))
+    hardware.change_gpu(uuid, lambda _: {"lost": True})
 
 
 def add_fault(hardware: FakeHardware, uuid: str, fault: str) -> None:
-    change(hardware, lambda state: _with(state, uuid, lambda gpu: {"faults": [*gpu.faults, fault]}))
+    hardware.change_gpu(uuid, lambda gpu: {"faults": [*gpu.faults, fault]})
 
 
 def hang(hardware: FakeHardware) -> None:
-    change(hardware, lambda state: dataclasses.replace(state, hangs=True))
+    hardware.change(lambda state: dataclasses.replace(state, hangs=True))
+
+
+def partition(hardware: FakeHardware, uuid: str, profile_names: Sequence[str]) -> None:
+    """As an admin would with nvidia-smi. With no profile, the GPU leaves MIG mode."""
+
+    def partitioned(gpu: FakeGpu) -> dict[str, Any]:
+        profiles = {profile.name: profile.shape for profile in MODELS[gpu.model].mig_profiles}
+        for name in (name for name in profile_names if name not in profiles):
+            raise Problem(f"{name!r} is not a MIG profile of this GPU, which has {', '.join(profiles) or 'none'}")
+        gpu = dataclasses.replace(gpu, instances=())
+        for name in sorted(profile_names, key=lambda name: -profiles[name].size):
+            shape = profiles[name]
+            instance = next(filter(None, (place(gpu, shape, start) for start in shape.starts)), None)
+            if instance is None:
+                raise Problem(f"there is no room for {name}")
+            whole = dataclasses.replace(instance, computes=[shape.compute_slices])
+            gpu = dataclasses.replace(gpu, instances=(*gpu.instances, whole))
+        return {"mig_mode": bool(profile_names), "instances": gpu.instances, "mig_changed_at": time.time()}
+
+    hardware.change_gpu(uuid, partitioned)
 
 
 def repair(hardware: FakeHardware, uuids: Collection[str]) -> list[str]:
@@ -69,7 +86,7 @@ def repair(hardware: FakeHardware, uuids: Collection[str]) -> list[str]:
             powered_on(gpu) if gpu.xids and gpu.uuid not in blocked else dataclasses.replace(gpu, lost=False, faults=())
         )
 
-    change(hardware, lambda state: dataclasses.replace(state, hangs=False, gpus=tuple(map(mended, state.gpus))))
+    hardware.change(lambda state: dataclasses.replace(state, hangs=False, gpus=tuple(map(mended, state.gpus))))
     return blocked
 
 

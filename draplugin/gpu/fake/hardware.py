@@ -4,13 +4,26 @@ import dataclasses
 import json
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from draplugin.claims.folder import Folder
+from draplugin.gpu.fake.models import MODELS
+from draplugin.kubelet.locks import taking_turns
 
 _STATE = "state.json"
+
+
+@dataclass(frozen=True)
+class FakeInstance:
+    id: int
+    profile: int
+    start: int
+    # The compute slices of each compute instance, whose ID is its place here; 0 for one that was destroyed.
+    computes: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -22,8 +35,10 @@ class FakeGpu:
     lost: bool = False
     mig_mode: bool = False
     faults: Sequence[str] = ()
-    # When each happened, and its number.
-    xids: Sequence[tuple[float, int]] = ()
+    instances: Sequence[FakeInstance] = ()
+    mig_changed_at: float = 0
+    # When each happened, its number, and the MIG instance that it is attributed to.
+    xids: Sequence[tuple[float, int, int | None]] = ()
     resets: int = 0
 
 
@@ -43,7 +58,10 @@ class FakeState:
 
 def powered_on(gpu: FakeGpu) -> FakeGpu:
     """After a reset or a reboot."""
-    return dataclasses.replace(gpu, lost=False, faults=(), xids=(), resets=gpu.resets + 1)
+    mig_mode = gpu.mig_mode and MODELS[gpu.model].architecture == "AMPERE"  # Later GPUs forget it.
+    return dataclasses.replace(
+        gpu, lost=False, faults=(), xids=(), resets=gpu.resets + 1, mig_mode=mig_mode, instances=()
+    )
 
 
 def new_machine(node_name: str, count: int, model: str) -> FakeState:
@@ -63,12 +81,22 @@ class FakeHardware:
         return self.directory / "root"
 
     def read(self) -> FakeState:
-        body = json.loads(Folder(self.directory).read(_STATE))
-        return FakeState(**body | {"gpus": tuple(FakeGpu(**gpu) for gpu in body["gpus"])})
+        return _parse(Folder(self.directory).read(_STATE))
 
-    def version(self) -> tuple[int, int] | None:
-        status = Folder(self.directory).stat(_STATE)
-        return (status.st_ino, status.st_mtime_ns) if status else None
+    def change(self, how: Callable[[FakeState], FakeState]) -> None:
+        with taking_turns(Folder(self.directory)):
+            self.write(how(self.read()))
+
+    def change_gpu(self, uuid: str, how: Callable[[FakeGpu], dict[str, Any]]) -> None:
+        def changed(gpu: FakeGpu) -> FakeGpu:
+            return dataclasses.replace(gpu, **how(gpu)) if gpu.uuid == uuid else gpu
+
+        self.change(lambda state: dataclasses.replace(state, gpus=tuple(map(changed, state.gpus))))
+
+    def time_slices(self) -> dict[str, int]:
+        """By UUID, those that the stand-in nvidia-smi has set to something other than the default."""
+        levels = {file.suffix[1:]: int(file.read_text() or 0) for file in self.directory.glob("timeslice.*")}
+        return {uuid: level for uuid, level in levels.items() if level}
 
     def open_device(self, gpu: FakeGpu) -> int:
         """NVML keeps a shared lock on this while it has the GPU open, and a reset needs it alone."""
@@ -76,3 +104,12 @@ class FakeHardware:
 
     def write(self, state: FakeState) -> None:
         Folder(self.directory).write(_STATE, json.dumps(dataclasses.asdict(state)).encode(), durable=False)
+
+
+@lru_cache(maxsize=1)
+def _parse(stored: bytes) -> FakeState:
+    body = json.loads(stored)
+    gpus = (
+        FakeGpu(**gpu | {"instances": tuple(FakeInstance(**each) for each in gpu["instances"])}) for gpu in body["gpus"]
+    )
+    return FakeState(**body | {"gpus": tuple(gpus)})

@@ -1,8 +1,60 @@
-"""The GPUs that can be faked, with the figures that the real ones report."""
+"""The GPUs that can be faked, with the figures that the real ones report. The H200's and B200's MIG ones are rough."""
 
 from dataclasses import dataclass
 
 MAX_FAKE_GPUS = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a MIG profile has in common on all models. `kind` is NVML's number for it, and `id` the GPU's."""
+
+    kind: int
+    id: int
+    compute_slices: int
+    size: int
+    starts: tuple[int, ...]
+    media: bool = False
+
+
+_SHAPES = (
+    Shape(0, 19, 1, 1, tuple(range(7))),
+    Shape(7, 20, 1, 1, tuple(range(7)), media=True),
+    Shape(9, 15, 1, 2, (0, 2, 4, 6)),
+    Shape(1, 14, 2, 2, (0, 2, 4)),
+    Shape(2, 9, 3, 4, (0, 4)),
+    Shape(3, 5, 4, 4, (0,)),
+    Shape(4, 0, 7, 8, (0,)),
+)
+
+
+@dataclass(frozen=True)
+class Profile:
+    shape: Shape
+    name: str
+    memory_mib: int
+    multiprocessors: int
+    copy_engines: int
+    decoders: int
+    jpeg_engines: int
+    ofa_engines: int
+
+
+def _profiles(gigabytes: str, mebibytes: str, multiprocessors: str, *, ampere: bool = False) -> tuple[Profile, ...]:
+    decoders = "0 1 1 1 2 2 5" if ampere else "1 1 1 2 3 4 7"
+    ofa = "0 1 0 0 0 0 1"
+    columns = (
+        mebibytes,
+        multiprocessors,
+        f"1 1 1 2 3 4 {7 if ampere else 8}",
+        decoders,
+        ofa if ampere else decoders,
+        ofa,
+    )
+    return tuple(
+        Profile(shape, f"{shape.compute_slices}g.{size}gb{'+me' * shape.media}", *map(int, figures))
+        for shape, size, *figures in zip(_SHAPES, gigabytes.split(), *map(str.split, columns), strict=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -12,15 +64,23 @@ class Model:
     # As in NVML's constant: NVML_DEVICE_ARCH_<architecture>.
     architecture: str
     compute_capability: tuple[int, int]
-    has_mig: bool
+    mig_profiles: tuple[Profile, ...] = ()
 
+
+_A100_40 = _profiles("5 5 10 10 20 20 40", "4864 4864 9856 9856 19968 19968 40192", "14 14 14 28 42 56 98", ampere=True)
+_A100_80 = _profiles(
+    "10 10 20 20 40 40 80", "9728 9728 19968 19968 40192 40192 80896", "14 14 14 28 42 56 98", ampere=True
+)
+_H100 = _profiles("10 10 20 20 40 40 80", "9984 9984 20096 20096 40448 40448 81152", "16 16 26 32 60 64 132")
+_H200 = _profiles("18 18 35 35 71 71 141", "16384 16384 33280 33280 71424 71424 143360", "16 16 26 32 60 64 132")
+_B200 = _profiles("23 23 45 45 90 90 180", "22272 22272 45312 45312 91392 91392 182784", "16 16 30 36 72 72 148")
 
 MODELS = {
-    "t4": Model("Tesla T4", 15360, "TURING", (7, 5), has_mig=False),
-    "l4": Model("NVIDIA L4", 23034, "ADA", (8, 9), has_mig=False),
-    "a100-40": Model("NVIDIA A100-SXM4-40GB", 40960, "AMPERE", (8, 0), has_mig=True),
-    "a100-80": Model("NVIDIA A100-SXM4-80GB", 81920, "AMPERE", (8, 0), has_mig=True),
-    "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), has_mig=True),
-    "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), has_mig=True),
-    "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), has_mig=True),
+    "t4": Model("Tesla T4", 15360, "TURING", (7, 5)),
+    "l4": Model("NVIDIA L4", 23034, "ADA", (8, 9)),
+    "a100-40": Model("NVIDIA A100-SXM4-40GB", 40960, "AMPERE", (8, 0), _A100_40),
+    "a100-80": Model("NVIDIA A100-SXM4-80GB", 81920, "AMPERE", (8, 0), _A100_80),
+    "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), _H100),
+    "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), _H200),
+    "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), _B200),
 }

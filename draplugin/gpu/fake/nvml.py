@@ -1,6 +1,5 @@
-"""An object with `pynvml`'s functions and errors, over fake hardware. A handle is the GPU's index."""
+"""An object with `pynvml`'s functions and errors, over fake hardware."""
 
-import fcntl
 import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -8,14 +7,15 @@ from typing import Any
 
 import pynvml
 
-from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
-from draplugin.gpu.fake.models import MODELS, Model
+from draplugin.gpu.fake.mig import FakeMig, MigHandle
 
 _SLOWDOWNS = {
     "thermal": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
     "power-brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
 }
-_EVENT_TYPES = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
+_EVENT_TYPES = (
+    pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError | pynvml.nvmlEventMigConfigChange
+)
 _NVLINKS = 12
 
 
@@ -25,45 +25,7 @@ class _EventSet:
     delivered: dict[int, float] = field(default_factory=dict)
 
 
-class FakeNvml:
-    def __init__(self, hardware: FakeHardware) -> None:
-        self._hardware = hardware
-        self._initialised = False
-        self._opened: set[int] = set()
-
-    def _state(self) -> FakeState:
-        if not self._initialised:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNINITIALIZED)
-        while (state := self._hardware.read()).hangs:
-            time.sleep(0.1)
-        return state
-
-    def _gpu(self, handle: int) -> FakeGpu:
-        gpus = self._state().gpus
-        if not 0 <= handle < len(gpus):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        if gpus[handle].lost:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
-        if "failing-queries" in gpus[handle].faults:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
-        if "reset-required" in gpus[handle].faults:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_RESET_REQUIRED)
-        return gpus[handle]
-
-    def _open(self, handle: int) -> int:
-        if handle not in self._opened:
-            self._opened.add(handle)
-            fcntl.flock(self._hardware.open_device(self._state().gpus[handle]), fcntl.LOCK_SH)
-        return handle
-
-    def _has(self, handle: int, fault: str, *, supported: bool = True) -> bool:
-        if not supported:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return fault in self._gpu(handle).faults
-
-    def _model(self, handle: int) -> Model:
-        return MODELS[self._gpu(handle).model]
-
+class FakeNvml(FakeMig):
     def nvmlInit(self) -> None:
         if code := self._hardware.read().init_error:
             raise pynvml.NVMLError(code)
@@ -100,8 +62,8 @@ class FakeNvml:
     def nvmlDeviceGetHandleByUUID(self, uuid: str) -> int:
         return self._find(uuid)
 
-    def nvmlDeviceGetUUID(self, handle: int) -> str:
-        return self._gpu(handle).uuid
+    def nvmlDeviceGetUUID(self, handle: int | MigHandle) -> str:
+        return self._mig_uuid(handle) if isinstance(handle, MigHandle) else self._gpu(handle).uuid
 
     def nvmlDeviceGetMinorNumber(self, handle: int) -> int:
         return self._gpu(handle).minor
@@ -131,11 +93,6 @@ class FakeNvml:
         self._gpu(device)
         return pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM
 
-    def nvmlDeviceGetMigMode(self, device: int) -> list[int]:
-        if not self._model(device).has_mig:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return [int(self._gpu(device).mig_mode)] * 2
-
     def nvmlDeviceGetPerformanceState(self, handle: int) -> Any:
         self._gpu(handle)
         return pynvml.NVML_PSTATE_0
@@ -156,7 +113,7 @@ class FakeNvml:
         return int(self._has(device, "retirement-pending", supported=self._model(device).architecture == "TURING"))
 
     def nvmlDeviceGetNvLinkState(self, device: int, link: int) -> int:
-        down = self._has(device, "nvlink-down", supported=self._model(device).has_mig and link < _NVLINKS)
+        down = self._has(device, "nvlink-down", supported=bool(self._model(device).mig_profiles) and link < _NVLINKS)
         return int(not (down and link == 0))
 
     def nvmlDeviceGetGpuFabricInfoV(self, device: int, gpuFabricInfo: Any) -> Any:
@@ -169,7 +126,7 @@ class FakeNvml:
         return sum(bit for fault, bit in _SLOWDOWNS.items() if self._has(handle, fault))
 
     def nvmlDeviceGetTotalEccErrors(self, handle: int, errorType: int, counterType: int) -> int:
-        return sum(xid == 48 for _, xid in self._gpu(handle).xids)
+        return sum(xid == 48 for _, xid, _ in self._gpu(handle).xids)
 
     def nvmlDeviceGetTotalEnergyConsumption(self, handle: int) -> int:
         # A real counter grows for days and starts again at a reset. All that matters here is that it falls.
@@ -190,16 +147,18 @@ class FakeNvml:
     def nvmlEventSetWait_v2(self, eventSet: _EventSet, timeoutms: int) -> Any:
         end = time.monotonic() + timeoutms / 1000
         while True:
-            version, gpus = self._hardware.version(), self._state().gpus
+            gpus = self._state().gpus
             for handle, delivered in eventSet.delivered.items():
-                for at, xid in gpus[handle].xids:
-                    if at > delivered:
-                        eventSet.delivered[handle] = at
-                        kind = pynvml.nvmlEventTypeXidCriticalError
-                        return SimpleNamespace(device=handle, eventType=kind, eventData=xid)
+                events = [
+                    (at, pynvml.nvmlEventTypeXidCriticalError, xid, where) for at, xid, where in gpus[handle].xids
+                ]
+                events.append((gpus[handle].mig_changed_at, pynvml.nvmlEventMigConfigChange, 0, None))
+                if new := [event for event in events if event[0] > delivered]:
+                    eventSet.delivered[handle], kind, data, instance = min(new, key=lambda event: event[0])
+                    where = 0xFFFFFFFF if instance is None else instance
+                    return SimpleNamespace(device=handle, eventType=kind, eventData=data, gpuInstanceId=where)
             if any(gpus[handle].lost for handle in eventSet.delivered):
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
-            while self._hardware.version() == version:
-                if time.monotonic() > end:
-                    raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
-                time.sleep(0.1)
+            if time.monotonic() > end:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+            time.sleep(0.2)

@@ -1,0 +1,39 @@
+"""Flags of the commands that load NVML."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import PurePosixPath
+
+from draplugin.claims.folder import Folder
+from draplugin.cli.options import option, path
+from draplugin.gpu.changes import ChangeLog
+from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.nvml import DEADLINE_SECONDS, Nvml
+from draplugin.gpu.root import Root
+from draplugin.gpu.scanner import Machine
+from draplugin.paths import NodePaths
+
+
+def add_host_arguments(parser: ArgumentParser) -> None:
+    option(parser, "--driver-root", path, "/", "where on the host the NVIDIA driver is installed")
+    option(parser, "--host-root", path, "/", "where this process sees the host's /")
+    option(parser, "--boot-id-file", path, "/proc/sys/kernel/random/boot_id", "changes with each boot")
+
+
+def read_boot_id(arguments: Namespace) -> str:
+    try:
+        return str(arguments.boot_id_file.read_text().strip())
+    except OSError:
+        return ""
+
+
+def the_machine(arguments: Namespace, paths: NodePaths, *, fake: bool, seconds: float = DEADLINE_SECONDS) -> Machine:
+    fake_root = FakeHardware(paths.fake_hardware).root
+    return Machine(
+        host=Root(fake_root, PurePosixPath(fake_root)) if fake else Root(arguments.host_root),
+        driver_root="/" if fake else str(arguments.driver_root),
+        cdi_hook="none",
+        excluded=frozenset(),
+        changes=ChangeLog(Folder(paths.changes), read_boot_id(arguments)),
+        new_worker=partial(Nvml, paths.fake_hardware if fake else None, seconds),
+    )

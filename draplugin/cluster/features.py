@@ -1,0 +1,59 @@
+"""Which optional fields of a ResourceSlice the API server keeps.
+
+With a gate off, a write succeeds and the field is gone. So each is tried in a dry run, and only when it is needed.
+"""
+
+import time
+from collections.abc import Callable
+from enum import StrEnum
+from http import HTTPStatus
+
+from draplugin.cluster.api import ApiError, Object
+
+_REMEMBER_SECONDS = 600
+
+
+class Feature(StrEnum):
+    TAINTS = "DRADeviceTaints"
+    COUNTERS = "DRAPartitionableDevices"
+    SHARES = "DRAConsumableCapacity"
+    # Up to 1.34 counters must be in the slice of their devices, and from 1.35 they must not.
+    COUNTERS_BESIDE_DEVICES = "counters beside devices"
+
+
+_COUNTERS = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
+_SAMPLES: dict[Feature, Object] = {
+    Feature.TAINTS: {"devices": [{"name": "probe", "taints": [{"key": "probe", "effect": "NoSchedule"}]}]},
+    Feature.COUNTERS: _COUNTERS,
+    Feature.SHARES: {"devices": [{"name": "probe", "allowMultipleAllocations": True}]},
+    Feature.COUNTERS_BESIDE_DEVICES: _COUNTERS | {"devices": [{"name": "probe"}]},
+}
+
+
+def optional_fields(spec: Object) -> set[tuple[str, str]]:
+    """By device, or with no name for the slice's own."""
+    holders = [spec, *(device | (device.get("basic") or {}) for device in spec.get("devices") or [])]
+    fields = ("taints", "sharedCounters", "consumesCounters", "allowMultipleAllocations")
+    return {(holder.get("name", ""), field) for holder in holders for field in fields if holder.get(field)}
+
+
+class Features:
+    def __init__(self, dry_run: Callable[[Object], Object]) -> None:
+        self._dry_run = dry_run
+        self._known: dict[Feature, tuple[bool, float]] = {}
+
+    def has(self, feature: Feature) -> bool:
+        if feature not in self._known or time.monotonic() > self._known[feature][1]:
+            self._known[feature] = (self._try(_SAMPLES[feature]), time.monotonic() + _REMEMBER_SECONDS)
+        return self._known[feature][0]
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def _try(self, spec: Object) -> bool:
+        try:
+            return optional_fields(self._dry_run(spec)) == optional_fields(spec)
+        except ApiError as error:
+            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise
+            return False

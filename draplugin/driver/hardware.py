@@ -1,0 +1,111 @@
+"""Keeps each GPU set up as its claims need, and no more: a release, wherever it was served, is followed by an undo."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from draplugin.claims.model import Grant
+from draplugin.driver.catalog import Catalog, Device, gpu_of
+from draplugin.driver.holders import Holders
+from draplugin.errors import Busy, Problem
+from draplugin.gpu.capabilities import MONITOR, access_to, capability_nodes
+from draplugin.gpu.changer import Bystanders, Changer
+from draplugin.gpu.changes import NO_CHANGES, Changes
+from draplugin.gpu.files import DeviceNode
+from draplugin.gpu.inventory import Gpu
+from draplugin.gpu.scanner import Machine, Scan
+
+
+class Hardware:
+    def __init__(
+        self, machine: Machine, holders: Holders, bystanders: Bystanders, on_change: Callable[[], None]
+    ) -> None:
+        self._machine = machine
+        self._holders = holders
+        self._bystanders = bystanders
+        self._on_change = on_change
+        self._changers: dict[str, tuple[threading.Lock, Changer]] = {}
+        # By UUID, since when an undo has been failing.
+        self.stuck_since: dict[str, float] = {}
+        for uuid in machine.changes.uuids():
+            if self._changer(uuid)[1].made == NO_CHANGES:
+                with suppress(OSError):
+                    machine.changes.write(uuid, NO_CHANGES)  # It is from before a reboot.
+
+    def changes(self) -> dict[str, Changes]:
+        return {uuid: each.made for uuid, (_, each) in list(self._changers.items()) if each.made != NO_CHANGES}
+
+    def set_up(self, scan: Scan, catalog: Catalog, grant: Grant, seconds: float) -> None:
+        """The device must be reserved. For a plain claim on an untouched GPU this makes no NVML call."""
+        device = catalog.devices[grant.device]
+        gpu = device.usable.gpu
+        if grant.admin_access or device.static:
+            return
+        with self._alone_on(gpu, seconds) as changer:
+            changer.check_not_stuck()
+            try:
+                self._undo(scan, catalog, gpu_of(device.name), gpu, changer)
+            except Problem:
+                # What an earlier claim left matters only if it is in the way.
+                left = {ours.device for ours in changer.surplus(self._holders.is_held)}
+                if device.profile is None or left & {device.name, *catalog.overlapping(device.name)}:
+                    raise
+            if device.profile:
+                changer.make_instance(scan, gpu, device.name, device.profile, device.start)
+            elif grant.time_slice or changer.made.time_slice:
+                changer.set_time_slice(scan, gpu, grant.time_slice)
+
+    def nodes(self, device: Device, grant: Grant) -> list[DeviceNode]:
+        gpu, capabilities = device.usable.gpu, []
+        if device.static:
+            capabilities = access_to(gpu.minor, device.static[0].id, device.static[1].id)
+        elif device.profile and not grant.admin_access:
+            ours = self._changer(gpu.uuid)[1].made.instance(device.name)
+            if not (ours and ours.ids):
+                raise Busy(f"{device.name} has not been created")
+            capabilities = access_to(gpu.minor, *ours.ids)
+        nodes = [device.usable.node, *(capability_nodes(self._machine.host, capabilities) if capabilities else ())]
+        if grant.admin_access and gpu.mig_profiles:
+            with suppress(Problem):  # Without it, a monitor still sees the whole GPU.
+                nodes += capability_nodes(self._machine.host, [MONITOR])
+        return nodes
+
+    def undo_unwanted(self, scan: Scan, catalog: Catalog) -> None:
+        failures, changed = [], self.changes()
+        self.stuck_since = {uuid: since for uuid, since in self.stuck_since.items() if uuid in changed}
+        for name, usable in catalog.gpus.items():
+            if (gpu := usable.gpu).uuid in changed and not self._changer(gpu.uuid)[0].locked():
+                try:
+                    with self._alone_on(gpu, 1) as changer:
+                        self._undo(scan, catalog, name, gpu, changer)
+                    self.stuck_since.pop(gpu.uuid, None)
+                except Problem as problem:
+                    self.stuck_since.setdefault(gpu.uuid, time.monotonic())
+                    failures.append(problem)
+        if failures:
+            raise failures[0]
+
+    def _undo(self, scan: Scan, catalog: Catalog, name: str, gpu: Gpu, changer: Changer) -> None:
+        if changer.made != NO_CHANGES:
+            is_held = self._holders.is_held
+            mig_mode = changer.made.mig_mode and any(is_held(d.name) for d in catalog.by_gpu[name] if d.profile)
+            changer.undo(scan, gpu, is_held, mig_mode=mig_mode, time_slice=is_held(name))
+
+    def _changer(self, uuid: str) -> tuple[threading.Lock, Changer]:
+        return self._changers.get(uuid) or self._changers.setdefault(
+            uuid, (threading.Lock(), Changer(self._machine, uuid, self._bystanders))
+        )
+
+    @contextmanager
+    def _alone_on(self, gpu: Gpu, seconds: float) -> Iterator[Changer]:
+        lock, changer = self._changer(gpu.uuid)
+        if not lock.acquire(timeout=seconds):
+            raise Busy(f"an earlier change to {gpu.uuid} has not finished: see whether nvidia-smi works on the node")
+        before = changer.made
+        try:
+            yield changer
+        finally:
+            lock.release()
+            if changer.made != before:
+                self._on_change()

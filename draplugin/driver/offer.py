@@ -1,0 +1,146 @@
+"""Decides which devices the node offers, on what terms, and how they are spread over slices."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from draplugin.cluster.api import Object
+from draplugin.cluster.features import Feature
+from draplugin.cluster.slices import Offer
+from draplugin.driver.board import Board, DeviceState
+from draplugin.driver.catalog import Device
+from draplugin.driver.devices import capacities_of, describe, quantities, quantity
+from draplugin.driver.taints import Taints
+from draplugin.gpu.changes import NO_CHANGES
+
+# The limit for a slice in which any device has a taint.
+_DEVICES_PER_SLICE = 64
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Sharing:
+    dynamic_mig: bool = False
+    # A number of shares for each device, "memory", "unlimited", or None for one claim at a time.
+    shares: int | str | None = None
+
+
+@dataclass
+class Offering:
+    """One decision. `has` asks the API server, so it is asked only about what is needed."""
+
+    board: Board
+    sharing: Sharing
+    taints: Taints
+    has: Callable[[Feature], bool]
+    # What was asked for and cannot be had.
+    lacks: list[str] = field(default_factory=list)
+
+    def offer(self) -> Offer:
+        plain, partitioned = [], []
+        for gpu in self.board.gpus:
+            devices = self.board.catalog.by_gpu.get(gpu.name, [])
+            if self._partitions(gpu):
+                partitioned += self._with_counters(gpu, devices)
+            else:
+                # A whole GPU is in pieces while instances from an earlier setting remain.
+                in_pieces = self.board.changes.get(gpu.uuid, NO_CHANGES).mig_mode
+                plain += [
+                    self._describe(d)
+                    for d in devices
+                    if self._is_shown(d) and (d.static or not (d.profile or in_pieces))
+                ]
+        chunks = [{"devices": plain[at : at + _DEVICES_PER_SLICE]} for at in range(0, len(plain), _DEVICES_PER_SLICE)]
+        return Offer([*chunks, *partitioned] or [{}], self._note())
+
+    def _note(self) -> str:
+        states = [*self.board.gpus, *self.board.instances.values()]
+        return json.dumps(
+            {
+                each.name: {
+                    "uuid": each.uuid,
+                    "health": each.verdict.health,
+                    "reason": each.verdict.reason,
+                    "cordon": each.cordon,
+                }
+                for each in states
+            }
+        )
+
+    def _wish(self, feature: Feature, what: str) -> bool:
+        if not (granted := self.has(feature)):
+            self.lacks.append(f"{what} is off, since the API server lacks the gate {feature}")
+        return granted
+
+    def _partitions(self, gpu: DeviceState) -> bool:
+        if not (self.sharing.dynamic_mig and gpu.usable and self._wish(Feature.COUNTERS, "dynamic MIG")):
+            return False
+        facts = gpu.usable.gpu
+        if not facts.can_be_partitioned:
+            why = "have no MIG, or need 'nvidia-smi -mig 1' and a reset first"
+            self.lacks.append(f"dynamic MIG leaves out GPUs of type {facts.product}, which {why}")
+        return facts.can_be_partitioned
+
+    def _is_shown(self, device: Device) -> bool:
+        return not self.taints.of(self.board.find(device.name)) or self.has(Feature.TAINTS)
+
+    def _describe(self, device: Device, capacities: dict[str, int] | None = None) -> Object:
+        capacities = capacities or capacities_of(device)
+        described = describe(device, self.board.scan) | {"capacity": quantities(capacities)}
+        if taints := self.taints.of(self.board.find(device.name)):
+            described["taints"] = taints
+        if (shares := self.sharing.shares) and self._wish(Feature.SHARES, "sharing by consumable capacity"):
+            described |= {"allowMultipleAllocations": True, "capacity": _shared(capacities, shares)}
+        return described
+
+    def _with_counters(self, gpu: DeviceState, devices: list[Device]) -> list[Object]:
+        """The GPU and its possible instances draw on one set of counters, so overlapping ones exclude each other."""
+        name, contents = f"{gpu.name}-counter-set", []
+        totals = _counters_of(devices[0]) if devices else {}
+        for device in filter(self._is_shown, devices):
+            if device.static:
+                contents.append(self._describe(device))
+                continue
+            needs = _counters(device.profile.capacities, device.memory_slices) if device.profile else totals
+            if all(count <= totals[counter] for counter, count in needs.items()):
+                described = self._describe(device, None if device.profile else _largest(device))
+                contents.append(described | {"consumesCounters": [{"counterSet": name, "counters": quantities(needs)}]})
+        counters = {"sharedCounters": [{"name": name, "counters": quantities(totals)}]} if totals else {}
+        # The counters stay while the devices are left out, since allocated claims still draw on them.
+        if self.has(Feature.COUNTERS_BESIDE_DEVICES):
+            return [counters | {"devices": contents}]
+        return [{"devices": contents}, counters]
+
+
+def _largest(device: Device) -> dict[str, int]:
+    profiles = device.usable.gpu.mig_profiles
+    return {name: max(profile.capacities[name] for profile in profiles) for name in profiles[0].capacities}
+
+
+def _counters(capacities: dict[str, int], memory_slices: range) -> dict[str, int]:
+    named = {re.sub("[A-Z]", r"-\g<0>", name).lower(): count for name, count in capacities.items()}
+    return named | {f"memory-slice-{index}": 1 for index in memory_slices}
+
+
+def _counters_of(device: Device) -> dict[str, int]:
+    """All of its GPU, less what the admin's instances take."""
+    gpu = device.usable.gpu
+    left = _largest(device)
+    for profile in gpu.mig_profiles:
+        count = sum(instance.profile == profile.id for instance in gpu.mig.instances)
+        left = {name: max(0, rest - count * profile.capacities[name]) for name, rest in left.items()}
+    return _counters(left, range(max(start + profile.size for profile in gpu.mig_profiles for start in profile.starts)))
+
+
+def _shared(capacities: dict[str, int], shares: int | str) -> Object:
+    def policy(default: int, least: int, most: int, step: int) -> Object:
+        steps = {"step": quantity(step)} if least + step <= most else {}
+        limits = {"min": quantity(least), "max": quantity(most)} | steps
+        return {"value": quantity(most), "requestPolicy": {"default": quantity(default), "validRange": limits}}
+
+    # With no policy a claim takes all of a capacity, and so a MIG instance's engines would leave none to share.
+    shared = {name: policy(0, 0, count, 1) for name, count in capacities.items()}
+    if memory := capacities["memory"] // _MIB * _MIB:
+        shared["memory"] = policy(memory, _MIB, memory, _MIB) if shares == "memory" else policy(0, 0, memory, _MIB)
+    return shared | ({"shares": policy(1, 1, shares, 1)} if isinstance(shares, int) else {})

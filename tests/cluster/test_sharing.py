@@ -1,0 +1,131 @@
+"""The files under examples/, applied as they are but for the image, with the real scheduler allocating."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from tests.cluster.workloads import Pod
+from tests.fast.test_config import gpu_config
+from tests.foreign_plugin import example_driver
+from tests.harness import images, tools
+from tests.waiting import eventually
+
+pytestmark = pytest.mark.gates(since=34)
+
+
+@contextmanager
+def example(workloads, name):
+    """Its pods, running; afterwards they have gone."""
+    cluster = workloads.cluster
+    manifest = (tools.REPO / f"examples/{name}.yaml").read_text().replace("debian:13-slim", images.BUSYBOX)
+    # A new namespace takes no pod until it has its service account.
+    eventually(lambda: cluster.attempt("kubectl", "apply", "-f", "-", input=manifest)[0] == 0, "the example to apply")
+    items = json.loads(cluster.run("kubectl", "get", "-f", "-", "-o=json", input=manifest))
+    metadata = [item["metadata"] for item in items.get("items", [items]) if item["kind"] == "Pod"]
+    pods = [Pod(workloads, each["name"], each["namespace"]).wait_until_running() for each in metadata]
+    yield pods
+    for pod in pods:
+        pod.delete()
+    for pod in pods:
+        pod.goes()
+    cluster.run("kubectl", "delete", "--wait=false", "--ignore-not-found", "-f", "-", input=manifest)
+
+
+def instances(install):
+    return sorted(each.profile for gpu in install.hardware.read().gpus for each in gpu.instances)
+
+
+def mig_request(workloads, profile, **more):
+    where = f"device.attributes['gpu.nvidia.com'].profile == '{profile}'"
+    return workloads.template(workloads.request(device_class="mig.nvidia.com", where=where, **more))
+
+
+def test_static_mig_time_slicing_extended_resources_and_a_monitor_work_side_by_side(chart, workloads):
+    chart.install("fakeGpus.count=3")
+    chart.on_node("fake", "mig", "gpu-0", "1g.10gb", "1g.10gb")
+    with (
+        example(workloads, "static-mig") as (mig,),
+        example(workloads, "time-slicing") as sliced,
+        example(workloads, "extended-resource") as (legacy,),
+    ):
+        assert mig.run("ls /dev/nvidia-caps").split() == ["nvidia-cap12", "nvidia-cap13"]
+        assert mig.run("nvidia-smi -L").count("MIG Device") == 1
+        assert sliced[0].gpu_nodes() == sliced[1].gpu_nodes() != legacy.gpu_nodes() != []
+        with example(workloads, "admin-access") as (monitor,):
+            assert monitor.gpu_nodes() == ["nvidia1", "nvidia2"]
+            legacy.delete().goes()
+            workloads.running().delete().goes()
+        assert list(chart.hardware.time_slices().values()) == [3]
+    eventually(lambda: not chart.hardware.time_slices(), "the time slice to be undone")
+    assert instances(chart) == [19, 19]
+
+
+def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
+    chart.install("fakeGpus.count=2", "dynamicMig=true")
+    with example(workloads, "dynamic-mig") as (pod,):
+        assert (instances(chart), pod.run("nvidia-smi -L").count("MIG Device")) == ([9, 19], 2)
+        (taken,) = {device.partition("-mig-")[0] for device in pod.devices()}
+        whole = workloads.running()
+        assert whole.devices() != [taken]
+        for claim in (workloads.template(), mig_request(workloads, "7g.80gb")):
+            waiting = workloads.create(claim)
+            eventually(lambda: "cannot allocate all claims" in str(waiting.events()), "no room")  # noqa: B023
+            waiting.delete().goes()
+        with example(workloads, "admin-access") as (monitor,):
+            assert monitor.gpu_nodes() == ["nvidia0", "nvidia1"]
+        large = next(device for device in pod.devices() if "3g40gb" in device)
+        (number,) = (each.id for gpu in chart.hardware.read().gpus for each in gpu.instances if each.profile == 9)
+        chart.on_node("fake", "xid", taken, "109", f"--instance={number}")
+        eventually(lambda: chart.tainted() == [large], "the one instance to be tainted")
+        eventually(lambda: f"{large} (GPU-" in str(pod.events()), "the pod's Event")
+    eventually(lambda: not instances(chart) and not chart.tainted(), "the instances and the fault to go")
+    workloads.running().delete().goes()
+
+    # A new driver remembers no write, so it rests only if it spells everything as the server does.
+    pod, slices = workloads.running(mig_request(workloads, "7g.80gb")), chart.slices()
+    chart.restart("driver")
+    chart.wait_until_ready()
+    assert "published" not in chart.log("driver").rpartition("is now the active driver")[2]
+    assert chart.slices() == slices
+
+    chart.uninstall()
+    pod.delete().goes()
+    assert instances(chart) == [0]
+    debug = ["kubectl", "debug", "node/node1", "--profile=sysadmin", f"--image={images.DRIVER}", "--"]
+    cluster.run(*debug, "draplugin", "undo", "--host-root=/host")
+    eventually(lambda: not any(gpu.mig_mode for gpu in chart.hardware.read().gpus), "the command to undo it all")
+
+
+@pytest.mark.parametrize(("shares", "third"), [("memory", {"requests": {"memory": "30Gi"}}), ("2", None)])
+def test_namespaces_share_a_gpu_until_it_is_used_up(cluster, chart, workloads, shares, third):
+    eventually(lambda: not cluster.get("/api/v1/namespaces/team-a") and not cluster.get("/api/v1/namespaces/team-b"))
+    chart.install("fakeGpus.count=1", f"consumableShares={shares}", f"dynamicMig={str(shares == '2').lower()}")
+    with example(workloads, "shares") as pods:
+        assert [pod.gpu_nodes() for pod in pods] == [["nvidia0"]] * 2
+        waiting = workloads.create(workloads.template(workloads.request(capacity=third)))
+        eventually(lambda: "cannot allocate all claims" in str(waiting.events()), "the GPU to be used up")
+    waiting.wait_until_running().delete().goes()
+    if shares == "2":
+        pods = [workloads.running(mig_request(workloads, "7g.80gb")) for _ in range(2)]
+        pods[0].delete().goes()
+        assert (instances(chart), pods[1].run("nvidia-smi -L").count("MIG Device")) == ([0], 1)
+    chart.restart("driver")
+    chart.wait_until_ready()
+    assert "published" not in chart.log("driver").rpartition("is now the active driver")[2]
+
+
+def test_a_gpu_is_paired_with_the_nic_behind_its_pcie_root(cluster, install, workloads):
+    root = install.devices()["gpu-5"]["attributes"]["resource.kubernetes.io/pcieRoot"]
+    nic = {"name": "nic-0", "attributes": {"resource.kubernetes.io/pcieRoot": root}}
+    with example_driver(cluster, "nic.example.com", [nic]), example(workloads, "gpu-and-nic") as (pod,):
+        assert pod.gpu_nodes() in (["nvidia4"], ["nvidia5"])
+
+
+def test_a_bad_config_fails_its_pod_by_name_and_the_pod_goes(cluster, install, workloads):
+    config = [{"opaque": {"driver": "gpu.nvidia.com", "parameters": gpu_config("Forever")}}]
+    body = {"metadata": {"name": "bad"}, "spec": {"devices": {"requests": [workloads.request()], "config": config}}}
+    cluster.request("POST", workloads.claims_path, body)
+    pod = workloads.create({"resourceClaimName": "bad"})
+    pod.wait_for(lambda: "interval is 'Forever'; allowed: Default, Short" in str(pod.events()), "to be refused")
+    pod.delete().goes()
