@@ -40,24 +40,32 @@ class Mirror:
         self._set_failure(None)
         objects = {item["metadata"]["name"]: item for item in listed["items"] or []}
         self._replace(objects)
-        started = time.monotonic()
-        try:
-            for event in self._api.watch(
-                path, self._query | {"resourceVersion": listed["metadata"]["resourceVersion"]}
-            ):
-                item = event["object"]
-                match event["type"]:
-                    case "ADDED" | "MODIFIED":
-                        objects[item["metadata"]["name"]] = item
-                    case "DELETED":
-                        objects.pop(item["metadata"]["name"], None)
-                    case "ERROR":
-                        break
-                self._replace(objects)
-        except ApiError:
-            if time.monotonic() - started < _HEALTHY_WATCH_SECONDS:
-                raise
-        return max(0, started + _HEALTHY_WATCH_SECONDS - time.monotonic())
+        version: str | None = listed["metadata"]["resourceVersion"]
+        # A watch that runs its time is taken up where it ended, since a list costs the server far more.
+        while version:
+            started = time.monotonic()
+            try:
+                version = self._watch(path, objects, version)
+            except ApiError:
+                if time.monotonic() - started < _HEALTHY_WATCH_SECONDS:
+                    raise
+                break
+            time.sleep(max(0, started + _HEALTHY_WATCH_SECONDS - time.monotonic()))
+        return 0
+
+    def _watch(self, path: str, objects: dict[str, Object], version: str) -> str | None:
+        """The version that it got to; None if the server has forgotten it."""
+        for event in self._api.watch(path, self._query | {"resourceVersion": version}):
+            if event["type"] == "ERROR":
+                return None
+            metadata = event["object"]["metadata"]
+            version = metadata["resourceVersion"]
+            if event["type"] == "DELETED":
+                objects.pop(metadata["name"], None)
+            elif event["type"] != "BOOKMARK":
+                objects[metadata["name"]] = event["object"]
+            self._replace(objects)
+        return version
 
     def _set_failure(self, failure: str | None) -> None:
         if failure != self.failure:

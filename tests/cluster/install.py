@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 from contextlib import contextmanager
+from datetime import datetime
 
 from draplugin.claims.folder import Folder
 from draplugin.cluster.slices import devices_of
@@ -13,6 +15,7 @@ from tests.waiting import eventually
 
 NAMESPACE = "draplugin"
 GPUS = 8
+TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 # Each part has a tag of its own, so that one's image can be taken away.
 IMAGES = {"driver": "localhost/draplugin:driver", "shim": "localhost/draplugin:shim"}
 COMMANDS = {"driver": "serve", "shim": "shim"}
@@ -83,6 +86,37 @@ class Install:
         """From the node's disk, where it is even when the API server is not."""
         files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/{part or '*'}/*.log")
         return "".join(tools.read_if_there(file) for file in sorted(files))
+
+    def current_log(self, part):
+        (pod,) = self.pods(part)
+        files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_{pod['metadata']['name']}_*/{part}/*.log")
+        return "".join(map(tools.read_if_there, sorted(files)[-1:]))
+
+    def seconds_to(self, part, text):
+        """From the start of the container to the first line of its log that has this text."""
+        line = eventually(lambda: next((line for line in self.current_log(part).splitlines() if text in line), None))
+        status = eventually(lambda: self.pods(part)[0]["status"]["containerStatuses"][0].get("containerID"))
+        started = self.cluster.path(f"{TASKS}/{status.removeprefix('containerd://')}/init.pid").stat().st_mtime
+        return datetime.fromisoformat(line.split()[0]).timestamp() - started
+
+    def usage(self, part):
+        """Of the process and its workers."""
+        (pid,) = self.pids(part)
+        children = self.cluster.attempt("pgrep", "-P", pid)[1].split()
+        places = [self.cluster.path(f"/proc/{each}") for each in (pid, *children)]
+        tasks = [task for place in places for task in (place / "task").iterdir()]
+        ticks = sum(int(n) for place in places for n in (place / "stat").read_text().rpartition(")")[2].split()[11:15])
+        return {
+            "MiB": sum(int((place / "smaps_rollup").read_text().split("Pss:")[1].split()[0]) for place in places)
+            / 1024,
+            "threads": len(tasks),
+            "descriptors": sum(len(list((place / "fd").iterdir())) for place in places),
+            "seconds": ticks / os.sysconf("SC_CLK_TCK"),
+        }
+
+    def requests(self):
+        """What the node's pods have asked of the API server, from its audit log."""
+        return [json.loads(line) for line in tools.read_if_there(self.cluster.home / "audit.jsonl").splitlines()]
 
     def says(self, part, text, times=1):
         eventually(lambda: self.log(part).count(text) >= times, f"the {part or 'pods'} to say {text!r}")

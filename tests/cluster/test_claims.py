@@ -141,3 +141,10 @@ def test_pods_that_start_together_each_get_a_gpu_of_their_own(install, workloads
     pods = workloads.several_running(GPUS)
     with ThreadPoolExecutor() as threads:
         assert sorted(threads.map(Pod.gpu_nodes, pods)) == [[f"nvidia{n}"] for n in range(GPUS)]
+
+
+def test_a_node_lists_and_watches_only_what_is_its_own(install, workloads):
+    workloads.running().delete().goes()
+    many = [each["requestURI"] for each in install.requests() if each["verb"] in ("list", "watch", "deletecollection")]
+    assert many
+    assert [uri for uri in many if "%3Dnode1" not in uri] == []

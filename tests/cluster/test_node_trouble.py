@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.cluster.install import NAMESPACE
+from tests.cluster.install import NAMESPACE, TASKS
 from tests.cluster.workloads import PODS
 from tests.waiting import eventually
 
@@ -18,7 +18,7 @@ def container_id(pod):
 
 def let_it_stop(cluster, pod_container_id):
     name = pod_container_id.removeprefix("containerd://")
-    cluster.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{name}/rootfs/done").touch()
+    cluster.path(f"{TASKS}/{name}/rootfs/done").touch()
 
 
 def test_after_a_kubelet_restart_pods_start_and_go(cluster, install, workloads):

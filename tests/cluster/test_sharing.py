@@ -124,8 +124,6 @@ def test_a_gpu_is_paired_with_the_nic_behind_its_pcie_root(cluster, install, wor
 
 def test_a_bad_config_fails_its_pod_by_name_and_the_pod_goes(cluster, install, workloads):
     config = [{"opaque": {"driver": "gpu.nvidia.com", "parameters": gpu_config("Forever")}}]
-    body = {"metadata": {"name": "bad"}, "spec": {"devices": {"requests": [workloads.request()], "config": config}}}
-    cluster.request("POST", workloads.claims_path, body)
-    pod = workloads.create({"resourceClaimName": "bad"})
+    pod = workloads.create(workloads.claim(config=config))
     pod.wait_for(lambda: "interval is 'Forever'; allowed: Default, Short" in str(pod.events()), "to be refused")
     pod.delete().goes()

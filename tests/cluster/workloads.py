@@ -27,15 +27,18 @@ class Workloads:
         wanted |= {"selectors": [{"cel": {"expression": where}}]} if where else {}
         return {"name": name} | (wanted if self.cluster.minor == 32 else {"exactly": wanted})
 
-    def claim(self, *requests):
+    def claim(self, *requests, **more):
         name = f"claim-{next(self._numbers)}"
-        body = {"metadata": {"name": name}, "spec": {"devices": {"requests": requests or [self.request()]}}}
+        body = {"metadata": {"name": name}, "spec": {"devices": {"requests": requests or [self.request()]} | more}}
         self.cluster.request("POST", self.claims_path, body)
         return {"resourceClaimName": name}
 
-    def template(self, *requests):
+    def template(self, *requests, **more):
         name = f"template-{next(self._numbers)}"
-        body = {"metadata": {"name": name}, "spec": {"spec": {"devices": {"requests": requests or [self.request()]}}}}
+        body = {
+            "metadata": {"name": name},
+            "spec": {"spec": {"devices": {"requests": requests or [self.request()]} | more}},
+        }
         self.cluster.request("POST", self.claims_path.replace("resourceclaims", "resourceclaimtemplates"), body)
         return {"resourceClaimTemplateName": name}
 

@@ -50,6 +50,9 @@ def write(home, kubelet_dir, gates):
         resolvConf="",
         volumePluginDir="/var/lib/volume-plugins",
     )
+    ours = [f"system:serviceaccount:draplugin:draplugin-{part}" for part in ("driver", "shim")]
+    rule = {"level": "Metadata", "users": ours, "omitStages": ["ResponseStarted", "ResponseComplete"]}
+    _json(home / "audit.json", apiVersion="audit.k8s.io/v1", kind="Policy", rules=[rule])
     _json(home / "daemons.json", **_daemons(home, kubelet_dir, gates))
 
 
@@ -125,6 +128,8 @@ def _daemons(home, kubelet_dir, gates):
             "--secure-port=443",
             f"--service-cluster-ip-range={API_ADDRESS}/24",
             "--allow-privileged",
+            "--audit-policy-file=audit.json",
+            "--audit-log-path=audit.jsonl",
             "--tls-cert-file=tls.crt",
             "--tls-private-key-file=tls.key",
             "--token-auth-file=tokens.csv",

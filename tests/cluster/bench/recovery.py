@@ -1,19 +1,12 @@
-"""`make bench`: how long recovery takes on a real cluster, beside the targets. It asserts nothing."""
+"""How long recovery takes, and how soon a fault shows."""
 
-import re
-import statistics
+import random
 import sys
 import time
-from collections import defaultdict
-from datetime import datetime
 
-from tests.cluster.install import Install
-from tests.cluster.workloads import Workloads
-from tests.harness import host
-from tests.harness.cluster import Cluster
+from draplugin.gpu.fake import faults
+from tests.cluster.test_health import pod_health
 from tests.waiting import eventually
-
-SAMPLES = 3
 
 
 def seconds_until(condition, since=None):
@@ -24,13 +17,9 @@ def seconds_until(condition, since=None):
     return time.time() - since
 
 
-class Bench:
-    def __init__(self, cluster):
-        self.cluster, self.install, self.workloads = cluster, Install(cluster), Workloads(cluster)
-        self.figures = defaultdict(list)
-
-    def note(self, what, target, value, unit="s"):
-        self.figures[what, f"{target} {unit}" if target else "", unit].append(value)
+class Recovery:
+    def __init__(self, install, workloads, note):
+        self.cluster, self.install, self.workloads, self.note = install.cluster, install, workloads, note
 
     def deletion(self, what, target, pod):
         # Counted from the request, a moment before the container's exit: it leaves at once on SIGTERM.
@@ -39,9 +28,6 @@ class Bench:
 
     def at_rest(self):
         self.deletion("all is well", None, self.workloads.running())
-        (pid,) = self.install.pids("shim")
-        kib = re.search(r"Pss:\s+(\d+)", self.cluster.run("cat", f"/proc/{pid}/smaps_rollup"))[1]
-        self.note("Shim's memory (PSS)", 30, int(kib) / 1024, "MiB")
         (found,) = self.install.slices()
         self.cluster.request("DELETE", f"/apis/{self.cluster.resource_api}/resourceslices/{found['metadata']['name']}")
         self.note("Wiped slice is back", 2, seconds_until(self.install.offered))
@@ -75,13 +61,7 @@ class Bench:
         with self.install.kept_down("shim"):
             self.deletion("shim dead", 3, pod)
         self.install.wait_until_ready()
-        (pod,) = self.install.pods("shim")
-        container = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
-        started = self.cluster.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/init.pid").stat()
-        line = next(line for line in reversed(self.install.log("shim").splitlines()) if "took over" in line)
-        self.note(
-            "Shim serves, from its start", 1.5, datetime.fromisoformat(line.split()[0]).timestamp() - started.st_mtime
-        )
+        self.note("Shim serves, from its start", 1.5, self.install.seconds_to("shim", "took over"))
 
     def shim_frozen(self):
         pod = self.workloads.running()
@@ -100,21 +80,29 @@ class Bench:
         self.note("Nothing is left, from the last claim", 90, seconds_until(lambda: not self.install.objects()))
         self.install.install()
 
-    def run(self):
-        self.install.install()
+    def gpu_faults(self):
+        install, claim = self.install, self.workloads.claim()
+        pod = self.workloads.running(claim | {"name": claim["resourceClaimName"]})
+        (name,) = pod.devices()
+        uuids = {name: device["attributes"]["uuid"]["string"] for name, device in install.devices().items()}
+        eventually(lambda: pod_health(pod) == {name: "Healthy"})
+        began = time.time()
+        faults.raise_xid(install.hardware, uuids.pop(name), 109)
+        self.note("XID to slice", 1, seconds_until(install.tainted, began))
+        self.note("XID to pod status", 1, seconds_until(lambda: pod_health(pod) == {name: "Unhealthy"}, began))
+        other, uuid = uuids.popitem()
+        time.sleep(random.uniform(2, 7))  # To land anywhere between two polls.
+        faults.add_fault(install.hardware, uuid, "remap-failed")
+        self.note("Polled fault to slice", 10, seconds_until(lambda: other in install.tainted()))
+        install.repair()
+        for each in (name, other):
+            install.on_node("gpu", "clear", each)
+        eventually(lambda: not install.tainted())
+
+    def run(self, samples):
         faults = (self.driver_dead, self.driver_returns, self.driver_frozen, self.shim_dead, self.shim_frozen)
-        for scenario in (self.at_rest, *faults, self.uninstalled) * SAMPLES:
+        for scenario in (self.at_rest, self.gpu_faults, *faults, self.uninstalled) * samples:
             print(f"{scenario.__name__}...", file=sys.stderr)
             scenario()
             self.install.wait_until_ready()
             self.workloads.clear()
-        print(f"| Kubernetes {self.cluster.version}, {SAMPLES} runs | Median | Worst | Target |\n|---|---|---|---|")
-        for (what, target, unit), values in self.figures.items():
-            print(f"| {what} | {statistics.median(values):.1f} {unit} | {max(values):.1f} {unit} | {target} |")
-
-
-if __name__ == "__main__":
-    if reason := host.why_not():
-        sys.exit(f"This machine cannot host a cluster ({reason}).")
-    with Cluster(sys.argv[1]) as cluster:
-        Bench(cluster).run()

@@ -1,0 +1,125 @@
+"""Calls the chart's pods as the kubelet does, with claims that are allocated by hand."""
+
+import os
+import statistics
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+from draplugin.claims.model import Claim
+from draplugin.kubelet.client import Client
+from tests.cluster.install import GPUS
+from tests.waiting import eventually
+
+ROUNDS = 20
+CROWD = 1000
+SOAK_CYCLES = 20_000
+
+
+def milliseconds(action, *arguments):
+    began = time.perf_counter()
+    action(*arguments)
+    return (time.perf_counter() - began) * 1000
+
+
+def prepare(plugin, claim):
+    if error := plugin.prepare([claim])[claim.uid].error:
+        raise RuntimeError(error)
+
+
+def unprepare(plugin, claim):
+    plugin.unprepare([claim])
+
+
+def one_by_one(plugin, claims):
+    times = [(milliseconds(prepare, plugin, claim), milliseconds(unprepare, plugin, claim)) for claim in claims]
+    return dict(zip(("Prepare", "Unprepare"), map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def all_at_once(plugin, claims):
+    with ThreadPoolExecutor(GPUS) as threads:
+
+        def together(call, batch):
+            list(threads.map(call, [plugin] * GPUS, batch))
+
+        batches = [claims[at : at + GPUS] for at in range(0, len(claims), GPUS)]
+        times = [[milliseconds(together, call, batch) for call in (prepare, unprepare)] for batch in batches]
+    names = (f"{GPUS} prepares at once", f"{GPUS} unprepares at once")
+    return dict(zip(names, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+class Calls:
+    def __init__(self, install, workloads, note):
+        self.cluster, self.install, self.workloads, self.note = install.cluster, install, workloads, note
+
+    def allocate(self, count, shared=False):
+        def one(number):
+            name = self.workloads.claim()["resourceClaimName"]
+            result = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "node1", "device": f"gpu-{number % GPUS}"}
+            results = [result | ({"shareID": str(uuid.uuid4())} if shared else {})]
+            path = f"{self.workloads.claims_path}/{name}"
+            self.cluster.request(
+                "PATCH", f"{path}/status", {"status": {"allocation": {"devices": {"results": results}}}}
+            )
+            return Claim(self.cluster.get(path)["metadata"]["uid"], "default", name)
+
+        return [one(number) for number in range(count)]
+
+    def plugin(self):
+        (endpoint,) = self.install.state.glob("run/endpoint-*.sock")
+        link = self.cluster.home / "plugin.sock"  # The real path is too long from out here.
+        link.unlink(missing_ok=True)
+        link.symlink_to(endpoint)
+        return Client(link)
+
+    def beside_the_baseline(self, samples):
+        socket, claims = self.cluster.home / "baseline.sock", self.allocate(GPUS * ROUNDS)
+        with self.cluster.background("python", "-m", "tests.cluster.bench.baseline", str(socket)):
+            eventually(socket.exists)
+            with Client(socket) as baseline, self.plugin() as ours:
+                for measure, target in [(one_by_one, 1.5), (all_at_once, 2)] * samples:
+                    theirs, mine = measure(baseline, claims), measure(ours, claims)
+                    for what, figure in mine.items():
+                        self.note(what, None, figure, "ms")
+                        self.note(f"{what}: baseline", None, theirs[what], "ms")
+                        self.note(f"{what}: ratio", target, figure / theirs[what], "x")
+        for part, target in (("driver", 80), ("shim", 30)):
+            self.note(f"Memory after those calls (PSS): {part}", target, self.install.usage(part)["MiB"], "MiB")
+
+    def in_a_crowd(self, samples):
+        crowd, claims = self.allocate(CROWD, shared=True), self.allocate(GPUS * ROUNDS, shared=True)
+        for size in (GPUS, CROWD // 2, CROWD):
+            with self.plugin() as plugin:
+                for claim in crowd[:size]:
+                    prepare(plugin, claim)
+                # Each claim gets its health condition once, in the background.
+                path = self.workloads.claims_path
+                eventually(lambda: sum("devices" in c["status"] for c in self.cluster.items(path)) >= size, interval=2)  # noqa: B023
+                for _ in range(samples):
+                    for what, figure in one_by_one(plugin, claims).items():
+                        self.note(f"{what} beside {size} claims", None, figure, "ms")
+            self.note(
+                f"`status` beside {size} claims", None, milliseconds(self.install.on_node, "status", "--local") / 1000
+            )
+            self.install.restart("driver")
+            self.install.wait_until_ready()
+            self.note(
+                f"Driver is active, beside {size} claims", None, self.install.seconds_to("driver", "is now the active")
+            )
+        with self.plugin() as plugin:
+            plugin.unprepare(crowd)
+
+    def soak(self, _samples):
+        claims = self.allocate(GPUS * ROUNDS)
+        with self.plugin() as plugin:
+            for cycle in range(1, SOAK_CYCLES + 1):
+                for call in (prepare, unprepare):
+                    call(plugin, claims[cycle % len(claims)])
+                if cycle in (SOAK_CYCLES // 10, SOAK_CYCLES):
+                    eventually(lambda: not os.listdir(self.install.state / "claims"))
+                    usages = [self.install.usage(part) for part in ("driver", "shim")]
+                    for unit in ("MiB", "threads", "descriptors"):
+                        self.note(
+                            f"Driver and shim after {cycle} cycles", None, sum(each[unit] for each in usages), unit
+                        )
+                    self.note(f"Driver and shim after {cycle} cycles", None, len(self.install.files()), "files")

@@ -1,0 +1,62 @@
+"""One seeded run. The seed fixes the faults and the kinds of pod; how they interleave is up to the machine."""
+
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from draplugin.claims.folder import Folder
+from draplugin.claims.journal import Journal
+from tests.cluster.chaos.churn import JOBS, Churn
+from tests.cluster.chaos.faults import Faults
+from tests.waiting import eventually
+
+
+def run(install, workloads, seed, seconds, say=print):
+    # With shares by capacity, it is the scheduler alone that keeps a GPU exclusive. So half the seeds have none.
+    by_capacity = seed % 2 == 1
+    settings = ["dynamicMig=true", "health.settleSeconds=0", "health.pollSeconds=2"] + [
+        "consumableShares=memory"
+    ] * by_capacity
+    install.install(*settings)
+    churn, done = Churn(workloads, random.Random(f"pods {seed}"), by_capacity), threading.Event()
+    dice, struck = random.Random(f"faults {seed}"), Counter()
+
+    def keep_churning():
+        while not done.wait(0.25):
+            churn.step()
+
+    with ThreadPoolExecutor() as threads:
+        churning, end, to_come = threads.submit(keep_churning), time.monotonic() + seconds, []
+        try:
+            while time.monotonic() < end and not churning.done():
+                time.sleep(dice.uniform(1, 5))
+                # Each kind has its turn before any comes again.
+                faults = Faults(install, settings, dice).all()
+                fault = (to_come := to_come or dice.sample(faults, len(faults))).pop()
+                say(f"{time.strftime('%T')} {fault.__name__[3:]}, after {churn.created.total()} pods")
+                fault()
+                struck[fault.__name__] += 1
+                install.wait_until_ready()
+        finally:
+            done.set()
+        churning.result()
+
+    install.cluster.request("DELETE", f"{JOBS}?propagationPolicy=Background")
+    eventually(lambda: churn.step(winding_down=True) == 0, "the last pods to go", seconds=300)
+
+    def is_untouched():
+        hardware = install.hardware
+        return not hardware.time_slices() and not any(gpu.mig_mode or gpu.instances for gpu in hardware.read().gpus)
+
+    eventually(is_untouched, "the hardware to be as it was")
+    eventually(lambda: not [file for file in install.files() if "claim" in str(file)], "the claims' files to go")
+    assert [entry for entry in Journal(Folder(install.state)).entries() if "traceback" in entry] == []
+    install.uninstall()
+    install.wait_until_nothing_is_left()
+    say(
+        f"Seed {seed}: {churn.created.total()} pods, of which {len(churn.ran)} ran; {struck.total()} faults; "
+        f"Terminating for {churn.longest_terminating:.0f} s at most."
+    )
+    return churn, struck
