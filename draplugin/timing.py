@@ -1,6 +1,7 @@
 """Deadlines, back-off and the loop that every background job runs in."""
 
 import logging
+import os
 import random
 import threading
 import time
@@ -10,6 +11,8 @@ from draplugin.errors import Problem
 from draplugin.logs import Notice
 
 log = logging.getLogger(__name__)
+
+_TICK_NANOSECONDS = 20_000_000
 
 
 class Deadline:
@@ -83,6 +86,39 @@ class Loop:
                 self._backoff.reset()
             if self._woken.wait(delay):
                 self._woken.clear()
+
+
+class Due:
+    """Spares a loop its work at rest: it is due when one of some directories has changed, and now and then."""
+
+    def __init__(self, seconds: float, *directories: os.PathLike[str]) -> None:
+        self._seconds = seconds
+        self._directories = directories
+        self._seen: list[int | None] = []
+        self._hurried = self._under_way = False
+        self._next = 0.0
+
+    def hurry(self) -> None:
+        self._hurried = True
+
+    def is_due(self) -> bool:
+        """It stays due until `done`."""
+        stamps = list(map(_modified, self._directories))
+        if self._hurried or stamps != self._seen or time.monotonic() > self._next:
+            # A second change within one tick of the kernel's clock leaves the same stamp.
+            self._hurried = any(stamp and abs(time.time_ns() - stamp) < _TICK_NANOSECONDS for stamp in stamps)
+            self._seen, self._under_way = stamps, True
+        return self._under_way
+
+    def done(self) -> None:
+        self._under_way, self._next = False, time.monotonic() + self._seconds
+
+
+def _modified(directory: os.PathLike[str]) -> int | None:
+    try:
+        return os.stat(directory).st_mtime_ns
+    except OSError:
+        return None
 
 
 def wait_until(condition: Callable[[], object], seconds: float, interval: float = 0.02) -> bool:

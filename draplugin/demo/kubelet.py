@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from draplugin.claims.model import Claim, Outcome
-from draplugin.errors import Problem
-from draplugin.kubelet.client import Client, NoAnswer
+from draplugin.errors import NoAnswer, Problem
+from draplugin.kubelet.client import Client
 from draplugin.kubelet.server import CALL_SECONDS
 from draplugin.paths import NodePaths
 from draplugin.timing import Loop, wait_until

@@ -17,6 +17,7 @@ from draplugin.health.findings import Health
 from draplugin.timing import Loop
 
 NODE_CONDITION = "GPUUnhealthy"
+_ROUND_SECONDS = 2
 _BURST = 5
 _SECONDS_PER_EVENT = 60
 
@@ -59,10 +60,15 @@ class Announcer:
         self._gpus: dict[str, _Topic] = {}
         # The conditions written to each claim, by UID and hold.
         self._written: dict[tuple[str, int], dict[str, Object]] = {}
+        self._told: object = None
+        self._told_at = 0.0
         self.loop = Loop("reporting health to the API server", self._round)
 
     def _round(self) -> float:
         board, failures = self._board(), []
+        seen = (board, self._holders.version, self._view.node)
+        if seen == self._told and time.monotonic() < self._told_at + _SECONDS_PER_EVENT / 2:
+            return _ROUND_SECONDS
         # One write that fails must not keep the others back.
         for write in self._writes(board) if board and board.mode != Mode.NO_API_SERVER else ():
             try:
@@ -71,7 +77,8 @@ class Announcer:
                 failures.append(problem)
         if failures:
             raise failures[0]
-        return 1
+        self._told, self._told_at = seen, time.monotonic()
+        return _ROUND_SECONDS
 
     def _writes(self, board: Board) -> Iterator[Callable[[], None]]:
         in_use = list(filter(None, map(board.find, self._holders.devices())))

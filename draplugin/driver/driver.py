@@ -12,16 +12,16 @@ from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.view import NodeView
 from draplugin.driver.offer import Sharing
 from draplugin.driver.term import Term, Workplace
+from draplugin.errors import NotActive
 from draplugin.gpu.scanner import Machine, Scanner
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.orders import OrderBook
 from draplugin.kubelet.locks import lock_folder
 from draplugin.kubelet.probes import serve_probes
-from draplugin.kubelet.server import NotActive
 from draplugin.kubelet.siblings import Flag, Role
 from draplugin.logs import Notice
 from draplugin.shim.endpoint import Endpoint, NodeSettings
-from draplugin.timing import Deadline, Loop, wait_until
+from draplugin.timing import Deadline, Due, Loop, wait_until
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class Driver:
         self._succeeded = False
         self._foreign = self._endpoint.front.foreign
         self._notice = Notice(log)
+        self._due = Due(30, settings.paths.state, settings.paths.run)
         self._duty = Loop("becoming the active driver", self._round)
 
     def run(self, stop: threading.Event) -> None:
@@ -96,6 +97,7 @@ class Driver:
             self._wake()
 
     def _wake(self) -> None:
+        self._due.hurry()
         self._duty.wake()
         if term := self._term:
             term.wake()
@@ -116,6 +118,15 @@ class Driver:
         return self._view.why_incomplete() if self._view else "waiting for the API server"
 
     def _round(self) -> float:
+        if not self._due.is_due() and self._foreign == self._endpoint.front.foreign:
+            return 1
+        delay = self._take_or_leave_the_duty()
+        # Another driver's flags can change at any time.
+        if self._term and not any(other.role == Role.DRIVER for other in self._endpoint.siblings.others()):
+            self._due.done()
+        return delay
+
+    def _take_or_leave_the_duty(self) -> float:
         self._take_orders()
         if self._view is None:
             view = NodeView(Api(self._settings.kubeconfig), self._settings.node_name, self._wake)

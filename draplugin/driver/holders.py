@@ -40,6 +40,8 @@ class Holders:
         self._grants: Counter[str] = Counter()
         # Held claims that stood in another's way.
         self.contested: set[str] = set()
+        # Grows with each change of the records.
+        self.version = 0
         self._lock = threading.Lock()
         self._claim_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
         for uid, entry in ledger.items():
@@ -129,6 +131,7 @@ class Holders:
 
     def _add(self, record: Record) -> None:
         self._records[record.claim.uid] = record
+        self.version += 1
         self._grants.update(record.devices)
         for grant in _holding(record):
             self._by_device.setdefault(grant.device, {}).setdefault(_terms(grant), set()).add(record.claim.uid)

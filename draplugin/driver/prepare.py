@@ -22,10 +22,9 @@ from draplugin.driver.catalog import Catalog
 from draplugin.driver.config import configured
 from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
-from draplugin.errors import Busy, Problem
+from draplugin.errors import Busy, NotActive, Problem
 from draplugin.gpu.edits import device_edits
 from draplugin.gpu.scanner import Scan
-from draplugin.kubelet.server import NotActive
 from draplugin.paths import unwritable
 from draplugin.timing import Backoff, Deadline
 

@@ -76,7 +76,7 @@ class Reporter:
             self._obeyed = board.orders.serial
         rows = [asdict(GpuRow.of(gpu)) for gpu in states]
         self._file.update(mode=board.mode, why=board.why, obeyed=self._obeyed, gpus=rows)
-        return 0.1 if pausing else 1
+        return 0.1 if pausing else 30
 
     def _log(self, subject: str, state: str, why: str, usual: str) -> None:
         if self._logged.get(subject, (usual, "")) != (state, why):

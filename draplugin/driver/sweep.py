@@ -17,7 +17,7 @@ from draplugin.kubelet.ledger import read_ledger
 from draplugin.kubelet.server import CALL_SECONDS
 from draplugin.logs import Notice
 from draplugin.paths import NodePaths
-from draplugin.timing import Loop
+from draplugin.timing import Due, Loop
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Sweeper:
         self._swept_with: Scan | None = None
         self._next_full_sweep = 0.0
         self._notice = Notice(log)
+        self._due = Due(_FULL_SWEEP_SECONDS, paths.claims)
         self.loop = Loop("sweeping", self._round)
 
     def _round(self) -> float:
@@ -47,8 +48,10 @@ class Sweeper:
         elif contested := set(self._holders.contested):
             self._holders.contested -= contested
             self.free_abandoned(contested, contested=True)
-        self.forget_released()
-        return 1
+        if self._due.is_due():
+            self.forget_released()
+            self._due.done()
+        return 2
 
     def forget_released(self) -> None:
         for uid in self._checkpoint.unheld() | (self._holders.uids() - self._checkpoint.holds.uids()):

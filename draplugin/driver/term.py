@@ -29,13 +29,13 @@ from draplugin.driver.report import Reporter
 from draplugin.driver.rivals import rival_of
 from draplugin.driver.sweep import Sweeper
 from draplugin.driver.taints import Taints
-from draplugin.errors import Problem
+from draplugin.errors import NotActive, Problem
 from draplugin.gpu.changer import Bystanders
 from draplugin.gpu.scanner import Machine, Scanner
 from draplugin.health.monitor import HealthSettings, Monitor
 from draplugin.health.orders import Orders
 from draplugin.kubelet.ledger import read_ledger
-from draplugin.kubelet.server import NotActive, repeating
+from draplugin.kubelet.server import repeating
 from draplugin.shim.endpoint import Endpoint, NodeSettings
 from draplugin.shim.relay import refuse
 from draplugin.timing import Deadline, Loop

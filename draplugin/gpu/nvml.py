@@ -3,6 +3,7 @@
 import json
 import os
 import selectors
+import socket
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ from draplugin.gpu.readings import Event, Reading
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS = 10
 
 Wanted = Callable[[], bool]
 Evidence = dict[str, Reading] | dict[str, Event]
@@ -34,6 +35,13 @@ class Nvml:
         self._fake_hardware = fake_hardware
         self._deadline = deadline
         self._worker: subprocess.Popen[bytes] | None = None
+        self._bell: socket.socket | None = None
+
+    def reconsider(self) -> None:
+        """Ask now whether the worker is still wanted."""
+        with suppress(OSError):
+            if bell := self._bell:
+                bell.send(b"?")
 
     def is_running(self) -> bool:
         return self._worker is not None and self._worker.poll() is None
@@ -111,17 +119,21 @@ class Nvml:
 
     def _lines(self, pipe: int, pause: float, wanted: Wanted) -> Iterator[bytes]:
         unfinished, last_heard = b"", time.monotonic()
-        with selectors.DefaultSelector() as selector:
+        bell, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        with selectors.DefaultSelector() as selector, bell, self._bell:
             selector.register(pipe, selectors.EVENT_READ)
+            selector.register(bell, selectors.EVENT_READ)
             while wanted():
-                if selector.select(_CHECK_SECONDS):
-                    if not (chunk := os.read(pipe, 1 << 16)):
-                        return
-                    *lines, unfinished = (unfinished + chunk).split(b"\n")
-                    yield from lines
-                    last_heard = time.monotonic()
-                elif time.monotonic() - last_heard > pause + self._deadline:
+                if (patience := last_heard + pause + self._deadline - time.monotonic()) < 0 and not selector.select(0):
                     raise Problem(f"NVML did not answer in {self._deadline:g} s: see if nvidia-smi works on the node")
+                for ready, _ in selector.select(min(patience, _CHECK_SECONDS)):
+                    if not (chunk := os.read(ready.fd, 1 << 16)):
+                        return
+                    if ready.fd == pipe:
+                        *lines, unfinished = (unfinished + chunk).split(b"\n")
+                        yield from lines
+                        last_heard = time.monotonic()
 
 
 def _status(worker: subprocess.Popen[bytes]) -> int | None:

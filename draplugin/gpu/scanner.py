@@ -20,7 +20,7 @@ from draplugin.timing import Backoff, Deadline, Loop
 
 log = logging.getLogger(__name__)
 
-_CHECK_FILES_SECONDS = 2
+_CHECK_FILES_SECONDS = 10
 # For what changes with neither a file nor the health monitor showing it.
 _RESCAN_SECONDS = 300
 
@@ -38,7 +38,7 @@ class Machine:
 
     def worker(self, job: str) -> Nvml:
         """One for each job, so that a hang in one does not hold up another."""
-        return self._workers.setdefault(job, self.new_worker())
+        return self._workers.get(job) or self._workers.setdefault(job, self.new_worker())
 
     def nvml_is_open(self) -> bool:
         return any(worker.is_running() for worker in list(self._workers.values()))
@@ -129,11 +129,13 @@ class Scanner:
 
     def stop(self) -> None:
         self._stopped = True
+        self._machine.worker("discover").reconsider()
         self._loop.stop()
 
     def pause(self, paused: bool) -> None:
         if paused != self._paused:
             self._paused = paused
+            self._machine.worker("discover").reconsider()
             self._loop.wake()
 
     def look_again(self, *, urgently: bool = False) -> None:
@@ -157,7 +159,7 @@ class Scanner:
         before, paused, asked = self.latest, self._paused, self._asked
         is_due = asked != self._answered or time.monotonic() > self._next_scan
         if before and before.paused == paused and not is_due and not before.files_changed():
-            return _CHECK_FILES_SECONDS
+            return self._delay()
         version = self._machine.changes.version()
         latest = _PAUSED if paused else scan(self._machine, lambda: not (self._paused or self._stopped), before)
         if self._machine.changes.version() != version:
@@ -174,7 +176,14 @@ class Scanner:
         if latest != before:
             self._report(latest)
             self._on_change()
-        return _CHECK_FILES_SECONDS
+        return self._delay()
+
+    def _delay(self) -> float:
+        return (
+            1
+            if self._asked != self._answered
+            else min(_CHECK_FILES_SECONDS, max(0, self._next_scan - time.monotonic()))
+        )
 
     def _report(self, latest: Scan) -> None:
         if latest.gpus:

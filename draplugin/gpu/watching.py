@@ -5,7 +5,6 @@ import itertools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import pynvml
@@ -40,13 +39,13 @@ def watch(nvml: Any, bus_ids: Mapping[str, str | None], seconds: float) -> Itera
     with initialised(nvml):
         gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
         while True:
-            yield {"readings": {uuid: asdict(gpus.read(uuid)) for uuid in bus_ids}}
+            yield {"readings": {uuid: vars(gpus.read(uuid)) for uuid in bus_ids}}
             if not seconds:
                 return
             next_poll = time.monotonic() + seconds
             while (remaining := next_poll - time.monotonic()) > 0:
                 if found := gpus.next_event(remaining):
-                    yield {"uuid": found[0], "event": asdict(found[1])}
+                    yield {"uuid": found[0], "event": vars(found[1])}
                     next_poll = min(next_poll, time.monotonic() + _AFTER_EVENT_SECONDS)
 
 

@@ -155,7 +155,8 @@ class Monitor:
                 self._on_change()
         # Last, so that a full disk keeps nobody from hearing of a fault.
         self._save()
-        return 1
+        # Each reading wakes this, so the delay is only for noticing that there are none.
+        return _GRACE_SECONDS
 
     def _save(self) -> None:
         with self._lock:

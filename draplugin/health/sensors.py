@@ -76,8 +76,12 @@ class Sensors:
             )
             if assignment != self._assignment:
                 self._assignment = assignment
-                for loop in self._loops:
-                    loop.wake()
+                self._reconsider()
+
+    def _reconsider(self) -> None:
+        for worker, loop in zip(self._workers, self._loops, strict=True):
+            worker.reconsider()
+            loop.wake()
 
     def stop(self) -> None:
         self.assign(Assignment())
@@ -113,13 +117,15 @@ class Sensors:
             for evidence in self._gather(
                 worker, task, task.listened_to, self._poll_seconds, partial(self._is_wanted, task)
             ):
-                if task is self._assignment:
+                if task is self._assignment and task is not self._speaking:
                     self._speaking = task
+                    for other in self._workers:
+                        other.reconsider()
                 self._heard(evidence, self._poll_seconds)
                 if any(worker.has_open(usable.node.name) for usable in task.let_go + task.untouched):
                     log.warning("this NVML opens every GPU, so all are only polled while one needs a reset")
                     self._opens_all = True
-                    self._loops[0].wake()
+                    self._reconsider()
         finally:
             with self._lock:
                 if self._taken is task:

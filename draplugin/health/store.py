@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from draplugin.claims.folder import Folder
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 class HistoryStore:
     def __init__(self, folder: Folder) -> None:
         self._file = SealedFile(folder, "health.json")
+        self._saved: object = None
 
     def load(self) -> tuple[dict[str, History], int]:
         """The histories by UUID, and the serial of the last order to clear one that has been carried out."""
@@ -28,9 +30,16 @@ class HistoryStore:
             return {}, 0
 
     def save(self, histories: Mapping[str, History], cleared: int) -> None:
+        gist = (
+            {uuid: replace(each, counters=each.counters if each.fault else None) for uuid, each in histories.items()},
+            cleared,
+        )
+        if gist == self._saved:
+            return
         stored = self._file.body.get("gpus", {})
         gpus = {uuid: stored.get(uuid, {}) | _encode(each) for uuid, each in histories.items()}
         self._file.update(gpus=gpus, cleared=cleared)
+        self._saved = gist
 
 
 def _encode(history: History) -> dict[str, Any]:

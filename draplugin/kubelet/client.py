@@ -10,11 +10,9 @@ from typing import Any, Self
 import grpc
 
 from draplugin.claims.model import Claim, DeviceHealth, Outcome, PreparedDevice
+from draplugin.errors import NoAnswer
 from draplugin.kubelet.server import CALL_SECONDS, DRA_VERSIONS, HEALTH_VERSIONS, address, service_name
 from draplugin.kubelet.wire import registration_pb2
-
-# Long enough that a process on a starved node is not taken for a frozen one.
-PING_SECONDS = 8
 
 _OPTIONS = [
     ("grpc.default_authority", "localhost"),
@@ -23,10 +21,6 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
-
-
-class NoAnswer(Exception):
-    pass
 
 
 class Client:
@@ -54,14 +48,6 @@ class Client:
         """The error, or an empty string, for each claim."""
         answers = self._claims_call("NodeUnprepareResources", claims, seconds)
         return {uid: entry.error for uid, entry in answers.items()}
-
-    def answers(self, seconds: float = PING_SECONDS) -> bool:
-        """A ping is a release of nothing, so it shows that the very thing we promise still works."""
-        try:
-            self.unprepare([], seconds)
-        except NoAnswer:
-            return False
-        return True
 
     def health(self, version: str = "v1.DRAResourceHealth") -> Iterator[list[DeviceHealth]]:
         wire = HEALTH_VERSIONS[version]

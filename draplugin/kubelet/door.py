@@ -12,6 +12,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from draplugin.errors import NoAnswer
+from draplugin.kubelet.client import Client
+from draplugin.kubelet.intercom import PING_SECONDS
 from draplugin.kubelet.server import CALL_SECONDS, Plugin, Registrant, serve
 from draplugin.timing import wait_until
 
@@ -25,6 +28,13 @@ class Door:
         self.path = path
         self._is_open = True
         self._server = serve(path, plugin, registrant, lambda: self._is_open)
+
+    def answers(self) -> bool:
+        """A release of nothing shows that the very thing we promise still works."""
+        with suppress(NoAnswer), Client(self.path) as client:
+            client.unprepare([], PING_SECONDS)
+            return True
+        return not self._is_open
 
     def close(self) -> threading.Thread:
         """The thread ends once every call in flight has been answered."""

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from draplugin.claims.model import Claim
-from draplugin.kubelet.client import PING_SECONDS
 from draplugin.kubelet.front import KUBELET_NOTICES_SECONDS, Front
+from draplugin.kubelet.intercom import PING_SECONDS
 from draplugin.kubelet.siblings import Flag, Siblings
 from draplugin.logs import Notice
 from draplugin.timing import wait_until

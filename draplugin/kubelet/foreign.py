@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from draplugin.kubelet.client import Client, NoAnswer, is_listening
+from draplugin.errors import NoAnswer
+from draplugin.kubelet.client import Client, is_listening
 from draplugin.kubelet.links import Links
 from draplugin.kubelet.server import PLUGIN_TYPE
 from draplugin.paths import NodePaths

@@ -23,11 +23,12 @@ from draplugin.kubelet.siblings import Flag, Member, Role, Siblings
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
 from draplugin.logs import Notice
 from draplugin.paths import NodePaths
-from draplugin.timing import Backoff, Loop
+from draplugin.timing import Backoff, Due, Loop
 
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1
+_PING_EVERY_SECONDS = 10
 # The kubelet looks at its registry once a second.
 KUBELET_NOTICES_SECONDS = 1.5
 
@@ -57,6 +58,7 @@ class Front:
         self._retry_delays = Backoff(60, first=4)
         self._lock = threading.Lock()
         self._notice = Notice(log)
+        self._due = Due(_PING_EVERY_SECONDS, paths.registry, paths.run)
         self._loop = Loop("standing in front", self._round, longest_retry=2)
 
     def start(self) -> None:
@@ -65,6 +67,9 @@ class Front:
     def is_mine(self) -> bool:
         registration, door = self.links.current(), self._door
         return bool(registration and door and registration.door == door.path.name)
+
+    def door_answers(self) -> bool:
+        return (door := self._door) is None or door.answers()
 
     def find_foreign(self) -> Path | None:
         """Look now, for callers who must not act on a second-old answer."""
@@ -87,7 +92,7 @@ class Front:
 
     def resume(self) -> None:
         self._withdrawn = False
-        self._loop.wake()
+        self._look_now()
 
     def stop(self) -> None:
         """Return once every call in flight has been answered."""
@@ -115,7 +120,13 @@ class Front:
             self._retry_at = None
             self.links.confirm(registration.id)
 
+    def _look_now(self) -> None:
+        self._due.hurry()
+        self._loop.wake()
+
     def _round(self) -> float:
+        if not (self._due.is_due() or self.foreign or self._retry_at):
+            return _ROUND_SECONDS
         with self._lock:
             if foreign := self.find_foreign():
                 self._step_aside(foreign)
@@ -123,6 +134,7 @@ class Front:
                 self._notice.say(None)
                 self._contend()
         self._siblings.bury_the_dead()
+        self._due.done()
         return _ROUND_SECONDS
 
     def _step_aside(self, foreign: Path) -> None:
@@ -167,7 +179,7 @@ class Front:
     def _watch(self, sibling: Member) -> None:
         def wake_when_it_leaves() -> None:
             sibling.wait_while(Flag.STAYING)
-            self._loop.wake()
+            self._look_now()
 
         if sibling not in self._watched:
             self._watched = {member for member in self._watched if member.has(Flag.ALIVE)} | {sibling}
@@ -176,7 +188,7 @@ class Front:
     def _take(self, seen: Registration | None, *, afresh: bool) -> None:
         with taking_turns(Folder(self._paths.run)):
             if self.links.current() != seen:
-                self._loop.wake()  # A sibling was quicker, so decide again.
+                self._look_now()  # A sibling was quicker, so decide again.
                 return
             self._close_door()
             name = f"{self._siblings.me.name}.{next(self._door_numbers):x}"

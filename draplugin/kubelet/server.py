@@ -24,18 +24,18 @@ HEALTH_VERSIONS: Mapping[str, ModuleType] = {
     "v1alpha1.DRAResourceHealth": health_v1alpha1_pb2,
 }
 # The kubelet takes a device for Unknown after 30 s with no word.
-HEALTH_REPEAT_SECONDS = 5
+HEALTH_REPEAT_SECONDS = 10
+_LISTENING_SECONDS = 1.5
 PLUGIN_TYPE = "DRAPlugin"
+# A call has the claims of one pod. A release has no limit but the size of its message.
+MOST_CLAIMS = 256
+_MOST_MESSAGE_BYTES = 1 << 20
 
 # Prepares may wait for many seconds, so nothing else shares their threads. Threads start on demand.
 _PREPARES = ThreadPoolExecutor(512, "prepare")
 _STREAMS = ThreadPoolExecutor(32, "health")
 _RELEASES = ThreadPoolExecutor(16, "release")
 _HANDSHAKES = ThreadPoolExecutor(2, "handshake")
-
-
-class NotActive(Exception):
-    """This driver is not the one that prepares; the caller should ask whichever is."""
 
 
 class Plugin(Protocol):
@@ -67,7 +67,7 @@ def service_name(wire: ModuleType) -> str:
 
 
 def serve(
-    socket: Path, plugin: Plugin, registrant: Registrant | None = None, is_open: Callable[[], bool] = lambda: True
+    socket: Path, plugin: Plugin, registrant: Registrant, is_open: Callable[[], bool] = lambda: True
 ) -> grpc.Server:
     """Listen on `socket`. Stopping the server unlinks that path, so no two servers may ever share one.
 
@@ -75,9 +75,8 @@ def serve(
     """
     handlers = [_dra_service(wire, plugin) for wire in DRA_VERSIONS.values()]
     handlers += [_health_service(wire, plugin, is_open) for wire in HEALTH_VERSIONS.values()]
-    if registrant:
-        handlers.append(_registration_service(registrant))
-    server = grpc.server(_HANDSHAKES, handlers)
+    handlers.append(_registration_service(registrant))
+    server = grpc.server(_HANDSHAKES, handlers, options=[("grpc.max_receive_message_length", _MOST_MESSAGE_BYTES)])
     try:
         server.add_insecure_port(address(socket))
     except RuntimeError as error:
@@ -92,10 +91,9 @@ def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
 
     def prepare(request: Any, context: grpc.ServicerContext) -> Any:
         deadline = Deadline(min(context.time_remaining(), CALL_SECONDS), context.is_active)
-        try:
-            outcomes = plugin.prepare(claims_of(request), deadline)
-        except NotActive:
-            context.abort(grpc.StatusCode.UNAVAILABLE, "this driver is not the active one")
+        if len(request.claims) > MOST_CLAIMS:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"a prepare may have at most {MOST_CLAIMS} claims")
+        outcomes = plugin.prepare(claims_of(request), deadline)
         response = wire.NodePrepareResourcesResponse()
         for uid, outcome in outcomes.items():
             entry = response.claims[uid]
@@ -151,7 +149,7 @@ def repeating(
         with news:
             devices = current()
             if devices is None or (devices == sent and time.monotonic() < repeat_at):
-                news.wait(0.5)
+                news.wait(_LISTENING_SECONDS)
                 continue
         sent, repeat_at = devices, time.monotonic() + HEALTH_REPEAT_SECONDS
         yield devices

@@ -14,7 +14,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from draplugin.claims.folder import Folder
-from draplugin.kubelet.client import Client
+from draplugin.kubelet.intercom import Caller
 from draplugin.kubelet.locks import is_locked, try_lock
 from draplugin.timing import wait_until
 
@@ -87,9 +87,9 @@ class Siblings:
         folder.rename(f".{name}", f"{name}.{Flag.ALIVE}")
         self._locks |= {flag: self._create(f"{name}.{flag}") for flag in Flag if flag != Flag.ALIVE}
         self.me = Member(os.fstat(self._locks[Flag.ALIVE]).st_mtime_ns, name, folder)
-        self._clients: dict[Member, Client] = {}
+        self._callers: dict[Member, Caller] = {}
         self._active_driver: Member | None = None
-        self._clients_lock = threading.Lock()
+        self._callers_lock = threading.Lock()
 
     def _create(self, name: str) -> int:
         return self._folder.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
@@ -112,25 +112,25 @@ class Siblings:
             driver = self._active_driver = next((each for each in self.everyone() if each.has(Flag.ACTIVE)), None)
         return driver
 
-    def client(self, member: Member) -> Client:
-        with self._clients_lock:
-            if member not in self._clients:
-                self._clients[member] = Client(member.socket)
-            return self._clients[member]
+    def caller(self, member: Member) -> Caller:
+        with self._callers_lock:
+            if member not in self._callers:
+                self._callers[member] = Caller(member.socket)
+            return self._callers[member]
 
     def answers(self, member: Member) -> bool:
-        return self.client(member).answers()
+        return self.caller(member).answers()
 
     def hang_up(self, member: Member) -> None:
-        with self._clients_lock:
-            client = self._clients.pop(member, None)
-        if client:
-            client.close()
+        with self._callers_lock:
+            caller = self._callers.pop(member, None)
+        if caller:
+            caller.close()
 
     def bury_the_dead(self) -> None:
         # Files first: whoever has one at that moment already shows as alive below.
         files = [match for name in self._folder.names() if (match := _MEMBER_FILE.fullmatch(name))]
-        known = list(self._clients)
+        known = list(self._callers)
         living = {member.name for member in self.everyone()}
         for member in known:
             if member.name not in living:

@@ -1,7 +1,7 @@
 """What driver and shim have in common: each can stand in front of the kubelet, and each drains."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +9,17 @@ from pathlib import Path
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.folder import Folder
 from draplugin.claims.journal import Journal
-from draplugin.claims.model import Claim, DeviceHealth, Outcome
+from draplugin.claims.model import Claim, Outcome
+from draplugin.errors import NotActive
 from draplugin.kubelet.drain import Leaver, drain
 from draplugin.kubelet.front import Front
+from draplugin.kubelet.intercom import Answerer, Health, Prepare
 from draplugin.kubelet.ledger import owed_claims
-from draplugin.kubelet.server import NotActive, serve
 from draplugin.kubelet.siblings import Flag, Role, Siblings
 from draplugin.logs import also_write
 from draplugin.paths import NodePaths
 from draplugin.shim.relay import Relay
 from draplugin.timing import Deadline, Loop
-
-Prepare = Callable[[Sequence[Claim], Deadline], Mapping[str, Outcome]]
-Health = Callable[[Callable[[], bool]], Iterator[Sequence[DeviceHealth]]]
 
 _REGISTRATION_SECONDS = 10
 
@@ -41,15 +39,6 @@ def _never_prepares(claims: Sequence[Claim], deadline: Deadline) -> Mapping[str,
     raise NotActive
 
 
-@dataclass
-class _ForSiblings:
-    """What a process serves on its own socket, whether or not it is in front."""
-
-    prepare: Prepare
-    release: Callable[[Claim], None]
-    health: Health
-
-
 class Endpoint:
     def __init__(
         self,
@@ -67,20 +56,20 @@ class Endpoint:
         relay = Relay(self.checkpoint, self.siblings, why_no_driver, settings.patience)
         self.tally = relay.tally
         self.front = Front(paths, self.siblings, relay, settings.patience)
-        self._for_siblings = _ForSiblings(prepare, relay.release, health)
+        self._for_siblings = (prepare, health)
         self._releases = Loop("finishing releases", self._finish_releases)
         self._started = time.monotonic()
         self._was_registered = False
 
     def start(self) -> None:
-        self._server = serve(self.siblings.me.socket, self._for_siblings)
+        self._server = Answerer(self.siblings.me.socket, *self._for_siblings)
         self.siblings.set(Flag.STAYING, True)
         self.front.start()
         self._releases.start()
 
     def _finish_releases(self) -> float:
         self.checkpoint.finish_releases()
-        return 1
+        return 3
 
     def owed(self) -> list[Claim]:
         return owed_claims(self._paths, self.checkpoint)
@@ -90,7 +79,7 @@ class Endpoint:
         me = self.siblings.me
         if not me.socket.exists():
             return f"{me.socket} was removed"
-        return None if self.siblings.answers(me) else "releases are not being answered"
+        return None if self.siblings.answers(me) and self.front.door_answers() else "calls are not being answered"
 
     def why_not_registered(self) -> str | None:
         """None from the first registration on: a later one is over in seconds, and nothing should flap."""
@@ -119,5 +108,5 @@ class Endpoint:
 
     def close(self) -> None:
         self._releases.stop()
-        self._server.stop(1).wait()
+        self._server.stop_listening()
         self.siblings.leave()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from draplugin.claims.model import DeviceHealth
-from draplugin.kubelet.client import NoAnswer
+from draplugin.errors import NoAnswer
 from draplugin.kubelet.server import HEALTH_REPEAT_SECONDS, repeating
 from draplugin.kubelet.siblings import Siblings
 from draplugin.timing import Loop
@@ -47,8 +47,8 @@ class HealthRelay:
     def _listen(self) -> float:
         if driver := self._siblings.active_driver():
             with suppress(NoAnswer):
-                for devices in self._siblings.client(driver).health():
+                for devices in self._siblings.caller(driver).health():
                     with self._news:
                         self._last_word = (time.monotonic(), devices)
                         self._news.notify_all()
-        return 0.25
+        return 0.1 if driver else 0.5

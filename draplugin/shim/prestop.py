@@ -9,10 +9,11 @@ import os
 import signal
 import socket
 import struct
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from draplugin.claims.folder import Folder
-from draplugin.kubelet.client import Client, is_listening
+from draplugin.kubelet.client import is_listening
+from draplugin.kubelet.intercom import Caller
 from draplugin.kubelet.siblings import Flag, Member, living_members
 from draplugin.shim.endpoint import NodeSettings
 from draplugin.shim.shim import serve_until_drained
@@ -50,10 +51,10 @@ def _visible_pid(member: Member) -> int:
 
 
 def _leaves_by_itself(member: Member) -> bool:
-    with Client(member.socket) as client:
+    with closing(Caller(member.socket)) as caller:
         while not wait_until(lambda: not member.has(Flag.ALIVE), seconds=2, interval=0.05):
             # One that no longer listens is in the last moments of an orderly exit.
-            if not client.answers() and is_listening(member.socket):
+            if not caller.answers() and is_listening(member.socket):
                 return False
     return True
 

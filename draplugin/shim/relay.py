@@ -9,8 +9,7 @@ from contextlib import suppress
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import Claim, Outcome
-from draplugin.errors import Problem
-from draplugin.kubelet.client import NoAnswer
+from draplugin.errors import NoAnswer, Problem
 from draplugin.kubelet.siblings import Siblings
 from draplugin.shim.health import HealthRelay
 from draplugin.shim.tally import Tally
@@ -67,7 +66,7 @@ class Relay:
             if driver := self._siblings.active_driver():
                 with suppress(NoAnswer):
                     # A little less than our own time, so that the kubelet hears why and not just "timeout".
-                    return self._siblings.client(driver).prepare(claims, deadline.remaining() * 0.95)
+                    return self._siblings.caller(driver).prepare(claims, deadline.remaining() * 0.95)
             if not deadline.wait(0.05):
                 raise Problem("the draplugin driver on this node did not answer in time: see its pod's log")
 

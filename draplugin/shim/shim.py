@@ -24,7 +24,7 @@ class Shim:
         self._withdraws = withdraws
         self._endpoint = Endpoint(settings, Role.SHIM, why_no_driver=self._why_no_driver)
         self._last_fit_driver = time.monotonic()
-        self._driver_is_gone = False
+        self._driver_is_fit = self._driver_is_gone = False
         self._slices_withdrawn = False
         self._notice = Notice(log)
         self._watch = Loop("watching the driver", self._look_for_driver)
@@ -85,7 +85,8 @@ class Shim:
         drivers = [member for member in siblings.others() if member.role == Role.DRIVER]
         answering = [driver for driver in drivers if siblings.answers(driver)]
         # A driver that keeps crashing before it is fit must not restart the clock each time.
-        if any(driver.has(Flag.FIT) for driver in answering):
+        was_fit, self._driver_is_fit = self._driver_is_fit, any(driver.has(Flag.FIT) for driver in answering)
+        if self._driver_is_fit or (was_fit and not drivers):
             self._last_fit_driver = time.monotonic()
         gone = not answering and time.monotonic() - self._last_fit_driver >= self._settings.patience
         was_gone, self._driver_is_gone = self._driver_is_gone, gone
@@ -98,7 +99,7 @@ class Shim:
             self._cleaner.wake()
         if not drivers:
             self._tidy()
-        return 0.5 if gone else 1
+        return min(max(self._settings.patience / 4, 1), 5) if self._driver_is_fit else 0.5
 
     def _stand_in_for_driver(self) -> float:
         if self._driver_is_gone:

@@ -189,7 +189,7 @@ def test_no_call_is_lost_while_shims_replace_each_other(node):
         def call_without_pause():
             answered = []
             while not done.is_set():
-                answered.append(connection.answers(seconds=60))
+                answered.append(connection.unprepare([], 60) == {})
             return answered
 
         callers = [threads.submit(call_without_pause) for _ in range(3)]

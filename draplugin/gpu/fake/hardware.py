@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -81,7 +82,9 @@ class FakeHardware:
         return self.directory / "root"
 
     def read(self) -> FakeState:
-        return _parse(Folder(self.directory).read(_STATE))
+        path = os.path.join(self.directory, _STATE)
+        status = os.stat(path)
+        return _read(path, status.st_ino, status.st_mtime_ns)
 
     def change(self, how: Callable[[FakeState], FakeState]) -> None:
         with taking_turns(Folder(self.directory)):
@@ -104,11 +107,13 @@ class FakeHardware:
 
     def write(self, state: FakeState) -> None:
         Folder(self.directory).write(_STATE, json.dumps(dataclasses.asdict(state)).encode(), durable=False)
+        # Readers go by this time, and the kernel's own is too coarse.
+        os.utime(self.directory / _STATE, ns=(time.time_ns(),) * 2)
 
 
 @lru_cache(maxsize=1)
-def _parse(stored: bytes) -> FakeState:
-    body = json.loads(stored)
+def _read(path: str, *_version: int) -> FakeState:
+    body = json.loads(Path(path).read_bytes())
     gpus = (
         FakeGpu(**gpu | {"instances": tuple(FakeInstance(**each) for each in gpu["instances"])}) for gpu in body["gpus"]
     )

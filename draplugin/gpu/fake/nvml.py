@@ -146,9 +146,10 @@ class FakeNvml(FakeMig):
 
     def nvmlEventSetWait_v2(self, eventSet: _EventSet, timeoutms: int) -> Any:
         end = time.monotonic() + timeoutms / 1000
+        gpus = None
         while True:
-            gpus = self._state().gpus
-            for handle, delivered in eventSet.delivered.items():
+            before, gpus = gpus, self._state().gpus
+            for handle, delivered in eventSet.delivered.items() if gpus is not before else ():
                 events = [
                     (at, pynvml.nvmlEventTypeXidCriticalError, xid, where) for at, xid, where in gpus[handle].xids
                 ]
@@ -161,4 +162,4 @@ class FakeNvml(FakeMig):
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
             if time.monotonic() > end:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
-            time.sleep(0.2)
+            time.sleep(0.25)
