@@ -4,13 +4,15 @@ K8S ?= 1.34.3
 K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
 # Cluster tests mostly wait, so several clusters run side by side even on two cores.
 CLUSTERS ?= 4
+KIND_CLUSTER ?= draplugin
 
 BIN = .venv/bin
 WIRE = draplugin/kubelet/wire
 protoc = $(BIN)/python -m grpc_tools.protoc -I$(WIRE)=protos --python_out=$(1) --pyi_out=$(1) protos/*.proto
 compile = uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu bench protos image lock
+.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu bench chaos protos image lock
+.PHONY: kind kind-uninstall kind-down
 
 demo: .venv/runtime.stamp
 	@$(BIN)/draplugin demo
@@ -48,11 +50,23 @@ test-gpu: .venv/dev.stamp
 bench: .venv/dev.stamp
 	@$(BIN)/python -m tests.cluster.bench $(K8S)
 
+chaos: .venv/dev.stamp
+	$(BIN)/python -m tests.cluster.chaos $(K8S) $(CHAOS)
+
 protos: .venv/dev.stamp
 	$(call protoc,.)
 
 image:
 	docker build -t $(IMAGE) .
+
+kind:
+	@hack/kind-up.sh $(KIND_CLUSTER)
+
+kind-uninstall:
+	@hack/uninstall-story.sh kind-$(KIND_CLUSTER)
+
+kind-down:
+	kind delete cluster --name $(KIND_CLUSTER)
 
 lock:
 	$(compile) pyproject.toml -o requirements/runtime.txt

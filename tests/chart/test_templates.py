@@ -1,7 +1,5 @@
 """What Helm 3 and 4 make of the chart, with no cluster."""
 
-import subprocess
-
 import pytest
 import yaml
 
@@ -9,38 +7,7 @@ import draplugin
 from draplugin.cli.serve import model
 from draplugin.gpu.fake.models import MODELS
 from draplugin.ops.kept import Release
-from tests.harness import tools
-
-CHART = tools.REPO / "charts/draplugin"
-
-
-@pytest.fixture(params=tools.HELM_VERSIONS, ids="helm{}".format)
-def helm(request):
-    def run(*arguments, values=""):
-        command = [tools.helm(request.param), *arguments, CHART, "--values=-", "--kube-version=1.34.3"]
-        done = subprocess.run(command, input=values, capture_output=True, text=True)
-        if done.returncode:
-            raise ValueError(done.stdout + done.stderr)
-        return done.stdout
-
-    return run
-
-
-@pytest.fixture
-def render(helm):
-    def objects(values="", *flags, release="draplugin"):
-        documents = yaml.safe_load_all(helm("template", "--namespace=gpus", *flags, release, values=values))
-        return {f"{item['kind']}/{item['metadata']['name']}": item for item in documents if item}
-
-    return objects
-
-
-def pod(objects, part="driver"):
-    return objects[f"DaemonSet/draplugin-{part}"]["spec"]["template"]["spec"]
-
-
-def environment(objects):
-    return {variable["name"]: variable.get("value") for variable in pod(objects)["containers"][0]["env"]}
+from tests.chart.rendering import CHART, environment, pod
 
 
 @pytest.mark.parametrize("values", ["", "fakeGpus: {count: 8}", "shim: {enabled: false}"])

@@ -1,4 +1,4 @@
-"""Installs the programs that a cluster needs, once, into the user's cache directory."""
+"""Installs the programs that the tests need, once, into the user's cache directory."""
 
 import fcntl
 import os
@@ -66,6 +66,10 @@ def runtime():
     return conda("runtime", "runc", "cni-plugins", "openssl")
 
 
+def linters():
+    return conda("linters", "actionlint 1.7.*", "shellcheck") / "bin"
+
+
 def system_packages():
     wanted = {"ip": "iproute2", "mmdebstrap": "mmdebstrap", "buildah": "buildah"}
     with exclusively("apt"):
@@ -75,18 +79,26 @@ def system_packages():
             run("apt-get", "install", "-y", "debian-archive-keyring", *missing, env=environment)
 
 
-def debian_programs():
-    """Unpacked, not installed: older distributions have a containerd with no CDI."""
-
+def _from_debian(name, packages, programs):
     def unpack(directory):
         system_packages()
-        packages = "--include=containerd,etcd-server,busybox-static"
-        run("mmdebstrap", "--variant=extract", packages, DEBIAN, directory / "all")
-        for name in ("containerd", "containerd-shim-runc-v2", "ctr", "etcd", "busybox"):
-            shutil.copy(directory / "all/usr/bin" / name, directory)
+        run("mmdebstrap", "--variant=extract", f"--include={packages}", DEBIAN, directory / "all")
+        for program in programs:
+            shutil.copy(directory / "all/usr/bin" / program, directory)
         shutil.rmtree(directory / "all")
 
-    return cached(f"{DEBIAN}-programs", unpack)
+    return cached(f"{DEBIAN}-{name}", unpack)
+
+
+def debian_programs():
+    """Unpacked, not installed: older distributions have a containerd with no CDI."""
+    programs = ("containerd", "containerd-shim-runc-v2", "ctr", "etcd", "busybox")
+    return _from_debian("programs", "containerd,etcd-server,busybox-static", programs)
+
+
+def prometheus():
+    """Unpacked, not installed: the package would start a server."""
+    return _from_debian("prometheus", "prometheus,promtool", ("prometheus", "promtool"))
 
 
 def read_if_there(file):
