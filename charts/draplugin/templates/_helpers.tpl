@@ -59,10 +59,15 @@ driver{{ if .Values.shim.enabled }} shim{{ end }}
 {{- end -}}
 
 {{- define "draplugin.image" -}}
-{{- $image := merge (dict) (eq .part "shim" | ternary (.root.Values.shim.image | default dict) (dict)) .root.Values.image -}}
+{{- $own := eq .part "shim" | ternary (.root.Values.shim.image | default dict) (dict) -}}
+{{- $image := merge (dict) $own .root.Values.image -}}
+{{- /* The driver's digest would override the shim's own tag, and need not exist in another repository. */ -}}
+{{- $apart := or $own.tag (ne $image.repository .root.Values.image.repository) -}}
+{{- $digest := not $apart | ternary $image.digest $own.digest -}}
 {{- $tag := $image.tag | default .root.Chart.AppVersion -}}
 {{- /* YAML reads a tag such as 20260101 as a number. */ -}}
-image: {{ printf "%s:%v" $image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
+{{- $tag = kindIs "string" $tag | ternary $tag (int64 $tag) | toString -}}
+image: {{ print $image.repository (empty $digest | ternary (print ":" $tag) (print "@" $digest)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy | default "IfNotPresent" }}
 {{- end -}}
 
@@ -92,6 +97,13 @@ kind: ClusterRole
 {{ include "draplugin.clusterMetadata" . }}
 rules:
   {{- .rules | trim | nindent 2 }}
+  {{- /* As a rule of this role, the right lasts exactly as long as the part that needs it. */}}
+  {{- if .root.Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [{{ eq .part "retirer" | ternary "nonroot-v2" "privileged" }}]
+    verbs: [use]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -99,4 +111,24 @@ kind: ClusterRoleBinding
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "draplugin.clusterName" . }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "draplugin.name" . }}, namespace: {{ .root.Release.Namespace | quote }}}
+{{- end -}}
+
+{{/*
+The metadata of the object that the value metrics.<"key"> asks for, or nothing if it is off.
+These belong to the driver, so that `helm uninstall` takes them.
+*/}}
+{{- define "draplugin.monitoringMetadata" -}}
+{{- $metrics := .root.Values.metrics | default dict -}}
+{{- $switch := get $metrics .key | default dict -}}
+{{- if $switch.create -}}
+{{- if not $metrics.enabled -}}
+  {{- fail (printf "metrics.%s.create needs metrics.enabled: set that to true as well" .key) -}}
+{{- end -}}
+{{- $ours := include "draplugin.labelsAndAnnotations" (dict "root" .root "part" "driver") | fromYaml -}}
+metadata:
+  name: {{ include "draplugin.prefix" .root }}-{{ .key | kebabcase }}
+  namespace: {{ .root.Release.Namespace | quote }}
+  labels:
+    {{- merge $ours.labels ($switch.labels | default dict) | toYaml | nindent 4 }}
+{{- end -}}
 {{- end -}}

@@ -1,0 +1,11 @@
+# For OpenShift, with the GPU Operator. NOT TRIED on the real platform.
+# Turn the Operator's device plugin off (devicePlugin.enabled in its ClusterPolicy).
+# The chart grants its pods their SCCs when the server has OpenShift's API. `helm template` cannot see that, so
+# give it --api-versions security.openshift.io/v1.
+
+nvidiaDriverRoot: /run/nvidia/driver
+
+driver:
+  # As in gpu-operator.yaml. Before Operator 26.7 no node has the label: add --set driver.nodeSelector=null.
+  nodeSelector:
+    nvidia.com/gpu.deploy.client: "true"
