@@ -1,0 +1,185 @@
+# A plain Prometheus rule file. It needs the target labels job="draplugin", node and component.
+# Each rule aggregates the pod away, so that a rollout does not start its wait again.
+groups:
+  - name: draplugin.gpus
+    rules:
+      - alert: DrapluginPodOnUnhealthyGPU
+        expr: |
+          max by (node, gpu, workload_namespace, workload_pod) (draplugin_gpu_holder)
+          * on (node, gpu) group_left (reason)
+          topk by (node, gpu) (1, draplugin_gpu_health{health="Unhealthy"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Pod {{ $labels.workload_namespace }}/{{ $labels.workload_pod }} holds {{ $labels.gpu }} on {{ $labels.node }}, which is unhealthy
+          description: The GPU has failed ({{ $labels.reason }}), so the pod's work has probably stopped.
+          action: Run 'kubectl -n {{ $labels.workload_namespace }} delete pod {{ $labels.workload_pod }}', so that its replacement gets another GPU.
+          runbook: docs/runbook.md#drapluginpodonunhealthygpu
+
+      - alert: DrapluginGPUUnhealthy
+        expr: max by (node, gpu, uuid, reason) (draplugin_gpu_health{health="Unhealthy"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.node }} is unhealthy
+          description: It has failed ({{ $labels.reason }}), and is given to no new claim.
+          action: Run 'draplugin gpu list --node {{ $labels.node }}', which says whether to reset it, reboot or replace it.
+          runbook: docs/runbook.md#draplugingpuunhealthy
+
+      - alert: DrapluginGPUDegraded
+        expr: |
+          max by (node, gpu, uuid, reason) (draplugin_gpu_health{health="Degraded"})
+          unless on (node, uuid) draplugin_gpu_cordoned == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.node }} is degraded
+          description: It has a fault ({{ $labels.reason }}), but works and is still given to claims.
+          action: Run 'draplugin gpu list --node {{ $labels.node }}' for the cure, and cordon the GPU if that has to wait.
+          runbook: docs/runbook.md#draplugingpudegraded
+
+      - alert: DrapluginGPUHealthUnknown
+        expr: |
+          max by (node, gpu, uuid) (draplugin_gpu_health{health="Unknown"})
+          and on (node) draplugin_mode{mode="Blind"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The health of {{ $labels.gpu }} on {{ $labels.node }} is unknown
+          description: NVML hangs or fails, so a fault would go unseen.
+          action: Run nvidia-smi on {{ $labels.node }}. If that hangs too, drain the node and reboot it.
+          runbook: docs/runbook.md#draplugingpuhealthunknown
+
+      - alert: DrapluginGPULeftOut
+        expr: |
+          max by (node) (draplugin_mode{mode="Partial"}) == 1
+          unless on (node) draplugin_gpu_health{health="Unhealthy"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.node }} offers only some of its GPUs
+          description: Discovery could not use the others.
+          action: Run 'draplugin gpu list --node {{ $labels.node }}', whose first line names them and says why.
+          runbook: docs/runbook.md#draplugingpuleftout
+
+  - name: draplugin.nodes
+    rules:
+      - alert: DrapluginNoGPUs
+        expr: max by (node) (draplugin_mode{mode="NoGPUs"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.node }} offers no GPUs
+          description: The NVIDIA driver is missing, incomplete or does not answer.
+          action: Run 'draplugin gpu list --node {{ $labels.node }}' for what is missing, and check nvidiaDriverRoot.
+          runbook: docs/runbook.md#drapluginnogpus
+
+      - alert: DrapluginYielding
+        expr: max by (node) (draplugin_mode{mode="Yielding"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.node }} leaves its GPUs to another plugin
+          description: A device plugin or another DRA driver offers the same GPUs.
+          action: Run 'draplugin gpu list --node {{ $labels.node }}' for its name, and take one of the two off the node.
+          runbook: docs/runbook.md#drapluginyielding
+
+      - alert: DrapluginLeftPaused
+        expr: max by (node) (draplugin_mode{mode="Paused"}) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.node }} has been paused for an hour, and offers no GPUs
+          description: Someone ran 'draplugin gpu pause', and nobody has resumed it.
+          action: If the work on the node is done, run 'draplugin gpu resume --node {{ $labels.node }}'.
+          runbook: docs/runbook.md#drapluginleftpaused
+
+      - alert: DrapluginNotPublishing
+        expr: time() - max by (node) (draplugin_last_publish_timestamp_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The ResourceSlices of {{ $labels.node }} are not kept up to date
+          description: The driver cannot reach the API server or is refused, so the scheduler may use a failed GPU.
+          action: Read the error in the log of the driver's pod on {{ $labels.node }}.
+          runbook: docs/runbook.md#drapluginnotpublishing
+
+      - alert: DrapluginDriverAbsent
+        expr: max by (node) (draplugin_driver_present) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No driver is at work on {{ $labels.node }}
+          description: Its pod is missing, crashing or frozen. GPU pods can be deleted there, but none can start.
+          action: Run 'draplugin status', and describe the driver's pod on {{ $labels.node }}.
+          runbook: docs/runbook.md#draplugindriverabsent
+
+      - alert: DrapluginShimDown
+        expr: |
+          max by (node) (up{job="draplugin", component="shim"}) == 0
+          and on (node) up{job="draplugin"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The shim on {{ $labels.node }} is down
+          description: Its pod is crashing or frozen. If the driver fails too, GPU pods will stick in Terminating.
+          action: Describe the shim's pod on {{ $labels.node }}, and read its log.
+          runbook: docs/runbook.md#drapluginshimdown
+
+  - name: draplugin.claims
+    rules:
+      # A process that cannot be scraped counts as not in front. One that yields has left the place to its rival.
+      - alert: DrapluginNobodyAnswers
+        expr: |
+          group by (node) (up{job="draplugin"})
+          unless on (node) draplugin_in_front == 1
+          unless on (node) draplugin_mode{mode="Yielding"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Nobody answers the kubelet on {{ $labels.node }}
+          description: Driver and shim are down, out of reach or not registered, so GPU pods can neither start nor be deleted.
+          action: Check that {{ $labels.node }} is up, then run 'draplugin why' for the stuck pods and their fix.
+          runbook: docs/runbook.md#drapluginnobodyanswers
+
+      # The kubelet tries a prepare again within 90 s, so one stuck pod keeps this true, and one failure does not.
+      - alert: DrapluginCallsFailing
+        expr: sum by (node, call) (increase(draplugin_calls_total{outcome="error"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The kubelet's {{ $labels.call }} calls keep failing on {{ $labels.node }}
+          description: A claim is refused again and again, so its pod is stuck.
+          action: Run 'draplugin why' for the pod, the error and the fix.
+          runbook: docs/runbook.md#draplugincallsfailing
+
+      # The kubelet gives up after 45 s, and so should every call.
+      - alert: DrapluginCallStuck
+        expr: max by (node) (draplugin_oldest_call_age_seconds) > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A call from the kubelet hangs on {{ $labels.node }}
+          description: It has outlived the kubelet's deadline, which points to a hung disk or GPU.
+          action: Read the kernel's log on {{ $labels.node }}, then delete the driver's pod there.
+          runbook: docs/runbook.md#draplugincallstuck
+
+      - alert: DrapluginUndoStuck
+        expr: max by (node) (draplugin_oldest_undo_age_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A released claim's changes to a GPU on {{ $labels.node }} are not undone
+          description: The GPU is still in use or does not answer, and no new claim can start on it.
+          action: Read the driver's log on {{ $labels.node }} for the GPU, and end the process that still uses it.
+          runbook: docs/runbook.md#drapluginundostuck
+
+      - alert: DrapluginLongDrain
+        expr: max by (node) (draplugin_draining * draplugin_claims) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The last draplugin pod on {{ $labels.node }} has been Terminating for an hour
+          description: It was removed while pods still hold GPUs. If it crashes or the node reboots, they will stick.
+          action: Bring draplugin back to {{ $labels.node }}, or delete the GPU pods there.
+          runbook: docs/runbook.md#drapluginlongdrain

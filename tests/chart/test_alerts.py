@@ -1,0 +1,179 @@
+"""The alert rules, under promtool. Each case changes some series of a healthy node, beside one that stays healthy."""
+
+import re
+from dataclasses import dataclass, field
+
+import pytest
+import yaml
+
+from draplugin.driver.board import Mode
+from tests.harness import tools
+
+MINUTES = 90
+GPU = {"gpu": "gpu-0", "uuid": "GPU-0"}
+POD = {"workload_namespace": "team", "workload_pod": "train"}
+
+
+def series(name, component="driver", **labels):
+    return name if name == "up" else f"draplugin_{name}", frozenset({"component": component, **labels}.items())
+
+
+def mode(current):
+    return {series("mode", mode=str(each)): int(each == current) for each in Mode}
+
+
+def health(state, reason=""):
+    return {series("gpu_health", **GPU, health="Healthy", reason=""): None} | {
+        series("gpu_health", **GPU, health=state, reason=reason): 1
+    }
+
+
+def process(component, in_front):
+    values = {"up": 1, "in_front": in_front, "draining": 0, "driver_present": 1, "claims": 1}
+    return {series(name, component): value for name, value in (values | {"oldest_call_age_seconds": 0}).items()}
+
+
+ERRORS = series("calls_total", "shim", call="prepare", outcome="error")
+PUBLISHED = series("last_publish_timestamp_seconds")
+# A value is a constant, promtool's notation at one sample a minute, or None for no such series.
+HEALTHY = (
+    process("driver", in_front=0)
+    | process("shim", in_front=1)
+    | mode("Normal")
+    | health("Healthy")
+    | {series("gpu_cordoned", **GPU): 0, series("oldest_undo_age_seconds"): 0}
+    | {series("calls_total", "shim", call="prepare", outcome="ok"): f"0+1x{MINUTES}", ERRORS: 0}
+    | {series("gpu_holder", gpu="gpu-1", device="gpu-1", claim="other", **POD): 1, PUBLISHED: f"0+60x{MINUTES}"}
+)
+
+
+def gone(component):
+    return {key: None for key in HEALTHY if ("component", component) in key[1]}
+
+
+def down(component):
+    return gone(component) | {series("up", component): 0}
+
+
+@dataclass
+class Case:
+    changes: dict
+    # The alerts that fire, with their labels other than node and severity, and the minute at which they start to.
+    alerts: dict = field(default_factory=dict)
+    minute: int = MINUTES
+
+
+FAILED = health("Unhealthy", "xid-79") | mode("Partial")
+CASES = {
+    "all is well": Case({}),
+    "an idle GPU fails": Case(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
+    "a held GPU fails": Case(
+        FAILED | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD): 1},
+        {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
+        2,
+    ),
+    "two drivers report one failure": Case(
+        FAILED
+        | {series("gpu_health", **GPU, health="Unhealthy", reason="xid-79", pod="new"): 1}
+        | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD, pod=pod): 1 for pod in ("", "new")},
+        {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
+        2,
+    ),
+    "a GPU is hot": Case(health("Degraded", "thermal"), {"GPUDegraded": GPU | {"reason": "thermal"}}, 15),
+    "a hot GPU is cordoned": Case(health("Degraded", "thermal") | {series("gpu_cordoned", **GPU): 1}),
+    "NVML hangs": Case(health("Unknown") | mode("Blind"), {"GPUHealthUnknown": GPU}, 10),
+    "a GPU is left out": Case(mode("Partial"), {"GPULeftOut": {}}, 15),
+    "no NVIDIA driver": Case(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
+    "a rival": Case(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
+    "a forgotten pause": Case(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),
+    "no API server": Case(mode("NoAPIServer") | {PUBLISHED: 0}, {"NotPublishing": {}}, 11),
+    "the driver crashes": Case(down("driver") | {series("driver_present", "shim"): 0}, {"DriverAbsent": {}}, 15),
+    "the shim crashes": Case(down("shim") | {series("in_front"): 1}, {"ShimDown": {}}, 15),
+    "the shim is turned off": Case(gone("shim") | {series("in_front"): 1}),
+    "both crash": Case(down("driver") | down("shim"), {"NobodyAnswers": {}}, 5),
+    "neither is in front": Case({series("in_front", "shim"): 0}, {"NobodyAnswers": {}}, 5),
+    "prepares keep failing": Case({ERRORS: f"0+1x{MINUTES}"}, {"CallsFailing": {"call": "prepare"}}, 11),
+    "one prepare fails": Case({ERRORS: f"0 0 1x{MINUTES}"}),
+    "a call hangs": Case({series("oldest_call_age_seconds"): f"0+60x{MINUTES}"}, {"CallStuck": {}}, 4),
+    "calls wait, within their deadline": Case({series("oldest_call_age_seconds", "shim"): 44}),
+    "an undo hangs": Case({series("oldest_undo_age_seconds"): f"0+60x{MINUTES}"}, {"UndoStuck": {}}, 11),
+    "a long drain": Case({series("draining", "shim"): 1}, {"LongDrain": {}}, 60),
+}
+
+
+@pytest.fixture(scope="module")
+def alerts(rules):
+    return {rule["alert"]: rule for group in rules["groups"] for rule in group["rules"]}
+
+
+def selector(name, labels):
+    return name + "{" + ",".join(f'{key}="{value}"' for key, value in labels.items()) + "}"
+
+
+def inputs(node, values):
+    return [
+        {
+            "series": selector(name, {"job": "draplugin", "node": node, **dict(labels)}),
+            "values": value if isinstance(value, str) else f"{value}x{MINUTES}",
+        }
+        for (name, labels), value in values.items()
+        if value is not None
+    ]
+
+
+def expected(rule, labels):
+    """The alert as it should be sent. An annotation that uses a label which the alert lacks is a KeyError."""
+    labels = {"node": "node-a"} | labels | rule["labels"]
+    annotations = {
+        key: re.sub(r"{{ \$labels\.(\w+) }}", lambda match: labels[match[1]], text)
+        for key, text in rule["annotations"].items()
+    }
+    return {"exp_labels": labels, "exp_annotations": annotations}
+
+
+def unit_test(case, alerts):
+    """Nothing fires early, each alert fires on time, and no other ever does."""
+    firing = {f"Draplugin{name}": labels for name, labels in case.alerts.items()}
+
+    def ever_fired(by_minute, names):
+        return {
+            "expr": 'group by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1d]))',
+            "eval_time": f"{by_minute}m",
+            "exp_samples": [{"labels": selector("", {"alertname": name}), "value": 1} for name in names],
+        }
+
+    return {
+        "input_series": inputs("node-a", HEALTHY | case.changes) + inputs("node-b", HEALTHY),
+        "promql_expr_test": [ever_fired(case.minute - 1, []), ever_fired(MINUTES, firing)],
+        "alert_rule_test": [
+            {"alertname": name, "eval_time": f"{case.minute}m", "exp_alerts": [expected(alerts[name], labels)]}
+            for name, labels in firing.items()
+        ],
+    }
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_which_alerts_fire_and_when(prometheus_programs, rules, alerts, tmp_path, case):
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    (tmp_path / "test.yaml").write_text(
+        yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [unit_test(case, alerts)]})
+    )
+    assert "SUCCESS" in tools.run(prometheus_programs / "promtool", "test", "rules", tmp_path / "test.yaml")
+
+
+def test_each_alert_has_a_case_and_a_place_in_the_docs(alerts):
+    assert {f"Draplugin{name}" for case in CASES.values() for name in case.alerts} == set(alerts)
+    runbook = (tools.REPO / "docs/runbook.md").read_text()
+    entries = re.findall(r"^## (\w+)\n\n\*(\w+), after (\w+)\.\*", runbook, re.M)
+    assert entries == [(name, rule["labels"]["severity"].title(), rule["for"]) for name, rule in alerts.items()]
+
+
+def test_each_alert_names_the_node_the_gpu_the_cause_and_the_action(alerts):
+    for case in CASES.values():
+        for name, labels in case.alerts.items():
+            said = expected(alerts[f"Draplugin{name}"], labels)["exp_annotations"]
+            assert list(said) == ["summary", "description", "action", "runbook"]
+            assert "node-a" in said["summary"]
+            assert labels.get("gpu", "") in said["summary"]
+            assert labels.get("reason", "") in said["description"]
+            assert said["runbook"] == f"docs/runbook.md#draplugin{name.lower()}"
