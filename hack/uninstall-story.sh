@@ -8,7 +8,8 @@ ours=app.kubernetes.io/name=draplugin
 kinds=pods,daemonsets,deployments,serviceaccounts,resourcequotas,roles,rolebindings,clusterroles,clusterrolebindings
 kinds+=,validatingadmissionpolicies,validatingadmissionpolicybindings,deviceclasses
 
-step "A pod has a GPU."
+step "The chart is installed, and a pod has a GPU."
+helm status draplugin >/dev/null
 run_example
 claim=$(kubectl -n default get pod one-gpu --output 'jsonpath={.status.resourceClaimStatuses[0].resourceClaimName}')
 
