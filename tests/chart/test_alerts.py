@@ -64,6 +64,11 @@ class Case:
 
 
 FAILED = health("Unhealthy", "xid-79") | mode("Partial")
+INSTANCE = GPU | {"gpu": "gpu-0-mig-1g10gb-19-0"}
+TWO_TENANTS = {
+    series("gpu_holder", gpu="gpu-0", device=INSTANCE["gpu"], claim="c", **POD): 1,
+    series("gpu_holder", gpu="gpu-0", device="gpu-0-mig-1g10gb-19-1", claim="d", **POD | {"workload_pod": ""}): 1,
+}
 CASES = {
     "all is well": Case({}),
     "an idle GPU fails": Case(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
@@ -77,6 +82,22 @@ CASES = {
         | {series("gpu_health", **GPU, health="Unhealthy", reason="xid-79", pod="new"): 1}
         | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD, pod=pod): 1 for pod in ("", "new")},
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
+        2,
+    ),
+    "a partitioned GPU fails, and one of its pods is not known": Case(
+        FAILED | TWO_TENANTS,
+        {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
+        2,
+    ),
+    "a MIG instance fails alone": Case(
+        mode("Partial")
+        | {series("gpu_health", **INSTANCE, health="Unhealthy", reason="xid-48"): 1}
+        | {series("gpu_holder", gpu="gpu-0", device="gpu-0-mig-1g10gb-19-2", claim="e", workload_pod="beside"): 1}
+        | TWO_TENANTS,
+        {
+            "GPUUnhealthy": INSTANCE | {"reason": "xid-48"},
+            "PodOnUnhealthyGPU": POD | {"gpu": INSTANCE["gpu"], "reason": "xid-48"},
+        },
         2,
     ),
     "a GPU is hot": Case(health("Degraded", "thermal"), {"GPUDegraded": GPU | {"reason": "thermal"}}, 15),

@@ -3,9 +3,13 @@
 groups:
   - name: draplugin.gpus
     rules:
+      # A MIG instance can fail with its GPU, or alone; then its health has the instance's name as `gpu`.
       - alert: DrapluginPodOnUnhealthyGPU
         expr: |
-          max by (node, gpu, workload_namespace, workload_pod) (draplugin_gpu_holder)
+          max by (node, gpu, workload_namespace, workload_pod) (
+            draplugin_gpu_holder{workload_pod!=""}
+            or label_replace(draplugin_gpu_holder{workload_pod!=""}, "gpu", "$1", "device", "(.*)")
+          )
           * on (node, gpu) group_left (reason)
           topk by (node, gpu) (1, draplugin_gpu_health{health="Unhealthy"})
         for: 2m
