@@ -6,6 +6,9 @@ K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
 CLUSTERS ?= 4
 KIND_CLUSTER ?= draplugin
 
+# The tests start hundreds of processes, and each would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN = .venv/bin
 WIRE = draplugin/kubelet/wire
 protoc = $(BIN)/python -m grpc_tools.protoc -I$(WIRE)=protos --python_out=$(1) --pyi_out=$(1) protos/*.proto
@@ -33,7 +36,7 @@ lint: .venv/dev.stamp
 		{ echo "The gRPC stubs are stale: run 'make protos'."; exit 1; }
 
 test: check
-	$(BIN)/pytest -q tests/chart
+	$(BIN)/pytest -q -n 6 --dist worksteal tests/node tests/chart
 	@$(MAKE) --no-print-directory test-cluster
 
 test-cluster: .venv/dev.stamp
@@ -48,7 +51,7 @@ test-gpu: .venv/dev.stamp
 	$(BIN)/pytest -v tests/gpu
 
 bench: .venv/dev.stamp
-	@$(BIN)/python -m tests.cluster.bench $(K8S)
+	@$(BIN)/python -m tests.cluster.bench $(K8S) $(BENCH)
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m tests.cluster.chaos $(K8S) $(CHAOS)

@@ -89,7 +89,7 @@ maxSurge: 25%
 drainSeconds: 31536000
 
 driver:
-  # For the driver alone, on top of nodeSelector. Under GPU Operator: {nvidia.com/gpu.deploy.client: "true"}
+  # For the driver alone, on top of nodeSelector. Under GPU Operator 26.7+: {nvidia.com/gpu.deploy.client: "true"}
   nodeSelector: {}
   resources:
     requests:
@@ -100,6 +100,7 @@ driver:
 shim:
   enabled: true
   # What is set here overrides `image` for the shim, so that upgrades of the driver can leave it running.
+  # With a tag or repository of its own, it does not take over image.digest.
   image: {}
   resources:
     requests:

@@ -37,6 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="may be repeated (default: every node with a pod of that driver)",
     )
     parser.add_argument("--image", help="draplugin's image (default: that of a draplugin in the cluster)")
+    parser.add_argument(
+        "--image-pull-secret", type=object_name, action="append", default=[], help="in the Jobs' namespace"
+    )
     add_path_arguments(parser)
     add_cluster_arguments(parser, f"where the Jobs run (default: {_NAMESPACE})")
     mode = parser.add_mutually_exclusive_group()
@@ -59,7 +62,10 @@ def run(arguments: Namespace) -> int:
             raise Problem(f"no pod has a device of {paths.driver_name}: check the name, or name a node with --node")
         if not (image := image or installed_image(api)):
             raise Problem("no draplugin is in this cluster to take the image from: give --image")
-    jobs = [RescueJob(node, arguments.namespace or _NAMESPACE, image, paths) for node in dict.fromkeys(nodes)]
+    jobs = [
+        RescueJob(node, arguments.namespace or _NAMESPACE, image, paths, tuple(arguments.image_pull_secret))
+        for node in dict.fromkeys(nodes)
+    ]
     if api is None or arguments.print:
         print(yaml.safe_dump_all([job.manifest() for job in jobs], sort_keys=False), end="")
         return 0

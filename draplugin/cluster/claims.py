@@ -71,6 +71,16 @@ class ClaimReader:
                 for config in sorted(devices.get("config") or [], key=lambda each: each.get("source") != "FromClass")
                 if (config.get("opaque") or {}).get("driver") == self.driver_name
             ),
-            {result["device"]: result.get("tolerations") or [] for result in results},
+            {result["device"]: _tolerations(found, result) for result in results},
             tuple(each["name"] for each in found["status"].get("reservedFor") or [] if each["resource"] == "pods"),
         )
+
+
+def _tolerations(claim: Object, result: Object) -> list[Object]:
+    """The first schedulers with taints do not copy these into the result."""
+    name, _, sub_name = result["request"].partition("/")
+    for request in ((claim.get("spec") or {}).get("devices") or {}).get("requests") or []:
+        if request["name"] == name:
+            chosen = next((each for each in request.get("firstAvailable") or [] if each["name"] == sub_name), None)
+            return list((chosen or request.get("exactly") or request).get("tolerations") or [])
+    return list(result.get("tolerations") or [])

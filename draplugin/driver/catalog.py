@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from draplugin.gpu.inventory import ComputeInstance, MigInstance, MigProfile
 from draplugin.gpu.scanner import UsableGpu
 
+_MONITOR = "-monitor"
+
 
 def gpu_of(device: str) -> str:
-    return device.partition("-mig-")[0]
+    return device.partition("-mig-")[0].removesuffix(_MONITOR)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,15 @@ class Device:
     start: int = 0
     # Set if the admin has made it.
     static: tuple[MigInstance, ComputeInstance] | None = None
+
+    @property
+    def is_monitor(self) -> bool:
+        """A GPU's double, for admin access alone.
+
+        The scheduler makes an admin claim pay counters too (kubernetes#140729), so it could not have a GPU that is
+        partitioned and in use. The double has none.
+        """
+        return self.name.endswith(_MONITOR)
 
     @property
     def is_dynamic(self) -> bool:
@@ -35,7 +46,8 @@ class Catalog:
     def __init__(self, gpus: Mapping[str, UsableGpu]) -> None:
         self.gpus = gpus
         self.by_gpu = {name: list(_devices(name, usable)) for name, usable in gpus.items()}
-        self.devices = {device.name: device for devices in self.by_gpu.values() for device in devices}
+        self.monitors = [Device(name + _MONITOR, usable) for name, usable in gpus.items()]
+        self.devices = {device.name: device for devices in (*self.by_gpu.values(), self.monitors) for device in devices}
 
     def overlapping(self, name: str) -> list[str]:
         """The other devices that cannot be in use at the same time."""

@@ -14,7 +14,7 @@ _MAX_STRING = 64
 def describe(device: Device, scan: Scan) -> Object:
     usable, gpu = device.usable, device.usable.gpu
     compute = device.static[1] if device.static else None
-    identity: dict[str, str | None] = {"type": "gpu", "uuid": gpu.uuid}
+    identity: dict[str, str | None] = {"type": "monitor" if device.is_monitor else "gpu", "uuid": gpu.uuid}
     if device.profile:
         profile = profile_name(device.profile, compute)
         identity = {

@@ -38,7 +38,9 @@ class Offering:
     lacks: list[str] = field(default_factory=list)
 
     def offer(self) -> Offer:
-        plain, partitioned = [], []
+        board = self.board
+        plain = [describe(each, board.scan) for each in board.catalog.monitors] if self.sharing.dynamic_mig else []
+        partitioned = []
         for gpu in self.board.gpus:
             devices = self.board.catalog.by_gpu.get(gpu.name, [])
             if self._partitions(gpu):
@@ -98,7 +100,10 @@ class Offering:
         """The GPU and its possible instances draw on one set of counters, so overlapping ones exclude each other."""
         name, contents = f"{gpu.name}-counter-set", []
         totals = _counters_of(devices[0]) if devices else {}
-        for device in filter(self._is_shown, devices):
+        # The scheduler forgets the counters of an allocated device that has left, so what overlaps it leaves too.
+        out = {device.name for device in devices if not self._is_shown(device)}
+        out |= {other for each in out & self.board.instances.keys() for other in self.board.catalog.overlapping(each)}
+        for device in (device for device in devices if device.name not in out):
             if device.static:
                 contents.append(self._describe(device))
                 continue
@@ -107,7 +112,6 @@ class Offering:
                 described = self._describe(device, None if device.profile else _largest(device))
                 contents.append(described | {"consumesCounters": [{"counterSet": name, "counters": quantities(needs)}]})
         counters = {"sharedCounters": [{"name": name, "counters": quantities(totals)}]} if totals else {}
-        # The counters stay while the devices are left out, since allocated claims still draw on them.
         if self.has(Feature.COUNTERS_BESIDE_DEVICES):
             return [counters | {"devices": contents}]
         return [{"devices": contents}, counters]

@@ -117,6 +117,8 @@ class Preparer:
         for grant in grants:
             if grant.device not in catalog.devices:
                 raise Problem(_unknown_device(grant.device, catalog, scan))
+            if catalog.devices[grant.device].is_monitor and not grant.admin_access:
+                raise Problem(f"{grant.device} is only for monitoring: set adminAccess in the request")
 
     def _spec(self, uid: str, grants: tuple[Grant, ...], scan: Scan) -> bytes:
         self._check_known(grants, scan)
@@ -176,7 +178,7 @@ class Preparer:
 def _unknown_device(device: str, catalog: Catalog, scan: Scan) -> str:
     if scan.troubles:
         return f"{device!r} is not usable on this node: {'; '.join(scan.troubles)}"
-    existing = (name for name, each in catalog.devices.items() if not each.is_dynamic)
+    existing = (name for name, each in catalog.devices.items() if not (each.is_dynamic or each.is_monitor))
     return (
         f"this node has no device {device!r}, only {', '.join(existing)}: "
         "delete the pod, so that its claim is allocated again"

@@ -23,6 +23,7 @@ class RescueJob:
     namespace: str
     image: str
     paths: NodePaths
+    pull_secrets: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -68,6 +69,7 @@ class RescueJob:
             "nodeName": self.node,
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
+            "imagePullSecrets": [{"name": name} for name in self.pull_secrets],
             "tolerations": [{"operator": "Exists"}],
             "containers": [container],
             "volumes": [

@@ -72,7 +72,7 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
             waiting = workloads.create(claim)
             eventually(lambda: "cannot allocate all claims" in str(waiting.events()), "no room")  # noqa: B023
             waiting.delete().goes()
-        with example(workloads, "admin-access") as (monitor,):
+        with example(workloads, "admin-access-dynamic-mig") as (monitor,):
             assert monitor.gpu_nodes() == ["nvidia0", "nvidia1"]
         large = next(device for device in pod.devices() if "3g40gb" in device)
         (number,) = (each.id for gpu in chart.hardware.read().gpus for each in gpu.instances if each.profile == 9)

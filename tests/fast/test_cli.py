@@ -99,9 +99,10 @@ def test_a_missing_kubeconfig_is_refused(kubelet):
 
 def test_a_rescue_manifest_needs_no_cluster(capsys):
     flags = ["--driver-name=gpu.example.com", "--image=i", "--node=a", "--node=b", "--kubelet-dir=/k/$(HOME)"]
-    assert main(["rescue", "--print", *flags]) == 0
+    assert main(["rescue", "--print", "--image-pull-secret=key", *flags]) == 0
     pods = [job["spec"]["template"]["spec"] for job in yaml.safe_load_all(capsys.readouterr().out)]
     assert [pod["nodeName"] for pod in pods] == ["a", "b"]
+    assert pods[0]["imagePullSecrets"] == [{"name": "key"}]
     assert "--kubelet-dir=/k/$$(HOME)" in pods[0]["containers"][0]["args"]
 
 

@@ -1,7 +1,11 @@
 {{- if (.Values.deviceClass).create }}
 {{- $driver := .Values.driverName }}
 {{- $api := include "draplugin.resourceApi" . }}
-{{- range $type, $name := dict "gpu" $driver "mig" (eq $driver "gpu.nvidia.com" | ternary "mig.nvidia.com" (print "mig." $driver)) }}
+{{- $classes := dict "gpu" $driver "mig" (eq $driver "gpu.nvidia.com" | ternary "mig.nvidia.com" (print "mig." $driver)) }}
+{{- if .Values.dynamicMig }}
+{{- $_ := set $classes "monitor" (print "monitor." $driver) }}
+{{- end }}
+{{- range $type, $name := $classes }}
 ---
 apiVersion: {{ $api }}
 kind: DeviceClass

@@ -34,7 +34,7 @@ class Churn:
             "whole": [template()],
             "job": [template()],
             "mig": [template(request(device_class="mig.nvidia.com", where=where)) for where in profiles],
-            "admin": [template(request(adminAccess=True))],
+            "admin": [template(request(device_class="monitor.gpu.nvidia.com", adminAccess=True))],
             "shared": [
                 template(request(capacity={"requests": {"memory": "20Gi"}}), config=config)
                 if by_capacity

@@ -11,8 +11,8 @@ from tests.fast.test_config import gpu_config
 from tests.waiting import eventually
 
 DYNAMIC = ("--dynamic-mig=true", *QUICK)
-# An H100 whole, and in each profile and placement.
-PER_GPU = 26
+# An H100 whole, and in each profile and placement, and for monitoring.
+PER_GPU = 27
 SMALL, LARGE = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-3g40gb-9-4"
 
 
@@ -91,7 +91,9 @@ def test_an_instance_is_made_on_prepare_redone_after_a_reboot_and_destroyed_afte
             in node.prepare(rival, seconds=1).error
         )
         node.release(rival)
-    for device in ("gpu-0", "gpu-0-mig-7g80gb-0-0", "gpu-1"):
+    peeker = node.allocate("peeker", "gpu-0-monitor")
+    assert "is only for monitoring: set adminAccess" in node.prepare(peeker).error
+    for device in ("gpu-0", "gpu-0-mig-7g80gb-0-0", "gpu-1-monitor"):
         monitor = allocated(node, "monitor", device, "Short", adminAccess=True)
         assert node.prepare(monitor).error == ""
         assert nodes(node, monitor)[1:] == ["/dev/nvidia-caps/nvidia-cap2"]
@@ -178,13 +180,24 @@ def test_shares_of_a_gpu_have_one_time_slice_which_lasts_until_the_last_of_them(
     assert node.hardware.time_slices() == {}
 
 
+def test_with_no_taints_a_failed_instance_leaves_with_what_overlaps_it(node, command):
+    node.api.drops = {"taints"}
+    node.driver(*DYNAMIC, gpus=1, devices=PER_GPU)
+    node.running("job", LARGE)
+    eventually(
+        lambda: command("fake", "xid", "gpu-0", "109", "--instance=1") or LARGE not in node.offered(), "it to go"
+    )
+    assert [name for name in node.offered() if name[-1] in "456" or "7g" in name or name == "gpu-0"] == []
+    assert SMALL in node.offered()
+
+
 def test_a_newer_server_gets_the_counters_in_slices_of_their_own(node):
     node.api.wants_counters_apart = True
     node.driver(*DYNAMIC, gpus=2, devices=2 * PER_GPU)
-    eventually(lambda: len(node.api.items("resourceslices")) == 4, "the whole pool")
-    specs = [each["spec"] for each in node.api.items("resourceslices")]
+    eventually(lambda: len(node.api.items("resourceslices")) == 5, "the whole pool")
+    _monitors, *specs = [each["spec"] for each in node.api.items("resourceslices")]
     assert [("devices" in spec, "sharedCounters" in spec) for spec in specs] == [(True, False), (False, True)] * 2
-    assert {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs} == {(1, 4)}
+    assert {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs} == {(1, 5)}
     (counters,), devices = specs[1]["sharedCounters"], node.offered()
     assert devices["gpu-0"]["consumesCounters"] == [
         {"counterSet": "gpu-0-counter-set", "counters": counters["counters"]}
@@ -193,6 +206,7 @@ def test_a_newer_server_gets_the_counters_in_slices_of_their_own(node):
     assert [name for name in taken if "slice" in name] == [f"memory-slice-{n}" for n in range(4, 8)]
     assert (taken["copy-engines"], counters["counters"]["copy-engines"]) == ({"value": "3"}, {"value": "8"})
     node.change_hardware(driver_version="590.01.02")
+    node.running("to-notice", "gpu-1")
     eventually(
         lambda: {each["spec"]["pool"]["generation"] for each in node.api.items("resourceslices")} == {2}, "a new pool"
     )
@@ -211,7 +225,7 @@ def test_a_newer_server_gets_the_counters_in_slices_of_their_own(node):
 )
 def test_what_the_gpu_or_the_server_lacks_is_reported_once_and_the_rest_goes_on(node, model, drops, reports):
     node.api.drops = drops
-    driver = node.driver(*DYNAMIC, "--consumable-shares=Memory", f"--fake-model={model}", gpus=2)
+    driver = node.driver(*DYNAMIC, "--consumable-shares=Memory", f"--fake-model={model}", gpus=2, devices=4)
     node.api.remove("resourceslices", node.api.items("resourceslices")[0])
     says(driver, "published", times=2)
     node.running("job", "gpu-0")
