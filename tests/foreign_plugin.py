@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from draplugin.claims.model import Outcome
-from draplugin.kubelet.server import DRA_VERSIONS, PLUGIN_TYPE, serve
+from draplugin.kubelet.server import DRA_VERSIONS, PLUGIN_TYPE, Traffic, serve
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
 from tests.waiting import eventually
 
@@ -34,7 +34,7 @@ class Plugin:
 @contextmanager
 def foreign_plugin(socket, name):
     plugin = Plugin(socket, name)
-    server = serve(socket, plugin, plugin)
+    server = serve(socket, plugin, plugin, Traffic())
     try:
         yield
     finally:

@@ -93,7 +93,8 @@ driver:
   nodeSelector: {}
   resources:
     requests:
-      cpu: 20m
+      # Far more than it uses, since on a busy node this sets its share of the processor.
+      cpu: 100m
       memory: 128Mi
 
 # The shim releases claims when the driver cannot. It outlives `helm uninstall`, until no claim is left.
@@ -104,7 +105,7 @@ shim:
   image: {}
   resources:
     requests:
-      cpu: 10m
+      cpu: 25m
       memory: 48Mi
 
 # The retirer removes the shim, and then itself, once an uninstall no longer needs them.

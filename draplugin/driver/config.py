@@ -18,6 +18,7 @@ _NOT_SUPPORTED = {
     "ComputeDomainDaemonConfig": "A ComputeDomain",
 }
 _MOST_SHOWN = 80
+_MOST_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class _Wish:
 
 def configured(allocation: Allocation) -> tuple[Grant, ...]:
     """The grants with their time slices. For each, the last config that applies wins whole."""
+    if len(repr(allocation.configs)) > _MOST_BYTES:
+        raise Problem(f"the claim's configs have more than {_MOST_BYTES} bytes: remove some")
     wishes = [(_parse(config.parameters), config.requests) for config in allocation.configs]
 
     def apply(grant: Grant) -> Grant:

@@ -47,8 +47,9 @@ class DriverMetrics:
         yield gauge(
             "last_publish_timestamp_seconds", "When the slices were last known right", term.publisher.last_published
         )
-        waiting = max((time.monotonic() - since for since in list(term.hardware.stuck_since.values())), default=0)
-        yield gauge("oldest_undo_age_seconds", "How long a released claim's change has resisted undoing", waiting)
+        now, since = time.monotonic(), term.hardware.stuck_since
+        undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in board.gpus)
+        yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
 
     def _tenants(self, term: Term) -> Iterator[tuple[Record, list[str]]]:
         ledger, known, end = read_ledger(self._paths) or {}, {}, time.monotonic() + _API_SECONDS

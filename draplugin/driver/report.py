@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from draplugin.claims.folder import Folder
-from draplugin.claims.sealed import SealedFile
+from draplugin.claims.sealed import Damaged, SealedFile, field
 from draplugin.driver.board import Board, DeviceState, Mode
 from draplugin.health.findings import Health
 from draplugin.timing import Loop
@@ -49,8 +49,8 @@ def read_report(folder: Folder) -> Report | None:
     body = SealedFile(folder, _FILE).read()
     try:
         rows = tuple(GpuRow(**{name: row[name] for name in GpuRow.__annotations__}) for row in body["gpus"])
-        return Report(body["mode"], body["why"], body["obeyed"], rows)
-    except (LookupError, TypeError):
+        return Report(field(body, "mode", str), field(body, "why", str), field(body, "obeyed", int), rows)
+    except (Damaged, LookupError, TypeError):
         return None
 
 

@@ -36,6 +36,10 @@ class Changes:
     # As nvidia-smi numbers them; 0 is the default.
     time_slice: int = 0
 
+    def __str__(self) -> str:
+        devices = (ours.device for ours in self.instances)
+        return ", ".join(filter(None, ["MIG mode" * self.mig_mode, *devices, "a time slice" * bool(self.time_slice)]))
+
     def instance(self, device: str) -> OurInstance | None:
         return next((each for each in self.instances if each.device == device), None)
 

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _CHECK_FILES_SECONDS = 10
 # For what changes with neither a file nor the health monitor showing it.
 _RESCAN_SECONDS = 300
+# Each MIG instance that we make or destroy asks for a scan too.
+_BETWEEN_SCANS_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Scanner:
         self._stopped = False
         self._on_change = on_change
         self.latest: Scan | None = None
-        self._next_scan = 0.0
+        self._scanned_at = self._next_scan = 0.0
         # Counts of the calls to `look_again`: all, up to the last urgent one, and those that `latest` answers.
         self._asked = self._needed = self._answered = 0
         self._retries = Backoff(30, first=2)
@@ -157,7 +159,7 @@ class Scanner:
 
     def _round(self) -> float:
         before, paused, asked = self.latest, self._paused, self._asked
-        is_due = asked != self._answered or time.monotonic() > self._next_scan
+        is_due = self._needed > self._answered or self._delay() == 0
         if before and before.paused == paused and not is_due and not before.files_changed():
             return self._delay()
         version = self._machine.changes.version()
@@ -168,7 +170,8 @@ class Scanner:
             return 0  # The scan may have been called off.
         if paused or not latest.troubles:
             self._retries.reset()
-        self._next_scan = time.monotonic() + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
+        self._scanned_at = time.monotonic()
+        self._next_scan = self._scanned_at + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
         # An equal scan is not put in the old one's place, since much is cached by which one it is.
         if before is None or latest != before or latest.stamps != before.stamps:
             self.latest = latest
@@ -179,11 +182,8 @@ class Scanner:
         return self._delay()
 
     def _delay(self) -> float:
-        return (
-            1
-            if self._asked != self._answered
-            else min(_CHECK_FILES_SECONDS, max(0, self._next_scan - time.monotonic()))
-        )
+        due_at = self._scanned_at + _BETWEEN_SCANS_SECONDS if self._asked != self._answered else self._next_scan
+        return min(_CHECK_FILES_SECONDS, max(0, due_at - time.monotonic()))
 
     def _report(self, latest: Scan) -> None:
         if latest.gpus:

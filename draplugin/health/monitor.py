@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 
 from draplugin.claims.folder import Folder
+from draplugin.gpu.inventory import MigState
 from draplugin.gpu.nvml import Evidence
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
 from draplugin.gpu.scanner import Machine, Scan, UsableGpu
@@ -203,5 +205,6 @@ class Monitor:
         def is_let_go(usable: UsableGpu) -> bool:
             return usable.gpu.uuid in orders.cordons or self._history(usable.gpu.uuid).needs_reset
 
-        listened_to = tuple(usable for usable in scan.gpus if not is_let_go(usable))
-        return Assignment(scan.library, listened_to, tuple(filter(is_let_go, scan.gpus)))
+        # A change of MIG instances needs no new listener.
+        gpus = [replace(usable, gpu=replace(usable.gpu, mig=MigState())) for usable in scan.gpus]
+        return Assignment(scan.library, tuple(filterfalse(is_let_go, gpus)), tuple(filter(is_let_go, gpus)))

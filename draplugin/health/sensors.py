@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _POLLS_PER_CHECK = 6
 _NOTHING_TO_DO_SECONDS = 3600
 _SUCCESSION_SECONDS = 15
+_LAST_WORDS_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -112,15 +113,16 @@ class Sensors:
             task = self._assignment
             if task is self._taken or not self._is_wanted(task):
                 return _NOTHING_TO_DO_SECONDS
-            self._taken = task
+            self._taken, is_first = task, True
         try:
             for evidence in self._gather(
                 worker, task, task.listened_to, self._poll_seconds, partial(self._is_wanted, task)
             ):
-                if task is self._assignment and task is not self._speaking:
-                    self._speaking = task
-                    for other in self._workers:
-                        other.reconsider()
+                if is_first:
+                    is_first = False
+                    # An older listener may not have passed on its last events yet.
+                    has_company = sum(each.is_running() for each in self._workers[1:]) > 1
+                    threading.Timer(_LAST_WORDS_SECONDS * has_company, self._succeed, [task]).start()
                 self._heard(evidence, self._poll_seconds)
                 if any(worker.has_open(usable.node.name) for usable in task.let_go + task.untouched):
                     log.warning("this NVML opens every GPU, so all are only polled while one needs a reset")
@@ -131,6 +133,12 @@ class Sensors:
                 if self._taken is task:
                     self._taken = None
         return 0
+
+    def _succeed(self, task: Assignment) -> None:
+        if task is self._assignment:
+            self._speaking = task
+            for worker in self._workers:
+                worker.reconsider()
 
     def _check(self, worker: Nvml) -> float:
         task, seconds = self._assignment, self._poll_seconds * _POLLS_PER_CHECK

@@ -66,15 +66,22 @@ def service_name(wire: ModuleType) -> str:
     return str(service.full_name)
 
 
-def serve(
-    socket: Path, plugin: Plugin, registrant: Registrant, is_open: Callable[[], bool] = lambda: True
-) -> grpc.Server:
-    """Listen on `socket`. Stopping the server unlinks that path, so no two servers may ever share one.
+class Traffic:
+    def __init__(self) -> None:
+        # Streams end once this is false; a graceful stop would wait for them.
+        self.is_welcome = True
+        self.calls: set[grpc.ServicerContext] = set()
 
-    Streams end once `is_open` is false; a graceful stop would wait for them.
-    """
-    handlers = [_dra_service(wire, plugin) for wire in DRA_VERSIONS.values()]
-    handlers += [_health_service(wire, plugin, is_open) for wire in HEALTH_VERSIONS.values()]
+    def note(self, call: grpc.ServicerContext) -> None:
+        self.calls.add(call)
+        if not call.add_callback(lambda: self.calls.discard(call)):
+            self.calls.discard(call)
+
+
+def serve(socket: Path, plugin: Plugin, registrant: Registrant, traffic: Traffic) -> grpc.Server:
+    """Listen on `socket`. Stopping the server unlinks that path, so no two servers may ever share one."""
+    handlers = [_dra_service(wire, plugin, traffic) for wire in DRA_VERSIONS.values()]
+    handlers += [_health_service(wire, plugin, traffic) for wire in HEALTH_VERSIONS.values()]
     handlers.append(_registration_service(registrant))
     server = grpc.server(_HANDSHAKES, handlers, options=[("grpc.max_receive_message_length", _MOST_MESSAGE_BYTES)])
     try:
@@ -85,11 +92,12 @@ def serve(
     return server
 
 
-def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
+def _dra_service(wire: ModuleType, plugin: Plugin, traffic: Traffic) -> grpc.GenericRpcHandler:
     def claims_of(request: Any) -> list[Claim]:
         return [Claim(claim.uid, claim.namespace, claim.name) for claim in request.claims]
 
     def prepare(request: Any, context: grpc.ServicerContext) -> Any:
+        traffic.note(context)
         deadline = Deadline(min(context.time_remaining(), CALL_SECONDS), context.is_active)
         if len(request.claims) > MOST_CLAIMS:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"a prepare may have at most {MOST_CLAIMS} claims")
@@ -109,7 +117,8 @@ def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
                     added.share_id = device.share
         return response
 
-    def unprepare(request: Any, _: grpc.ServicerContext) -> Any:
+    def unprepare(request: Any, context: grpc.ServicerContext) -> Any:
+        traffic.note(context)
         response = wire.NodeUnprepareResourcesResponse()
         for claim in claims_of(request):
             plugin.release(claim)
@@ -123,9 +132,10 @@ def _dra_service(wire: ModuleType, plugin: Plugin) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(service_name(wire), methods)
 
 
-def _health_service(wire: ModuleType, plugin: Plugin, is_open: Callable[[], bool]) -> grpc.GenericRpcHandler:
+def _health_service(wire: ModuleType, plugin: Plugin, traffic: Traffic) -> grpc.GenericRpcHandler:
     def watch(_: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
-        for devices in plugin.health(lambda: context.is_active() and is_open()):
+        traffic.note(context)
+        for devices in plugin.health(lambda: context.is_active() and traffic.is_welcome):
             response = wire.NodeWatchResourcesResponse()
             for device in devices:
                 response.devices.add(

@@ -9,7 +9,6 @@ from draplugin.driver.holders import Holders
 from draplugin.driver.naming import Names
 from draplugin.errors import Problem
 from draplugin.gpu.changer import Bystanders
-from draplugin.gpu.changes import Changes
 from draplugin.gpu.scanner import Machine, scan
 from draplugin.kubelet.ledger import read_ledger
 from draplugin.kubelet.locks import lock_folder
@@ -34,17 +33,8 @@ def undo_released(paths: NodePaths, machine: Machine) -> list[str]:
                 raise Problem("; ".join(found.troubles))
             hardware.undo_unwanted(found, Names(Folder(paths.state)).catalog(found))
         return [
-            f"Left on {uuid}, for a pod that still runs or a GPU that does not answer: {describe(changes)}"
+            f"Left on {uuid}, for a pod that still runs or a GPU that does not answer: {changes}"
             for uuid, changes in hardware.changes().items()
         ]
     finally:
         os.close(active_lock)
-
-
-def describe(changes: Changes) -> str:
-    parts = [
-        "MIG mode" * changes.mig_mode,
-        *(ours.device for ours in changes.instances),
-        "a time slice" * bool(changes.time_slice),
-    ]
-    return ", ".join(filter(None, parts))

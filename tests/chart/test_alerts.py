@@ -41,7 +41,7 @@ HEALTHY = (
     | process("shim", in_front=1)
     | mode("Normal")
     | health("Healthy")
-    | {series("gpu_cordoned", **GPU): 0, series("oldest_undo_age_seconds"): 0}
+    | {series("gpu_cordoned", **GPU): 0, series("oldest_undo_age_seconds", gpu=GPU["gpu"]): 0}
     | {series("calls_total", "shim", call="prepare", outcome="ok"): f"0+1x{MINUTES}", ERRORS: 0}
     | {series("gpu_holder", gpu="gpu-1", device="gpu-1", claim="other", **POD): 1, PUBLISHED: f"0+60x{MINUTES}"}
 )
@@ -117,7 +117,9 @@ CASES = {
     "one prepare fails": Case({ERRORS: f"0 0 1x{MINUTES}"}),
     "a call hangs": Case({series("oldest_call_age_seconds"): f"0+60x{MINUTES}"}, {"CallStuck": {}}, 4),
     "calls wait, within their deadline": Case({series("oldest_call_age_seconds", "shim"): 44}),
-    "an undo hangs": Case({series("oldest_undo_age_seconds"): f"0+60x{MINUTES}"}, {"UndoStuck": {}}, 11),
+    "an undo hangs": Case(
+        {series("oldest_undo_age_seconds", gpu=GPU["gpu"]): f"0+60x{MINUTES}"}, {"UndoStuck": {"gpu": GPU["gpu"]}}, 11
+    ),
     "a long drain": Case({series("draining", "shim"): 1}, {"LongDrain": {}}, 60),
 }
 

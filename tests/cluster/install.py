@@ -37,7 +37,9 @@ class Install:
 
     def values(self, *settings):
         image = "image.repository=localhost/draplugin,image.tag=driver,image.pullPolicy=Never,shim.image.tag=shim"
-        basics = [image, f"fakeGpus.count={GPUS}", f"kubeletDir={self.cluster.kubelet_dir}/"]
+        # Test clusters share a machine, where the pods would otherwise get a small part of what each daemon does.
+        processor = "driver.resources.requests.cpu=500m,shim.resources.requests.cpu=250m"
+        basics = [image, processor, f"fakeGpus.count={GPUS}", f"kubeletDir={self.cluster.kubelet_dir}/"]
         return [f"--set={setting}".replace("=string:", "-string=") for setting in (*basics, *settings)]
 
     def helm(self, *arguments, major=4):

@@ -1,7 +1,10 @@
 """The driver or the shim dies, hangs or is replaced while GPU pods run."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from tests.cluster.install import NAMESPACE
 from tests.cluster.workloads import PODS
@@ -118,6 +121,29 @@ def test_a_pod_that_starts_while_the_driver_is_down_waits_for_it_and_does_not_fa
         pod.wait_for(lambda: is_held(install, pod), "to be held")
     pod.wait_until_running()
     assert [line for line in workloads.failed_calls() if f'/{pod.name}"' in line] == []
+
+
+@pytest.mark.gates(since=34)
+def test_a_handover_in_the_middle_of_a_call_leaves_the_kubelet_knowing_that_it_is_connected(
+    cluster, install, workloads
+):
+    other, (driver,), (old,) = workloads.running(), install.pids("driver"), install.pids("shim")
+    cluster.run("kill", "-STOP", driver)
+    pod = workloads.create()
+    pod.wait_for(lambda: is_held(install, pod), "to be in its prepare")
+    install.restart("shim")
+    install.says("shim", "took over the kubelet from shim")
+    other.delete()
+    eventually(lambda: other.get() is None, "a call beside the held one")
+    cluster.run("kill", "-CONT", driver)
+    pod.wait_until_running()
+    eventually(lambda: old not in install.pids("shim"), "the old shim to exit")
+
+    # If not, it wipes the node's slices 30 s later.
+    def last_word():
+        return re.findall(r'"Connection changed".* connected=(\w+)', (cluster.home / "kubelet.log").read_text())[-1]
+
+    eventually(lambda: last_word() == "true", "the kubelet to be connected", seconds=25)
 
 
 def test_rollouts_under_churn_lose_no_call_and_no_slice(cluster, install, workloads):

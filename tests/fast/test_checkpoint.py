@@ -10,10 +10,15 @@ import pytest
 
 from draplugin.claims import records
 from draplugin.claims.folder import Folder
+from draplugin.claims.journal import Journal
 from draplugin.claims.model import Claim, Grant
 from draplugin.claims.sealed import Damaged, seal, unseal
 from draplugin.cluster.api import ApiError
 from draplugin.driver.naming import Names
+from draplugin.driver.report import read_report
+from draplugin.gpu.changes import ChangeLog, Changes, OurInstance
+from draplugin.health.orders import OrderBook
+from draplugin.health.store import HistoryStore
 from draplugin.kubelet.ledger import read_ledger
 from tests.fast.machine import Machine
 
@@ -41,6 +46,23 @@ def test_what_format_1_stored_is_read():
     assert record.claim == Claim("6b320640-015c-4100-8d23-08453c03e1b6", "default", "training")
     assert record.grants == (Grant("gpu", "gpu-0"), Grant("watch/all", "gpu-1", admin_access=True))
     assert Names(Folder(RELEASED / "format-1"))._names == {"gpu-0": "GPU-c508899d-ad2e-53e7-92e0-2fac4e6e6368"}
+
+
+def test_what_format_1_stored_of_sharing_health_and_history_is_read():
+    folder, uuid = Folder(RELEASED / "format-1"), "GPU-c01cb63e-08dc-5449-9526-f58e047ba2bb"
+    (grant,) = records.decode(folder.read("shared-record.json")).grants
+    assert grant == Grant("gpu", "gpu-1", share="2f6c1b1e-7d0c-4f43-9a55-0d3c8f1f5a10", time_slice=3)
+    assert ChangeLog(folder, "first").read("changes") == Changes(
+        True, (OurInstance("gpu-2-mig-1g10gb-19-0", 19, 0, (1, 0)),)
+    )
+    history = HistoryStore(folder).load()[0][uuid]
+    assert (history.boot_id, history.fault.code, history.out_for.health) == ("first", "xid-48", "Unhealthy")
+    assert OrderBook(folder).read().cordons == {uuid: "fan noise"}
+    assert (read_report(folder).mode, read_report(folder).gpus[0].cordon) == ("Partial", "fan noise")
+    assert [entry["claim"] for entry in Journal(folder).entries() if "claim" in entry] == [
+        "default/shared",
+        "default/mig",
+    ]
 
 
 def test_the_kubelets_own_file_is_read(machine):

@@ -62,6 +62,7 @@ def test_the_claim_beats_the_class_and_later_beats_earlier_with_no_merging():
         (gpu_config(sharing={"strategy": "TimeSlicing", "mpsConfig": {}}), "mpsConfig does not go with"),
         (gpu_config(kind="Gpuconfig"), "kind is 'Gpuconfig'; allowed: GpuConfig, MigDeviceConfig"),
         (gpu_config(apiVersion="v1"), "apiVersion is 'v1'; allowed: resource.nvidia.com/v1beta1"),
+        pytest.param({"x": "x" * (1 << 20)}, "have more than 1048576 bytes", id="huge"),
         (None, "the config is None, and must be an object"),
         (gpu_config(sharing={"strategy": "MPS", "mpsConfig": {"multiUser": True}}), "MPS is not supported"),
         ({"kind": "VfioDeviceConfig", "iommu": {}}, "VFIO passthrough is not supported"),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from draplugin.claims.model import Claim
+from draplugin.errors import NoAnswer
 from draplugin.kubelet.server import DRA_VERSIONS
 from tests.fast.helpers import TestNode, read_only
 from tests.waiting import eventually
@@ -238,3 +239,13 @@ def test_a_release_succeeds_on_a_read_only_disk_and_is_finished_later(node):
 def test_a_removed_cdi_directory_is_made_again(node):
     shutil.rmtree(node.paths.cdi_dir)
     assert gpu_nodes(node.spec(node.running("after", "gpu-0"))) == ["/dev/nvidia0"]
+
+
+def test_a_call_past_the_limits_is_refused_whole(node):
+    with node.kubelet.connect() as plugin:
+        with pytest.raises(NoAnswer, match="at most 256 claims"):
+            plugin.prepare([Claim(f"u{n}", "default", "x") for n in range(257)])
+        with pytest.raises(NoAnswer, match="larger than max"):
+            plugin.prepare([Claim("u", "default", "x" * (1 << 20))])
+        assert len(plugin.unprepare([Claim(f"u{n}") for n in range(1000)])) == 1000
+    assert node.held() == []

@@ -169,13 +169,13 @@ groups:
           runbook: docs/runbook.md#draplugincallstuck
 
       - alert: DrapluginUndoStuck
-        expr: max by (node) (draplugin_oldest_undo_age_seconds) > 300
+        expr: max by (node, gpu) (draplugin_oldest_undo_age_seconds) > 300
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A released claim's changes to a GPU on {{ $labels.node }} are not undone
+          summary: A released claim's changes to {{ $labels.gpu }} on {{ $labels.node }} are not undone
           description: The GPU is still in use or does not answer, and no new claim can start on it.
-          action: Read the driver's log on {{ $labels.node }} for the GPU, and end the process that still uses it.
+          action: Read the driver's log on {{ $labels.node }}, and end the process that still uses the GPU.
           runbook: docs/runbook.md#drapluginundostuck
 
       - alert: DrapluginLongDrain
