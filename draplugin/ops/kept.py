@@ -91,5 +91,11 @@ def label(path: str) -> str:
 
 
 def driver_name_of(pods: list[Object]) -> str | None:
+    return setting_of(pods, "DRIVER_NAME")
+
+
+def setting_of(pods: list[Object], name: str) -> str | None:
+    """A flag's value, as the chart puts it in the environment of these pods or pod templates."""
     variables = (variable for pod in pods for variable in pod["spec"]["containers"][0].get("env", []))
-    return next((variable["value"] for variable in variables if variable["name"] == "DRAPLUGIN_DRIVER_NAME"), None)
+    values = (variable.get("value") for variable in variables if variable["name"] == f"DRAPLUGIN_{name}")
+    return value.replace("$$", "$") if (value := next(values, None)) else None

@@ -1,0 +1,61 @@
+"""Check whether a cluster can run draplugin, before or after installing it.
+
+It changes nothing: its only writes are dry runs. Where it cannot tell, it says so, and how to check.
+
+It exits with 0 if no check fails, with 3 if one does, and with 1 if it could not look.
+
+  draplugin doctor
+  draplugin doctor -n gpu-system --kubelet-dir /var/lib/k0s/kubelet --driver-root /run/nvidia/driver
+  draplugin doctor -o json
+"""
+
+import posixpath
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import Counter
+from dataclasses import asdict, replace
+
+from draplugin.cli.looking import ALL_IS_WELL, FOUND_TROUBLE, add_looking_arguments, for_this_cluster
+from draplugin.cli.options import driver_name, option
+from draplugin.cli.output import say, say_json, say_table
+from draplugin.cluster.api import Api
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.doctor.examine import examine
+from draplugin.ops.doctor.facts import Check, Plan, Result
+from draplugin.ops.doctor.gather import gather
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
+    for flag, value in (("--kubelet-dir", "kubeletDir"), ("--driver-root", "nvidiaDriverRoot")):
+        text = f"the chart's {value} (default: as installed, or else the chart's)"
+        parser.add_argument(flag, type=node_path, metavar="PATH", help=text)
+    add_looking_arguments(parser, "the release's namespace (default: as installed, or else draplugin)")
+
+
+def node_path(text: str) -> str:
+    if not posixpath.isabs(text.strip()):
+        raise ArgumentTypeError(f"{text!r} is not an absolute path on the node")
+    return posixpath.normpath(text.strip())
+
+
+def run(arguments: Namespace) -> int:
+    plan = Plan(arguments.driver_name, arguments.namespace, arguments.kubelet_dir, arguments.driver_root)
+    facts = gather(Api(arguments.kubeconfig, arguments.context), plan)
+    checks = [replace(check, fix=for_this_cluster(check.fix, arguments)) for check in examine(facts)]
+    if arguments.output == "json":
+        say_json({"installed": facts.is_installed, "checks": list(map(asdict, checks))})
+    else:
+        say_checks(checks)
+    return FOUND_TROUBLE if any(check.result == Result.FAIL for check in checks) else ALL_IS_WELL
+
+
+def say_checks(checks: list[Check]) -> None:
+    rows: list[tuple[str, ...]] = []
+    for check in checks:
+        rows.append((check.name, check.result, check.detail))
+        if check.fix:
+            rows.append((" ", " ", f"-> {check.fix}"))
+    say_table(("CHECK", "RESULT", "DETAIL"), rows)
+    counts = Counter(check.result for check in checks)
+    say()
+    say(", ".join(f"{counts[result]} {result}" for result in Result))

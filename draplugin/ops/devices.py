@@ -1,0 +1,132 @@
+"""Joins slices, our health annotation and claims into one entry for each device, of any driver."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from draplugin.cluster.api import Object
+from draplugin.cluster.slices import devices_of
+from draplugin.names import GPUS_ANNOTATION
+from draplugin.ops.objects import consumers_of, full_name, results_of
+
+# Driver, pool and device.
+Key = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class Holder:
+    claim: Object
+    result: Object
+
+    @property
+    def pods(self) -> list[str]:
+        return [f"{self.claim['metadata']['namespace']}/{pod['name']}" for pod in consumers_of(self.claim)]
+
+    @property
+    def is_admin(self) -> bool:
+        """Admin access takes nothing from other claims."""
+        return bool(self.result.get("adminAccess"))
+
+    def __str__(self) -> str:
+        return ", ".join(self.pods) or f"claim {full_name(self.claim)}"
+
+
+@dataclass(frozen=True)
+class Device:
+    driver: str
+    pool: str
+    name: str
+    # None if it belongs to no one node, or if only a claim still tells of it.
+    node: str | None = None
+    # As in a v1 slice; None if it is in no slice.
+    published: Object | None = None
+    # Its entry in our annotation, or else that of the GPU which it is a part of.
+    note: Object = field(default_factory=dict)
+    # For a MIG device, the name of its GPU.
+    parent: str | None = None
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def health(self) -> str:
+        return str(self.note.get("health") or "Unknown")
+
+    @property
+    def reason(self) -> str:
+        return str(self.note.get("reason") or "")
+
+    @property
+    def cordon(self) -> str | None:
+        return None if (reason := self.note.get("cordon")) is None else str(reason)
+
+    @property
+    def taints(self) -> list[Object]:
+        return (self.published or {}).get("taints") or []
+
+    def attribute(self, name: str) -> str | None:
+        attributes = (self.published or {}).get("attributes") or {}
+        value = attributes.get(name) or attributes.get(f"{self.driver}/{name}") or {}
+        return value.get("string")
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.node or self.pool}"
+
+
+def key_of(result: Object) -> Key:
+    return result["driver"], result["pool"], result["device"]
+
+
+def current(slices: Iterable[Object]) -> dict[tuple[str, str], list[Object]]:
+    """By driver and pool. Only a pool's highest generation counts."""
+    pools = defaultdict(list)
+    for found in slices:
+        pools[found["spec"]["driver"], found["spec"]["pool"]["name"]].append(found)
+    newest = {pool: max(map(_generation, members)) for pool, members in pools.items()}
+    return {pool: [each for each in members if _generation(each) == newest[pool]] for pool, members in pools.items()}
+
+
+def join_devices(slices: Iterable[Object], claims: Iterable[Object]) -> dict[Key, Device]:
+    devices: dict[Key, Device] = {}
+    for (driver, pool), members in current(slices).items():
+        for found in members:
+            for entry in devices_of(found):
+                node = entry.get("nodeName") or found["spec"].get("nodeName")
+                devices[driver, pool, entry["name"]] = Device(driver, pool, entry["name"], node, entry)
+        for found in members:
+            for name, note in _notes(found).items():
+                withdrawn = Device(driver, pool, name, found["spec"].get("nodeName"))
+                devices[driver, pool, name] = replace(devices.get((driver, pool, name), withdrawn), note=note)
+    for claim in claims:
+        for result in results_of(claim):
+            device = devices.get(key := key_of(result)) or Device(*key)
+            devices[key] = replace(device, holders=(*device.holders, Holder(claim, result)))
+    by_uuid = {(d.driver, d.pool, str(d.note.get("uuid"))): d for d in devices.values() if "-mig-" not in d.name}
+    return {key: _with_parent(device, devices, by_uuid) for key, device in devices.items()}
+
+
+def _with_parent(device: Device, by_name: dict[Key, Device], by_uuid: dict[Key, Device]) -> Device:
+    name, is_mig, _ = device.name.partition("-mig-")
+    if not is_mig:
+        return device
+    # A device that has left the slice has no attributes, and only its name is left to go by.
+    pool = (device.driver, device.pool)
+    parent = by_uuid.get((*pool, device.attribute("parentUUID") or "")) or by_name.get((*pool, name))
+    if parent is None:
+        return replace(device, parent=name)
+    inherited = {key: value for key, value in parent.note.items() if key != "uuid"}
+    own = {key: value for key, value in device.note.items() if value is not None}
+    note = own | inherited if parent.health == "Unhealthy" else inherited | own
+    return replace(device, parent=parent.name, node=device.node or parent.node, note=note)
+
+
+def _generation(found: Object) -> int:
+    return int(found["spec"]["pool"].get("generation", 0))
+
+
+def _notes(found: Object) -> dict[str, Object]:
+    """Anyone who may edit a slice can put anything there."""
+    try:
+        notes = json.loads((found["metadata"].get("annotations") or {}).get(GPUS_ANNOTATION, "{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return {name: note for name, note in notes.items() if isinstance(note, dict)} if isinstance(notes, dict) else {}

@@ -1,0 +1,1 @@
+"""Whether a cluster can run draplugin. `gather` reads the cluster, and all the rest is pure."""

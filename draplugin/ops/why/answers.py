@@ -1,0 +1,63 @@
+"""What `draplugin why` answers. Scripts rely on these names."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class State(StrEnum):
+    # On no node yet.
+    PENDING = "Pending"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    # Its containers have ended by themselves, and the kubelet has not released its claims.
+    FINISHING = "Finishing"
+    FINISHED = "Finished"
+    TERMINATING = "Terminating"
+
+
+class Code(StrEnum):
+    CLAIM_MISSING = "claim-missing"
+    CLASS_MISSING = "class-missing"
+    NO_MATCHING_DEVICE = "no-matching-device"
+    NO_FREE_DEVICE = "no-free-device"
+    GPU_UNHEALTHY = "gpu-unhealthy"
+    GPU_CORDONED = "gpu-cordoned"
+    DEVICE_TAINTED = "device-tainted"
+    NOT_ALLOCATED = "not-allocated"
+    DRIVER_MISSING = "driver-missing"
+    PREPARE_FAILED = "prepare-failed"
+    GPU_HELD = "gpu-held"
+    CDI_FAILED = "cdi-failed"
+    GRACE_PERIOD = "grace-period"
+    FINALIZER = "finalizer"
+    NODE_DOWN = "node-down"
+    KUBELET_BUG = "kubelet-bug"
+    CLAIM_IN_USE = "claim-in-use"
+    # It waits, but not for a claim.
+    NOT_DRA = "not-dra"
+    # It has not yet taken longer than is usual.
+    IN_PROGRESS = "in-progress"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: Code
+    # Ends by saying what the command is for.
+    detail: str
+    # The command that fixes it or, where none can, the one that tells more.
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    kind: str
+    namespace: str
+    name: str
+    node: str | None
+    state: State
+    since: str
+    seconds: int
+    claims: list[str]
+    # First what it waits for now, then what it will wait for next.
+    causes: list[Cause]

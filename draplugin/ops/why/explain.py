@@ -1,0 +1,105 @@
+"""Tells which state a pod is in and since when, and hands it to the rules for that state."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from draplugin.cluster.api import Object
+from draplugin.ops.objects import condition, consumers_of, container_states, moment, name_of, some, status_of
+from draplugin.ops.survey import Survey
+from draplugin.ops.why.answers import Answer, Cause, Code, State
+from draplugin.ops.why.case import Case, node_down, unhealthy_gpus
+from draplugin.ops.why.leaving import why_not_leaving
+from draplugin.ops.why.pending import why_pending
+from draplugin.ops.why.starting import failing_containers, why_not_starting
+from draplugin.ops.why.supply import Supply
+
+# How long the controller may take to let go of a deleted claim.
+_USUAL_SECONDS = 15
+
+
+def explain(case: Case, supply: Supply) -> Answer:
+    state, since = state_of(case.pod)
+    seconds = case.survey.now - since
+    match state:
+        case State.PENDING:
+            causes = why_pending(case, supply, seconds)
+        case State.STARTING:
+            causes = why_not_starting(case, seconds)
+        case State.RUNNING:
+            causes = [*node_down(case, case.node), *failing_containers(case), *unhealthy_gpus(case)]
+        case State.TERMINATING | State.FINISHING:
+            causes = why_not_leaving(case, since)
+        case State.FINISHED:
+            causes = []
+    return Answer(
+        "Pod",
+        case.namespace,
+        name_of(case.pod),
+        case.node or None,
+        state,
+        _timestamp(since),
+        max(0, int(seconds)),
+        case.claim_names,
+        list(dict.fromkeys(causes)),
+    )
+
+
+def explain_all(pods: Iterable[Object], claims: Iterable[Object], survey: Survey) -> list[Answer]:
+    """Those that are stuck on a claim, longest first."""
+    supply = Supply(survey)
+    answers = [explain(Case(pod, survey), supply) for pod in pods]
+    answers += [_deleted_claim(claim, survey) for claim in claims if "deletionTimestamp" in claim["metadata"]]
+    return sorted(filter(_is_stuck, answers), key=lambda answer: (answer.since, answer.namespace, answer.name))
+
+
+def state_of(pod: Object) -> tuple[State, float]:
+    """The times are those in the pod itself, which do not expire."""
+    metadata, phase, states = pod["metadata"], status_of(pod).get("phase"), container_states(pod)
+    created = moment(metadata["creationTimestamp"])
+    if deadline := metadata.get("deletionTimestamp"):
+        return State.TERMINATING, moment(deadline) - metadata.get("deletionGracePeriodSeconds", 0)
+    ends = [state["terminated"] for state in states if "terminated" in state]
+    ended = max((moment(end["finishedAt"]) for end in ends if end.get("finishedAt")), default=created)
+    if phase in ("Succeeded", "Failed"):
+        return State.FINISHED, ended
+    if not pod["spec"].get("nodeName"):
+        return State.PENDING, created
+    policy = pod["spec"].get("restartPolicy")
+    for_good = policy == "Never" or (policy == "OnFailure" and not any(end.get("exitCode") for end in ends))
+    if states and len(ends) == len(states) and for_good:
+        return State.FINISHING, ended
+
+    def changed(kind: str) -> float:
+        return moment(condition(pod, kind).get("lastTransitionTime") or metadata["creationTimestamp"])
+
+    if phase != "Running":
+        return State.STARTING, changed("PodScheduled")
+    # After a reboot the phase stays Running while the claims are prepared again.
+    has_sandbox = condition(pod, "PodReadyToStartContainers").get("status") != "False"
+    return State.RUNNING if has_sandbox else State.STARTING, changed("PodReadyToStartContainers")
+
+
+def _is_stuck(answer: Answer) -> bool:
+    codes = {cause.code for cause in answer.causes} - {Code.IN_PROGRESS, Code.NOT_DRA}
+    return Code.CDI_FAILED in codes if answer.state == State.RUNNING else bool(codes)
+
+
+def _deleted_claim(claim: Object, survey: Survey) -> Answer:
+    metadata, name = claim["metadata"], name_of(claim)
+    namespace, since = metadata["namespace"], moment(metadata["deletionTimestamp"])
+    if pods := [pod["name"] for pod in consumers_of(claim)]:
+        detail = f"It stays for as long as it is reserved for pod {some(pods)}. To end that:"
+        cause = Cause(Code.CLAIM_IN_USE, detail, f"kubectl delete pod -n {namespace} {' '.join(pods)}")
+    elif survey.now - since < _USUAL_SECONDS:
+        cause = Cause(Code.IN_PROGRESS, "It is being removed.")
+    else:
+        detail = (
+            f"No pod has it, and it waits for the controller of finalizer {some(metadata.get('finalizers') or [])}:"
+        )
+        cause = Cause(Code.FINALIZER, detail, f"kubectl describe -n {namespace} resourceclaim/{name}")
+    seconds = max(0, int(survey.now - since))
+    return Answer("ResourceClaim", namespace, name, None, State.TERMINATING, _timestamp(since), seconds, [], [cause])
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

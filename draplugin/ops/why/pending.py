@@ -1,0 +1,163 @@
+"""Why the scheduler has not placed a pod.
+
+The scheduler says only "cannot allocate all claims", so the devices are counted again here. That leaves out
+affinities and constraints between devices: where the count finds enough, the answer is that it does not know.
+"""
+
+import re
+from collections.abc import Iterator
+
+from draplugin.ops.objects import blocking, condition, is_ready, labels_of, some
+from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.case import Case, draplugin, missing_claims, node_down, unhealthy_gpus
+from draplugin.ops.why.supply import Candidate, Supply
+from draplugin.ops.why.wants import Want, expressions, wants_of
+
+_USUAL_SECONDS = 15
+_ABOUT_CLAIMS = re.compile("claim|device ?class", re.IGNORECASE)
+# Added to the verdict on any pod that has a claim.
+_NO_HELP = re.compile(r" ?(still not schedulable|no new claims to deallocate|preemption:).*", re.DOTALL)
+_DRIVER = re.compile(r"""device\.driver\s*==\s*["']([a-z0-9][a-z0-9.-]*)["']""")
+
+
+def why_pending(case: Case, supply: Supply, seconds: float) -> list[Cause]:
+    if gates := case.pod["spec"].get("schedulingGates"):
+        detail = f"It waits for a controller to lift its scheduling gates: {some(gate['name'] for gate in gates)}."
+        return [Cause(Code.NOT_DRA, detail, case.kubectl("describe"))]
+    if causes := list(missing_claims(case)):
+        return causes
+    if not (verdict := _NO_HELP.sub("", condition(case.pod, "PodScheduled").get("message", ""))):
+        if seconds < _USUAL_SECONDS:
+            return [Cause(Code.IN_PROGRESS, "The scheduler has not looked at it yet.")]
+        detail = f"The cause is not known: {case.pod['spec'].get('schedulerName')} has given no verdict. Is it running?"
+        return [Cause(Code.UNKNOWN, detail, case.kubectl("describe"))]
+    if causes := [*_of_allocated_claims(case), *_shortages(case, supply)]:
+        return causes
+    if not _ABOUT_CLAIMS.search(verdict):
+        return [Cause(Code.NOT_DRA, f"No claim is in the way. The scheduler says: {verdict}", case.kubectl("describe"))]
+    detail = (
+        "The cause is not known. No shortage of devices shows, but affinities, constraints between devices and "
+        f"unusual selectors are not evaluated here. The scheduler says: {verdict}"
+    )
+    return [Cause(Code.UNKNOWN, detail, f"kubectl describe resourceclaims -n {case.namespace}")]
+
+
+def _of_allocated_claims(case: Case) -> Iterator[Cause]:
+    """A claim that another pod already uses ties this one to its node and devices."""
+    for node in sorted({device.node for _, device in case.grants if device.node}):
+        yield from node_down(case, node)
+    yield from unhealthy_gpus(case)
+
+
+def _shortages(case: Case, supply: Supply) -> Iterator[Cause]:
+    if case.survey.knows("resourceslices", "deviceclasses"):
+        for choices in wants_of(case):
+            causes = [_shortage(case, supply, want) for want in choices]
+            if None not in causes:
+                yield from filter(None, causes)
+
+
+def _shortage(case: Case, supply: Supply, want: Want) -> Cause | None:
+    if want.device_class not in case.survey.device_class:
+        detail = f"DeviceClass {want.device_class} does not exist. Install its driver, or name one of these:"
+        return Cause(Code.CLASS_MISSING, detail, "kubectl get deviceclasses")
+    by_node = supply.candidates(want)
+    if not by_node:
+        return _none_match(case, want)
+    anywhere = by_node.get(None, [])
+    offers = {node: found + anywhere for node, found in by_node.items() if node} or {"": anywhere}
+    enough = {node: found for node, found in offers.items() if len(found) >= (want.count or 1)}
+    if not enough:
+        most = max(map(len, offers.values()))
+        detail = f"It asks for {_wish(want)}, and no node has more than {most} that match. Ask for fewer, or compare:"
+        return Cause(Code.NO_MATCHING_DEVICE, detail, "kubectl describe resourceslices")
+    ruled_out = {node: reason for node in enough if (reason := _why_not_on(case, node))}
+    lacking = {node: _lacking(found, want) for node, found in enough.items()}
+    if any(not lacking[node] and node not in ruled_out for node in enough):
+        return None
+    if allowed := [node for node in enough if node not in ruled_out]:
+        nearest = min(allowed, key=lambda node: (lacking[node], -_held(enough[node])))
+        return _obstacle(case, want, enough[nearest], lacking[nearest])
+    if down := next((cause for node in ruled_out for cause in node_down(case, node)), None):
+        return down
+    reasons = some((f"{node} {reason}" for node, reason in ruled_out.items()), "; ")
+    detail = f"It asks for {_wish(want)}, and may not run on the nodes that have them: {reasons}. Compare:"
+    return Cause(Code.NO_MATCHING_DEVICE, detail, f"kubectl describe node {next(iter(ruled_out))}")
+
+
+def _wish(want: Want) -> str:
+    amount = "all devices" if want.count is None else f"{want.count} device{'s' * (want.count != 1)}"
+    return f"{amount} of class {want.device_class}" + (f" where {' && '.join(want.selectors)}" * bool(want.selectors))
+
+
+def _lacking(candidates: list[Candidate], want: Want) -> int:
+    free = sum(candidate.obstacle is None for candidate in candidates)
+    return max(0, (want.count or sum(candidate.surely_matches for candidate in candidates)) - free)
+
+
+def _held(candidates: list[Candidate]) -> int:
+    return sum(candidate.obstacle == Code.NO_FREE_DEVICE for candidate in candidates)
+
+
+def _why_not_on(case: Case, name: str) -> str | None:
+    if (node := case.survey.node.get(name)) is None:
+        return None
+    spec = case.pod["spec"]
+    if not is_ready(node):
+        return "is down"
+    if not (spec.get("nodeSelector") or {}).items() <= labels_of(node).items():
+        return "does not match its nodeSelector"
+    if taints := blocking(node["spec"].get("taints") or [], spec.get("tolerations") or []):
+        return f"has the taint {taints[0]['key']}"
+    return None
+
+
+def _none_match(case: Case, want: Want) -> Cause:
+    survey = case.survey
+    named = _DRIVER.search(" ".join(expressions(survey.device_class[want.device_class]["spec"])))
+    if named and not any(found["spec"]["driver"] == named[1] for found in survey.slices):
+        detail = f"No node publishes any device of {named[1]}"
+        if named[1] in survey.our_drivers:
+            return Cause(Code.DRIVER_MISSING, f"{detail}. See what its pods lack:", draplugin("doctor", named[1]))
+        return Cause(Code.DRIVER_MISSING, f"{detail}. Install that driver, or see to its pods:", "kubectl get ds -A")
+    detail = f"It asks for {_wish(want)}, and no device matches. Correct the claim after comparing it with:"
+    return Cause(Code.NO_MATCHING_DEVICE, detail, "kubectl describe resourceslices")
+
+
+def _obstacle(case: Case, want: Want, candidates: list[Candidate], lacking: int) -> Cause:
+    """On the node that comes nearest. A fault is the cause if waiting for the holders cannot be enough."""
+    held = [candidate for candidate in candidates if candidate.obstacle == Code.NO_FREE_DEVICE]
+    faulty = [candidate for candidate in candidates if candidate.obstacle not in (None, Code.NO_FREE_DEVICE)]
+    faulty.sort(key=lambda candidate: (not candidate.surely_matches, candidate.obstacle != Code.GPU_UNHEALTHY))
+    asks = f"It asks for {_wish(want)}, and too few are free."
+    faults = some(map(_fault, faulty), "; ")
+    if len(held) >= lacking:
+        holders = some((f"{c.device} is held by {some(map(str, c.holders))}" for c in held), "; ")
+        driver = held[0].device.driver
+        fix = draplugin("status", driver) if driver in case.survey.our_drivers else "kubectl get resourceclaims -A"
+        detail = (
+            f"{asks} {holders}{f'; {faults}' if faults else ''}. Wait, or delete one of the holders that this lists:"
+        )
+        return Cause(Code.NO_FREE_DEVICE, detail, fix)
+    device = faulty[0].device
+    where = f"{device.parent or device.name} --node {device.node}"
+    match faulty[0].obstacle:
+        case Code.GPU_UNHEALTHY:
+            detail = f"{asks} {faults}. A repaired GPU returns by itself; to have it back with no repair:"
+            return Cause(Code.GPU_UNHEALTHY, detail, draplugin(f"gpu clear {where}", device.driver))
+        case Code.GPU_CORDONED:
+            detail = f"{asks} {faults}. End the cordon:"
+            return Cause(Code.GPU_CORDONED, detail, draplugin(f"gpu uncordon {where}", device.driver))
+    detail = f"{asks} {faults}. Remove the taint's cause, or tolerate it in the claim; it is shown by:"
+    return Cause(Code.DEVICE_TAINTED, detail, "kubectl describe resourceslices")
+
+
+def _fault(candidate: Candidate) -> str:
+    device = candidate.device
+    name = f"{device}{'' if candidate.surely_matches else ', which may match,'}"
+    match candidate.obstacle:
+        case Code.GPU_UNHEALTHY:
+            return f"{name} is unhealthy ({device.reason})"
+        case Code.GPU_CORDONED:
+            return f"{name} is cordoned ({device.cordon or 'no reason given'})"
+    return f"{name} has the taint {some(t['key'] for t in device.taints)}" if device.taints else f"{name} is withdrawn"
