@@ -10,6 +10,7 @@ and with 1 if it could not look.
   kubectl draplugin why -o json
 """
 
+import textwrap
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 
@@ -17,10 +18,13 @@ from draplugin.cli.looking import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add
 from draplugin.cli.options import object_name
 from draplugin.cli.output import say, say_json, say_table
 from draplugin.cluster.api import Api
+from draplugin.logs import printable
 from draplugin.ops.context import default_namespace
 from draplugin.ops.objects import duration
 from draplugin.ops.why.answers import Answer, Code
 from draplugin.ops.why.ask import ask_about_all, ask_about_pod
+
+_WIDTH = 110
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -74,7 +78,8 @@ def say_answers(answers: list[Answer]) -> None:
         say()
         say(f"{_name(answer)} in {answer.namespace}" + (":" if answer.causes else " waits for nothing."))
         for cause in answer.causes:
-            say(f"  {cause.detail}")
+            for line in textwrap.wrap(printable(cause.detail), _WIDTH, break_long_words=False, break_on_hyphens=False):
+                say(f"  {line}")
             if cause.fix:
                 say(f"    $ {cause.fix}")
 

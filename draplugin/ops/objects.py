@@ -7,11 +7,12 @@ from fractions import Fraction
 
 from draplugin.cluster.api import Object
 
-_QUANTITY = re.compile(r"([+-]?[\d.]+(?:[eE][+-]?\d{1,2})?)([numkMGTPE]|[KMGTPE]i)?")
+_QUANTITY = re.compile(r"([+-]?[\d.]+)(?:[eE]([+-]?\d+))?([numkMGTPE]|[KMGTPE]i)?")
 _SUFFIXES = {
     **{suffix: Fraction(1000) ** power for power, suffix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
     **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
 }
+_LARGEST_EXPONENT = 30
 _MOST_NAMED = 5
 
 
@@ -81,7 +82,9 @@ def last_seen(event: Object) -> float:
 def quantity(text: str) -> Fraction:
     if not (parts := _QUANTITY.fullmatch(text)):
         raise ValueError(f"{text!r} is not a quantity")
-    return Fraction(parts[1]) * _SUFFIXES[parts[2] or ""]
+    # Anyone who may create a pod chooses the exponent.
+    exponent = max(-_LARGEST_EXPONENT, min(int(parts[2] or 0), _LARGEST_EXPONENT))
+    return Fraction(parts[1]) * Fraction(10) ** exponent * _SUFFIXES[parts[3] or ""]
 
 
 def version(text: str) -> tuple[int, ...]:

@@ -71,7 +71,7 @@ def test_pods_that_get_no_gpu_and_what_status_and_doctor_say_meanwhile(cluster, 
     assert "gpu-2 on node1 is unhealthy (XID 79" in detail(answers, broken)
     assert answers[taken.name]["since"] == taken.get()["metadata"]["creationTimestamp"]
     status, table = cluster.attempt("kubectl", "draplugin", "why", cordoned.name, "-n", "default")
-    assert (status, r"is cordoned (\x1b[2Jfan)" in table) == (3, True)
+    assert (status, r"(\x1b[2Jfan)" in table) == (3, True)
 
     status, body = ask(cluster, "status")
     (node,) = body["nodes"]

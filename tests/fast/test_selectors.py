@@ -31,6 +31,8 @@ NAME = "device.attributes['d'].name"
         ("true ? true : false", None),
         ("cel.bind(a, device.attributes['d'], a.name == 'x')", None),
         (f"{NAME}.matches('(.*)*x')", None),
+        (NAME + ".matches('a{99999999999}')", None),
+        ("device.capacity['d'].memory.isLessThan(quantity('1e999999999'))", True),
         (f"{NAME}.__class__ == 1", None),
         ("print('run')", None),
         pytest.param("!" * 9000 + "true", None, id="deep"),

@@ -55,7 +55,7 @@ def _parse(expression: str) -> ast.expr | None:
 def _truth(node: ast.expr, subject: Subject) -> bool | None:
     try:
         value = _value(node, subject)
-    except (_CannotTell, LookupError, TypeError, ValueError, AttributeError, RecursionError, re.error):
+    except (_CannotTell, LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, re.error):
         return None
     return value if isinstance(value, bool) else None
 
