@@ -10,8 +10,9 @@ A GPU is named by its device name, UUID, index or PCI address.
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 
+from draplugin.cli.nodestate import say_gpus
 from draplugin.cli.onnode import add_where_arguments, local_paths, pass_to_node
-from draplugin.cli.output import add_output_argument, say, say_json, say_table
+from draplugin.cli.output import add_output_argument, say, say_json
 from draplugin.health.orders import Orders
 from draplugin.ops.gpus import NodeGpus
 
@@ -74,21 +75,4 @@ def _list(node: NodeGpus, output: str) -> None:
         rows = [asdict(row) for row in report.gpus]
         say_json({"driver_running": running, "mode": report.mode, "why": report.why, "gpus": rows})
         return
-    if not running:
-        say("The driver is not running. This is what it last reported.")
-    say(f"Mode: {report.mode}" + (f" ({report.why})" if report.why else ""))
-    say_table(
-        ("NAME", "HEALTH", "CORDON", "PRODUCT", "PCI", "UUID", "REASON"),
-        (
-            (
-                row.name,
-                row.health,
-                "yes" if row.cordon == "" else row.cordon,
-                row.product,
-                row.pci_bus_id,
-                row.uuid,
-                row.reason,
-            )
-            for row in report.gpus
-        ),
-    )
+    say_gpus(report.mode, report.why, report.gpus, has_driver=running)

@@ -17,6 +17,10 @@ from draplugin.paths import NodePaths
 def add_host_arguments(parser: ArgumentParser) -> None:
     option(parser, "--driver-root", path, "/", "where on the host the NVIDIA driver is installed")
     option(parser, "--host-root", path, "/", "where this process sees the host's /")
+    add_boot_id_argument(parser)
+
+
+def add_boot_id_argument(parser: ArgumentParser) -> None:
     option(parser, "--boot-id-file", path, "/proc/sys/kernel/random/boot_id", "changes with each boot")
 
 

@@ -24,9 +24,11 @@ def local_paths(arguments: Namespace) -> NodePaths:
     return NodePaths(arguments.kubelet_dir, path("/var/run/cdi"), arguments.driver_name)
 
 
-def pass_to_node(arguments: Namespace, command: Sequence[str]) -> int:
+def pass_to_node(arguments: Namespace, command: Sequence[str], parts: Sequence[str] = ("driver",)) -> int:
     api = Api(arguments.kubeconfig, arguments.context)
-    status, output, errors = run_on_node(api, arguments.node, arguments.namespace, arguments.driver_name, command)
+    status, output, errors = run_on_node(
+        api, arguments.node, arguments.namespace, arguments.driver_name, command, parts
+    )
     for line in output.splitlines():
         say(line)
     for line in errors.splitlines():

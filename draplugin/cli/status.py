@@ -1,28 +1,52 @@
 """Show each node's GPUs with their health, cordons and holders, and whether its driver and shim are there.
 
+For one node, it also shows the mode, the processes, the claims, any drain and the journal. That is read from the node's
+disk, so it works with the driver down, and on the node itself with the API server down too.
+
 It exits with 0 if all is well, with 3 if a node needs attention or there is none, and with 1 if it could not look.
 
   draplugin status
   draplugin status --context prod -o json
+  draplugin status --node gpu-node-1 --journal 200
+  sudo draplugin status --local
 """
 
+import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
+from draplugin.cli.host import add_boot_id_argument, read_boot_id
 from draplugin.cli.looking import ALL_IS_WELL, FOUND_TROUBLE, add_looking_arguments
-from draplugin.cli.options import driver_name, option
+from draplugin.cli.nodestate import say_node
+from draplugin.cli.onnode import local_paths, pass_to_node
+from draplugin.cli.options import between, driver_name, object_name, option, path
 from draplugin.cli.output import say, say_json, say_table
 from draplugin.cluster.api import Api
+from draplugin.driver.board import Mode
 from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.node import read_node
 from draplugin.ops.status import GpuStatus, HolderStatus, NodeStatus, read_status
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
     add_looking_arguments(parser, "the driver's namespace (default: any)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--node", type=object_name, help="one node in full, through its driver's or shim's pod")
+    where.add_argument("--local", action="store_true", help="this node in full; the default in our pods")
+    parser.add_argument(
+        "--journal", type=between(0, 100_000), default=20, metavar="LINES", help="for one node (default: 20)"
+    )
+    option(parser, "--kubelet-dir", path, "/var/lib/kubelet", "with --local: the kubelet's --root-dir")
+    add_boot_id_argument(parser)
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.node:
+        command = ["status", "--local", f"--output={arguments.output}", f"--journal={arguments.journal}"]
+        return pass_to_node(arguments, command, parts=("driver", "shim"))
+    if arguments.local or ("DRAPLUGIN_NODE_NAME" in os.environ and not (arguments.kubeconfig or arguments.context)):
+        return _this_node(arguments)
     nodes = read_status(Api(arguments.kubeconfig, arguments.context), arguments.driver_name, arguments.namespace)
     if arguments.output == "json":
         say_json({"driver_name": arguments.driver_name, "nodes": list(map(asdict, nodes))})
@@ -31,6 +55,15 @@ def run(arguments: Namespace) -> int:
     else:
         say(f"No node has a driver, a shim or a device of {arguments.driver_name}: see 'draplugin doctor'.")
     return ALL_IS_WELL if nodes and not any(node.troubles for node in nodes) else FOUND_TROUBLE
+
+
+def _this_node(arguments: Namespace) -> int:
+    node = read_node(local_paths(arguments), read_boot_id(arguments), arguments.journal)
+    if arguments.output == "json":
+        say_json(asdict(node) | {"has_driver": node.has_driver, "is_draining": node.is_draining})
+    else:
+        say_node(node)
+    return ALL_IS_WELL if node.has_driver and node.mode == Mode.NORMAL and not node.is_draining else FOUND_TROUBLE
 
 
 def say_nodes(nodes: list[NodeStatus]) -> None:

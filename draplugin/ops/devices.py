@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from draplugin.cluster.api import Object
 from draplugin.cluster.slices import devices_of
+from draplugin.driver.catalog import gpu_of
 from draplugin.names import GPUS_ANNOTATION
 from draplugin.ops.objects import consumers_of, full_name, results_of
 
@@ -100,13 +101,12 @@ def join_devices(slices: Iterable[Object], claims: Iterable[Object]) -> dict[Key
         for result in results_of(claim):
             device = devices.get(key := key_of(result)) or Device(*key)
             devices[key] = replace(device, holders=(*device.holders, Holder(claim, result)))
-    by_uuid = {(d.driver, d.pool, str(d.note.get("uuid"))): d for d in devices.values() if "-mig-" not in d.name}
+    by_uuid = {(d.driver, d.pool, str(d.note.get("uuid"))): d for d in devices.values() if gpu_of(d.name) == d.name}
     return {key: _with_parent(device, devices, by_uuid) for key, device in devices.items()}
 
 
 def _with_parent(device: Device, by_name: dict[Key, Device], by_uuid: dict[Key, Device]) -> Device:
-    name, is_mig, _ = device.name.partition("-mig-")
-    if not is_mig:
+    if (name := gpu_of(device.name)) == device.name:
         return device
     # A device that has left the slice has no attributes, and only its name is left to go by.
     pool = (device.driver, device.pool)

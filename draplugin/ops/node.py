@@ -40,7 +40,7 @@ class ClaimRow:
 
 
 @dataclass(frozen=True)
-class NodeStatus:
+class NodeState:
     # The mode and the GPUs are as a driver last reported them.
     mode: str | None
     why: str
@@ -60,7 +60,7 @@ class NodeStatus:
         return bool(self.processes) and all(process.draining for process in self.processes)
 
 
-def read_node(paths: NodePaths, boot_id: str, journal_lines: int) -> NodeStatus:
+def read_node(paths: NodePaths, boot_id: str, journal_lines: int) -> NodeState:
     paths.check_kubelet_dir()
     state, changes = Folder(paths.state), ChangeLog(Folder(paths.changes), boot_id)
     try:
@@ -68,7 +68,7 @@ def read_node(paths: NodePaths, boot_id: str, journal_lines: int) -> NodeStatus:
             raise Problem(f"{paths.state} does not exist, so draplugin has not run here: check --driver-name")
         report, registration = read_report(state), Links(paths).current()
         front = registration.door.partition(".")[0] if registration else None
-        return NodeStatus(
+        return NodeState(
             report.mode if report else None,
             report.why if report else "",
             report.gpus if report else (),

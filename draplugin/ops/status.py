@@ -76,7 +76,7 @@ def _is_worth_a_row(device: Device, survey: Survey) -> bool:
     """A GPU has dozens of MIG devices that could be made. Those count once a claim has them, or they fail."""
     if device.parent is None or device.holders:
         return True
-    if device.published and not device.published.get("consumesCounters"):
+    if device.published and not device.published.get("consumesCounters") and device.attribute("type") != "monitor":
         return True
     parent = survey.devices.get((device.driver, device.pool, device.parent))
     return parent is None or (parent.health, parent.cordon) != (device.health, device.cordon)

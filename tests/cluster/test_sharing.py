@@ -74,6 +74,13 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
             waiting.delete().goes()
         with example(workloads, "admin-access-dynamic-mig") as (monitor,):
             assert monitor.gpu_nodes() == ["nvidia0", "nvidia1"]
+            (node,) = json.loads(cluster.run("draplugin", "status", "-o=json"))["nodes"]
+            assert {gpu["name"] for gpu in node["gpus"] if gpu["holders"]} == {
+                *pod.devices(),
+                *whole.devices(),
+                *monitor.devices(),
+            }
+            assert {gpu["parent"] or gpu["name"] for gpu in node["gpus"]} == {"gpu-0", "gpu-1"}
         large = next(device for device in pod.devices() if "3g40gb" in device)
         (number,) = (each.id for gpu in chart.hardware.read().gpus for each in gpu.instances if each.profile == 9)
         chart.on_node("fake", "xid", taken, "109", f"--instance={number}")

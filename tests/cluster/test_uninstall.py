@@ -24,6 +24,13 @@ def test_after_helm_uninstall_pods_go_jobs_finish_and_then_nothing_is_left(clust
     eventually(lambda: cluster.get(f"{JOBS}/job")["status"].get("succeeded"), "the Job to complete")
     install.says("retirer", f"on node1, these claims are not released yet: default/{much_later.name}")
     assert much_later.gpu_nodes()
+    # The driver's pod and its log have gone, and the node still knows.
+    status, shown = cluster.attempt("draplugin", "status", "--node=node1", "--journal=100")
+    assert (status, "No driver is running" in shown, f"prepared claim default/{at_once.name}" in shown) == (
+        3,
+        True,
+        True,
+    )
     much_later.delete().goes()
     install.wait_until_nothing_is_left()
 
