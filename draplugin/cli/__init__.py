@@ -51,5 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Problem as problem:
         print(f"draplugin: {logs.printable(str(problem))}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As with `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -40,4 +40,5 @@ def the_machine(arguments: Namespace, paths: NodePaths, *, fake: bool, seconds: 
         excluded=frozenset(),
         changes=ChangeLog(Folder(paths.changes), read_boot_id(arguments)),
         new_worker=partial(Nvml, paths.fake_hardware if fake else None, seconds),
+        processes=arguments.host_root / "proc",
     )

@@ -41,7 +41,7 @@ class Api:
 
         settings = client.Configuration()
         try:
-            if kubeconfig is None and context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            if not (kubeconfig or context or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ:
                 config.load_incluster_config(settings)
             else:
                 file = str(kubeconfig) if kubeconfig else None

@@ -26,7 +26,8 @@ class Allocation:
     configs: tuple[Config, ...] = ()
     # By device. The server drops them when it has no device taints.
     tolerations: Mapping[str, list[Object]] = field(default_factory=dict)
-    pods: tuple[str, ...] = ()
+    # Names by UID.
+    pods: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,11 @@ class ClaimReader:
                 if (config.get("opaque") or {}).get("driver") == self.driver_name
             ),
             {result["device"]: _tolerations(found, result) for result in results},
-            tuple(each["name"] for each in found["status"].get("reservedFor") or [] if each["resource"] == "pods"),
+            {
+                each["uid"]: each["name"]
+                for each in found["status"].get("reservedFor") or []
+                if each["resource"] == "pods"
+            },
         )
 
 

@@ -59,6 +59,6 @@ class DriverMetrics:
                 known[key] = self._pods[key]
             elif (seconds := end - time.monotonic()) > 0:
                 with suppress(Problem):
-                    known[key] = list(term.claims.allocation(record.claim, seconds).pods)
+                    known[key] = list(term.claims.allocation(record.claim, seconds).pods.values())
             yield record, known.get(key, [])
         self._pods = known

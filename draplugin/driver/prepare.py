@@ -22,6 +22,7 @@ from draplugin.driver.catalog import Catalog
 from draplugin.driver.config import configured
 from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
+from draplugin.driver.stragglers import Stragglers
 from draplugin.errors import Busy, NotActive, Problem
 from draplugin.gpu.edits import device_edits
 from draplugin.gpu.scanner import Scan
@@ -39,6 +40,7 @@ _RECHECK_SECONDS = 1
 class Preparer:
     checkpoint: Checkpoint
     holders: Holders
+    stragglers: Stragglers
     hardware: Hardware
     node_name: str
     boot_id: str
@@ -70,11 +72,12 @@ class Preparer:
             if trusted and trusted.grants == grants:
                 # The sweep writes down the new boot ID, so that a full disk cannot keep a pod from restarting.
                 self.holders.update(dataclasses.replace(trusted, boot_id=self.boot_id))
-                self._equip(claim.uid, grants, scan, hold, deadline)
+                self._equip(claim, grants, scan, hold, deadline)
             elif rival := self.rival(scan):
                 raise Problem(rival)
             else:
-                self._prepare_anew(Record(claim, grants, self.boot_id, hold.stamp), scan, hold, deadline)
+                self._prepare_anew(record := Record(claim, grants, self.boot_id, hold.stamp), scan, hold, deadline)
+                self.stragglers.note(record, allocation.pods.keys())
         log.info("prepared claim %s with %s", claim, ", ".join(grant.device for grant in grants))
         return tuple(self._answer(claim, grant) for grant in grants)
 
@@ -91,10 +94,13 @@ class Preparer:
         uid, catalog = record.claim.uid, self.catalog(scan)
         may_be_in_use = self.holders.record(uid) is not None
         # After a force-deletion the scheduler reallocates a GPU while the old container still runs.
-        self._once_free(lambda: self.holders.take(record, catalog.overlapping), 0.05, hold, deadline)
+        self._once_free(record.claim, lambda: self.holders.take(record, catalog.overlapping), 0.05, hold, deadline)
         try:
+            held = [grant.device for grant in record.grants if not grant.admin_access]
+            in_the_way = [other for device in held for other in (device, *catalog.overlapping(device))]
+            self._once_free(record.claim, partial(self.stragglers.check, record.claim, in_the_way), 0.5, hold, deadline)
             self._write_record(record)
-            self._equip(uid, record.grants, scan, hold, deadline)
+            self._equip(record.claim, record.grants, scan, hold, deadline)
         except Problem:
             if not may_be_in_use:
                 self.holders.forget(uid)
@@ -102,15 +108,19 @@ class Preparer:
                     self.hardware.undo_unwanted(scan, catalog)
             raise
 
-    def _equip(self, uid: str, grants: tuple[Grant, ...], scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
+    def _equip(self, claim: Claim, grants: tuple[Grant, ...], scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
         catalog = self.catalog(scan)
         for grant in grants:
             self._once_free(
-                partial(self.hardware.set_up, scan, catalog, grant, deadline.remaining() / 2), 0.5, hold, deadline
+                claim,
+                partial(self.hardware.set_up, scan, catalog, grant, deadline.remaining() / 2),
+                0.5,
+                hold,
+                deadline,
             )
         if any(catalog.devices[grant.device].is_dynamic for grant in grants):
             scan = self.scan(deadline)  # A change of MIG mode can change the GPU's minor.
-        self._write_spec(uid, self._spec(uid, grants, scan), hold)
+        self._write_spec(claim.uid, self._spec(claim.uid, grants, scan), hold)
 
     def _check_known(self, grants: tuple[Grant, ...], scan: Scan) -> None:
         catalog = self.catalog(scan)
@@ -137,11 +147,16 @@ class Preparer:
                     return Allocation(trusted.grants)
                 self._wait(backoff.next(), hold, deadline, Problem(f"cannot read the claim: {error}"))
 
-    def _once_free(self, action: Callable[[], None], interval: float, hold: OpenHold, deadline: Deadline) -> None:
+    def _once_free(
+        self, claim: Claim, action: Callable[[], None], interval: float, hold: OpenHold, deadline: Deadline
+    ) -> None:
+        said = ""
         while True:
             try:
                 return action()
             except Busy as busy:
+                if said != (said := str(busy)):
+                    log.info("claim %s is waiting: %s", claim, said)
                 self._wait(interval, hold, deadline, busy)
 
     def _wait(self, seconds: float, hold: OpenHold, deadline: Deadline, otherwise: Problem) -> None:

@@ -43,6 +43,7 @@ class Sweeper:
         if scan is not self._swept_with or time.monotonic() > self._next_full_sweep:
             self._swept_with, self._next_full_sweep = scan, time.monotonic() + _FULL_SWEEP_SECONDS
             self.free_abandoned(self._checkpoint.holds.uids())
+            self._note_pods()
             if scan:
                 self.restore_held(scan)
         elif contested := set(self._holders.contested):
@@ -52,6 +53,12 @@ class Sweeper:
             self.forget_released()
             self._due.done()
         return 2
+
+    def _note_pods(self) -> None:
+        """For pods that joined a claim after its prepare, or under an earlier driver."""
+        for uid, entry in (read_ledger(self._paths) or {}).items():
+            if entry.grants and (record := self._holders.record(uid)):
+                self._preparer.stragglers.note(record, entry.pod_uids)
 
     def forget_released(self) -> None:
         for uid in self._checkpoint.unheld() | (self._holders.uids() - self._checkpoint.holds.uids()):

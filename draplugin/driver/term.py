@@ -27,6 +27,7 @@ from draplugin.driver.prepare import Preparer
 from draplugin.driver.publish import Publisher
 from draplugin.driver.report import Reporter
 from draplugin.driver.rivals import rival_of
+from draplugin.driver.stragglers import Stragglers
 from draplugin.driver.sweep import Sweeper
 from draplugin.driver.taints import Taints
 from draplugin.errors import NotActive, Problem
@@ -97,6 +98,7 @@ class Term:
         self._preparer = Preparer(
             self._checkpoint,
             holders,
+            Stragglers(paths.kubelet_dir, place.machine.processes),
             self.hardware,
             node_name,
             place.boot_id,

@@ -36,6 +36,8 @@ class Machine:
     excluded: frozenset[str]
     changes: ChangeLog
     new_worker: Callable[[], Nvml]
+    # The real host's /proc, also when the GPUs are fake.
+    processes: Path
     _workers: dict[str, Nvml] = field(default_factory=dict)
 
     def worker(self, job: str) -> Nvml:

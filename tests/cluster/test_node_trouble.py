@@ -151,24 +151,17 @@ def force_delete_in_its_grace_period(pod):
 
 
 def test_after_a_force_deletion_the_new_pod_waits_for_the_old_container(cluster, install, workloads):
-    def had_to_wait():
-        old = workloads.running(script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
-        container, wanted = container_id(old), workloads.only(old.devices()[0])
-        force_delete_in_its_grace_period(old)
-        new = workloads.create(wanted)
-        (uid,) = (claim["metadata"]["uid"] for claim in new.wait_for(new.claims, "to be allocated"))
-        new.wait_for((install.state / f"claims/{uid}.hold").exists, "to be in its prepare")
-        specs = [file.name for file in cluster.path("/run/cdi").iterdir()]
-        # Once a minute the kubelet releases the claims of force-deleted pods, running or not. Then try again.
-        kubelet_waited = any(file.suffix == ".hold" for file in old.files())
-        assert not kubelet_waited or [uid in name for name in specs] == [False]
-        let_it_stop(cluster, container)
-        new.wait_until_running()
-        assert old.files() == []
-        new.delete().goes()
-        return kubelet_waited
-
-    eventually(had_to_wait, "a try that the kubelet's own sweep does not cut short")
+    old = workloads.running(script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
+    container, wanted = container_id(old), workloads.only(old.devices()[0])
+    force_delete_in_its_grace_period(old)
+    new = workloads.create(wanted)
+    new.wait_for(lambda: f"is still held by claim default/{old.name}" in install.log("driver"), "to wait")
+    # Within a minute the kubelet releases the old claim, though its container still runs.
+    eventually(lambda: not old.files(), "the kubelet's own sweep")
+    eventually(lambda: "pod still runs" in install.log("driver") or new.nudge(), "it to go on waiting", interval=1)
+    assert list(cluster.path("/run/cdi").iterdir()) == []
+    let_it_stop(cluster, container)
+    eventually(lambda: new.get()["status"]["phase"] == "Running" or new.nudge(), "it to start", interval=1)
 
 
 def test_the_sweep_frees_a_gpu_whose_unprepare_never_comes(cluster, install, workloads):

@@ -15,6 +15,7 @@ from draplugin.driver.catalog import Catalog
 from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
 from draplugin.driver.prepare import Preparer
+from draplugin.driver.stragglers import Stragglers
 from draplugin.driver.sweep import Sweeper
 from draplugin.errors import Problem
 from draplugin.gpu import scanner
@@ -62,11 +63,12 @@ class Machine:
         holders = Holders(checkpoint, read_ledger(self.paths) or {})
         checkpoint.tidy()
         host = scanner.Machine(
-            None, "/", "none", frozenset(), ChangeLog(Folder(self.paths.changes), ""), lambda: Nvml(None)
+            None, "/", "none", frozenset(), ChangeLog(Folder(self.paths.changes), ""), lambda: Nvml(None), self.home
         )
         self.driver = Preparer(
             checkpoint,
             holders,
+            Stragglers(self.home, self.home),
             Hardware(host, holders, Bystanders(), lambda: None),
             "node",
             str(self.boots),

@@ -72,6 +72,7 @@ spec:
             - {name: DRAPLUGIN_METRICS_PORT, value: {{ $metricsPort | quote }}}
             - {name: DRAPLUGIN_LOG_FORMAT, value: {{ $values.logFormat | default "text" | quote }}}
             {{- if $isDriver }}
+            - {name: DRAPLUGIN_HOST_ROOT, value: /host}
             - {name: DRAPLUGIN_DYNAMIC_MIG, value: {{ $values.dynamicMig | default false | quote }}}
             - {name: DRAPLUGIN_CONSUMABLE_SHARES, value: {{ $values.consumableShares | default "" | quote }}}
             - {name: DRAPLUGIN_EXCLUDE_GPUS, value: {{ $values.excludeGpus | default list | join "," | quote }}}
@@ -84,7 +85,6 @@ spec:
             - {name: DRAPLUGIN_FAKE_GPUS, value: {{ $fake | quote }}}
             - {name: DRAPLUGIN_FAKE_MODEL, value: {{ $values.fakeGpus.model | default "h100" | quote }}}
             {{- else if $isDriver }}
-            - {name: DRAPLUGIN_HOST_ROOT, value: /host}
             - {name: DRAPLUGIN_DRIVER_ROOT, value: {{ include "draplugin.literal" $values.nvidiaDriverRoot }}}
             - {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" ($values.cdiHook | default "auto") }}}
             {{- end }}
@@ -137,13 +137,16 @@ spec:
             {{- if and $isDriver (not $fake) }}
             # The whole host, since a mount of the driver root alone goes stale when a driver container restarts.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            {{- else if $isDriver }}
+            # To see whether a force-deleted pod still runs.
+            - {name: host, mountPath: /host/proc, readOnly: true}
             {{- end }}
       volumes:
         - {name: kubelet, hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}}
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: {{ $cdiDir | quote }}, type: DirectoryOrCreate}}
-        {{- if and $isDriver (not $fake) }}
-        - {name: host, hostPath: {path: /, type: Directory}}
+        {{- if $isDriver }}
+        - {name: host, hostPath: {path: {{ gt $fake 0 | ternary "/proc" "/" }}, type: Directory}}
         {{- end }}
 {{- end }}
