@@ -19,5 +19,7 @@ RUN python3 -c "import compileall, re, sysconfig; \
 compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2, rx=re.compile('/(test|site-packages|idlelib)/'))"
 COPY --from=build /opt/draplugin /opt/draplugin
 ENV PATH=/opt/draplugin/bin:/usr/local/bin:/usr/bin:/bin NVIDIA_VISIBLE_DEVICES=void
+# glibc would give each of gRPC's threads a heap of its own.
+ENV MALLOC_ARENA_MAX=1
 ENTRYPOINT ["draplugin"]
 CMD ["serve"]

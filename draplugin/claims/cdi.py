@@ -4,6 +4,7 @@ Its name follows from the claim's UID alone, so a release can remove it without 
 """
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,8 @@ class Specs:
     def write(self, uid: str, spec: bytes) -> None:
         """Make the file say `spec`. An equal one is left alone: every change makes the runtime reload."""
         if self._read(uid) != spec:
-            self.folder.path.mkdir(parents=True, exist_ok=True)
+            if not os.path.isdir(self.folder.path):
+                self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.write(self._name(uid), spec, durable=False, mode=0o644)
 
     def grants(self, uid: str) -> tuple[Grant, ...]:

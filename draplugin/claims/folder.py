@@ -5,8 +5,7 @@ by one from making the other read, write or delete somewhere else.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +20,8 @@ class Folder:
     def descriptor(self) -> int:
         return os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
 
-    @contextmanager
-    def _inside(self) -> Iterator[int]:
-        directory = self.descriptor()
-        try:
-            yield directory
-        finally:
-            os.close(directory)
+    def _inside(self) -> "_Closing":
+        return _Closing(self.descriptor())
 
     def names(self, prefix: str = "", suffix: str = "") -> list[str]:
         """What stands between `prefix` and `suffix`, for each file that has both."""
@@ -58,21 +52,25 @@ class Folder:
 
     def write(self, name: str, content: bytes, *, durable: bool, mode: int = 0o600) -> None:
         """Replace a file, all or nothing. One writer a name at a time."""
-        scratch = name + _SCRATCH
-        self.remove(scratch)
-        try:
-            with open(self.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                file.write(content)
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-            self.rename(scratch, name)
-        except OSError:
-            with suppress(OSError):
-                self.remove(scratch)
-            raise
-        if durable:
-            with self._inside() as directory:
+        scratch, flags = name + _SCRATCH, os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with self._inside() as directory:
+            try:
+                try:
+                    descriptor = os.open(scratch, flags, mode, dir_fd=directory)
+                except FileExistsError:
+                    os.unlink(scratch, dir_fd=directory)
+                    descriptor = os.open(scratch, flags, mode, dir_fd=directory)
+                with _Closing(descriptor):
+                    while content:
+                        content = content[os.write(descriptor, content) :]
+                    if durable:
+                        os.fsync(descriptor)
+                os.replace(scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
+            except OSError:
+                with suppress(OSError):
+                    os.unlink(scratch, dir_fd=directory)
+                raise
+            if durable:
                 os.fsync(directory)
 
     def remove_unfinished(self, prefix: str = "") -> None:
@@ -96,3 +94,13 @@ class Folder:
         with suppress(OSError), self._inside() as directory:
             return os.readlink(name, dir_fd=directory)
         return None
+
+
+class _Closing(int):
+    """A descriptor for a `with`. A call makes a dozen, and `contextmanager` costs more than the system calls."""
+
+    def __enter__(self) -> int:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)

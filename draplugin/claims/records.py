@@ -38,7 +38,7 @@ def encode(record: Record) -> bytes:
         | {key: value for key, value in (("share", grant.share), ("timeSlice", grant.time_slice)) if value}
         for grant in record.grants
     ]
-    body = dataclasses.asdict(record.claim) | {
+    body = vars(record.claim) | {
         "bootID": record.boot_id,
         "hold": record.hold,
         "devices": devices,

@@ -1,5 +1,6 @@
 """Flags that several commands share, and the checks on what people type into them."""
 
+import faulthandler
 import os
 import signal
 import threading
@@ -109,15 +110,20 @@ def seconds(text: str) -> int:
 
 
 def stop_signal() -> threading.Event:
-    """Set by SIGTERM or SIGINT. A second SIGINT ends the process without a drain."""
+    """Set by SIGTERM or SIGINT. A SIGINT after that ends the process without a drain, and SIGUSR1 logs every stack."""
     stop = threading.Event()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
 
-    def on_signal(number: int, _: object) -> None:
-        if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)
-        # The main thread may be inside this very event's lock.
-        threading.Thread(target=stop.set).start()
+    def listen() -> None:
+        while os.read(reader, 1)[0] != signal.SIGINT or not stop.is_set():
+            stop.set()
+        os._exit(130)
 
+    # The kernel may give a signal to any thread, and a Python handler would then wait for the main one to wake.
+    signal.set_wakeup_fd(writer)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, on_signal)
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=listen, name="signals", daemon=True).start()
+    faulthandler.register(signal.SIGUSR1)
     return stop

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from draplugin.claims.model import DeviceHealth
 from draplugin.driver.catalog import Catalog, gpu_of
+from draplugin.driver.hardware import Stuck
 from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.scanner import Scan, UsableGpu
 from draplugin.health.findings import Finding, Health
@@ -44,6 +45,7 @@ class Board:
     catalog: Catalog
     # What we have changed, by UUID.
     changes: Mapping[str, Changes]
+    stuck: Mapping[str, Stuck]
     gpus: list[DeviceState]
     # By name, the MIG instances that are worse off than their GPU.
     instances: Mapping[str, DeviceState]
@@ -60,6 +62,7 @@ def draw_board(
     names: Mapping[str, str],
     catalog: Catalog,
     changes: Mapping[str, Changes],
+    stuck: Mapping[str, Stuck],
     rival: str | None,
     api_failure: str | None,
 ) -> Board:
@@ -79,7 +82,7 @@ def draw_board(
             if own and _GRAVITY.index(own.health) > _GRAVITY.index(gpu.verdict.health):
                 instances[name] = replace(gpu, name=name, verdict=own)
     mode = _mode(scan, [*gpus, *instances.values()], rival, api_failure)
-    return Board(scan, judgement.orders, catalog, changes, gpus, instances, *mode)
+    return Board(scan, judgement.orders, catalog, changes, stuck, gpus, instances, *mode)
 
 
 def _mode(scan: Scan, gpus: list[DeviceState], rival: str | None, api_failure: str | None) -> tuple[Mode, str]:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 from draplugin.claims.model import Grant
 from draplugin.driver.catalog import Catalog, Device, gpu_of
@@ -16,6 +17,18 @@ from draplugin.gpu.files import DeviceNode
 from draplugin.gpu.inventory import Gpu
 from draplugin.gpu.scanner import Machine, Scan
 
+_LONGEST_RETRY_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Stuck:
+    """An undo that keeps failing, as when some process has the GPU open."""
+
+    changes: Changes
+    instances: frozenset[str]
+    since: float
+    retry_at: float = field(compare=False)
+
 
 class Hardware:
     def __init__(
@@ -26,15 +39,15 @@ class Hardware:
         self._bystanders = bystanders
         self._on_change = on_change
         self._changers: dict[str, tuple[threading.Lock, Changer]] = {}
-        # By UUID, since when an undo has been failing.
-        self.stuck_since: dict[str, float] = {}
+        # By UUID.
+        self.stuck: dict[str, Stuck] = {}
         for uuid in machine.changes.uuids():
-            if self._changer(uuid)[1].made == NO_CHANGES:
+            if not self._changer(uuid)[1].made:
                 with suppress(OSError):
                     machine.changes.write(uuid, NO_CHANGES)  # It is from before a reboot.
 
     def changes(self) -> dict[str, Changes]:
-        return {uuid: each.made for uuid, (_, each) in list(self._changers.items()) if each.made != NO_CHANGES}
+        return {uuid: each.made for uuid, (_, each) in list(self._changers.items()) if each.made}
 
     def set_up(self, scan: Scan, catalog: Catalog, grant: Grant, seconds: float) -> None:
         """The device must be reserved. For a plain claim on an untouched GPU this makes no NVML call."""
@@ -72,22 +85,31 @@ class Hardware:
         return nodes
 
     def undo_unwanted(self, scan: Scan, catalog: Catalog) -> None:
-        failures, changed = [], self.changes()
-        self.stuck_since = {uuid: since for uuid, since in self.stuck_since.items() if uuid in changed}
+        failures, changed, before = [], self.changes(), self.stuck
+        stuck = {uuid: each for uuid, each in before.items() if uuid in changed}
         for name, usable in catalog.gpus.items():
-            if (gpu := usable.gpu).uuid in changed and not self._changer(gpu.uuid)[0].locked():
-                try:
-                    with self._alone_on(gpu, 1) as changer:
-                        self._undo(scan, catalog, name, gpu, changer)
-                    self.stuck_since.pop(gpu.uuid, None)
-                except Problem as problem:
-                    self.stuck_since.setdefault(gpu.uuid, time.monotonic())
-                    failures.append(problem)
+            gpu, earlier, now = usable.gpu, stuck.get(usable.gpu.uuid), time.monotonic()
+            if gpu.uuid not in changed or self._changer(gpu.uuid)[0].locked():
+                continue
+            if earlier and now < earlier.retry_at and earlier.changes == changed[gpu.uuid]:
+                continue
+            try:
+                with self._alone_on(gpu, 1) as changer:
+                    self._undo(scan, catalog, name, gpu, changer)
+                stuck.pop(gpu.uuid, None)
+            except Problem as problem:
+                changer, since = self._changer(gpu.uuid)[1], earlier.since if earlier else now
+                left = frozenset(ours.device for ours in changer.surplus(self._holders.is_held))
+                stuck[gpu.uuid] = Stuck(changer.made, left, since, now + min(1 + now - since, _LONGEST_RETRY_SECONDS))
+                failures += [] if earlier else [problem]
+        self.stuck = stuck
+        if stuck != before:
+            self._on_change()
         if failures:
             raise failures[0]
 
     def _undo(self, scan: Scan, catalog: Catalog, name: str, gpu: Gpu, changer: Changer) -> None:
-        if changer.made != NO_CHANGES:
+        if changer.made:
             is_held = self._holders.is_held
             mig_mode = changer.made.mig_mode and any(is_held(d.name) for d in catalog.by_gpu[name] if d.profile)
             changer.undo(scan, gpu, is_held, mig_mode=mig_mode, time_slice=is_held(name))
@@ -107,5 +129,5 @@ class Hardware:
             yield changer
         finally:
             lock.release()
-            if changer.made != before:
+            if changer.made is not before:
                 self._on_change()

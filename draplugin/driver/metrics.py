@@ -47,7 +47,7 @@ class DriverMetrics:
         yield gauge(
             "last_publish_timestamp_seconds", "When the slices were last known right", term.publisher.last_published
         )
-        now, since = time.monotonic(), term.hardware.stuck_since
+        now, since = time.monotonic(), {uuid: each.since for uuid, each in board.stuck.items()}
         undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in board.gpus)
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
 

@@ -102,7 +102,11 @@ class Offering:
         totals = _counters_of(devices[0]) if devices else {}
         # The scheduler forgets the counters of an allocated device that has left, so what overlaps it leaves too.
         out = {device.name for device in devices if not self._is_shown(device)}
-        out |= {other for each in out & self.board.instances.keys() for other in self.board.catalog.overlapping(each)}
+        blocked = out & self.board.instances.keys()
+        if stuck := self.board.stuck.get(gpu.uuid):
+            blocked |= stuck.instances & self.board.catalog.devices.keys()
+            out |= {gpu.name, *blocked}
+        out |= {other for each in blocked for other in self.board.catalog.overlapping(each)}
         for device in (device for device in devices if device.name not in out):
             if device.static:
                 contents.append(self._describe(device))

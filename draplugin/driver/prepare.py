@@ -109,7 +109,7 @@ class Preparer:
             raise
 
     def _equip(self, claim: Claim, grants: tuple[Grant, ...], scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
-        catalog = self.catalog(scan)
+        catalog, was_changed = self.catalog(scan), bool(self.hardware.changes())
         for grant in grants:
             self._once_free(
                 claim,
@@ -118,7 +118,7 @@ class Preparer:
                 hold,
                 deadline,
             )
-        if any(catalog.devices[grant.device].is_dynamic for grant in grants):
+        if was_changed or self.hardware.changes():
             scan = self.scan(deadline)  # A change of MIG mode can change the GPU's minor.
         self._write_spec(claim.uid, self._spec(claim.uid, grants, scan), hold)
 

@@ -137,7 +137,7 @@ class Term:
         if (judgement := self._monitor.latest) is None:
             return None
         scan, drawn = judgement.scan, self._drawn
-        facts = (self.hardware.changes(), self._rival(scan), self._place.view.failure)
+        facts = (self.hardware.changes(), self.hardware.stuck, self._rival(scan), self._place.view.failure)
         if drawn is None or drawn[0] != (judgement, facts):
             board = draw_board(judgement, self._names.uuids(scan), self._names.catalog(scan), *facts)
             self._drawn = drawn = ((judgement, facts), board)

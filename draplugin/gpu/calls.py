@@ -26,7 +26,8 @@ _NOT_AVAILABLE = (
 @contextmanager
 def initialised(nvml: Any) -> Iterator[None]:
     try:
-        nvml.nvmlInit()
+        # Without the flag every GPU is opened at once, which would block the reset of any.
+        nvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_ATTACH)
         try:
             yield
         finally:

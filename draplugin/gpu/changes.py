@@ -36,6 +36,9 @@ class Changes:
     # As nvidia-smi numbers them; 0 is the default.
     time_slice: int = 0
 
+    def __bool__(self) -> bool:
+        return bool(self.mig_mode or self.instances or self.time_slice)
+
     def __str__(self) -> str:
         devices = (ours.device for ours in self.instances)
         return ", ".join(filter(None, ["MIG mode" * self.mig_mode, *devices, "a time slice" * bool(self.time_slice)]))
@@ -87,7 +90,7 @@ class ChangeLog:
 
     def write(self, uuid: str, changes: Changes) -> None:
         file, fields = SealedFile(self.folder, uuid + _SUFFIX), asdict(changes) | {"boot_id": self.boot_id}
-        if file.read().keys() <= fields.keys() and changes == NO_CHANGES:
+        if file.read().keys() <= fields.keys() and not changes:
             self.folder.remove(uuid + _SUFFIX)
         else:
             self.folder.path.mkdir(0o700, exist_ok=True)

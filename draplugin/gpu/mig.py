@@ -42,22 +42,23 @@ def profiles(nvml: Any, gpu: object) -> tuple[MigProfile, ...]:
 
 
 def devices(nvml: Any, gpu: object) -> Iterator[tuple[int, Any]]:
-    """A handle for each compute instance, with the ID of its GPU instance."""
+    """A handle for each compute instance, with the ID of its GPU instance. Any may go at any moment."""
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
-        if (device := existing(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)) is not None:
-            yield nvml.nvmlDeviceGetGpuInstanceId(device), device
+        device = existing(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)
+        if device is not None and (parent := existing(nvml.nvmlDeviceGetGpuInstanceId, device)) is not None:
+            yield parent, device
 
 
 def state(nvml: Any, gpu: object) -> MigState:
     if not is_enabled(nvml, gpu):
         return MigState()
-    computes = [(parent, _compute_instance(nvml, device)) for parent, device in devices(nvml, gpu)]
+    computes = [(parent, existing(_compute_instance, nvml, device)) for parent, device in devices(nvml, gpu)]
     instances = []
     # By ID, since the walk above misses a GPU instance that has no compute instance.
     for number in range(_MOST):
-        if (instance := existing(nvml.nvmlDeviceGetGpuInstanceById, gpu, number)) is not None:
-            info = nvml.nvmlGpuInstanceGetInfo(instance)
-            its = tuple(compute for parent, compute in computes if parent == number)
+        instance = existing(nvml.nvmlDeviceGetGpuInstanceById, gpu, number)
+        if instance is not None and (info := existing(nvml.nvmlGpuInstanceGetInfo, instance)):
+            its = tuple(compute for parent, compute in computes if compute and parent == number)
             instances.append(MigInstance(number, info.profileId, info.placement.start, info.placement.size, its))
     return MigState(True, tuple(instances))
 

@@ -24,6 +24,10 @@ Wanted = Callable[[], bool]
 Evidence = dict[str, Reading] | dict[str, Event]
 
 
+class Silent(Problem):
+    """The worker hangs or has died, which says nothing of what GPUs there are."""
+
+
 class Refused(Problem):
     """nvidia-smi has changed nothing."""
 
@@ -96,7 +100,7 @@ class Nvml:
 
     def check_not_stuck(self) -> None:
         if self._worker and self.is_running():
-            raise Problem(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
+            raise Silent(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
 
     def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
         self.check_not_stuck()
@@ -112,7 +116,7 @@ class Nvml:
                         raise (Busy if answer.get("busy") else Problem)(answer["problem"])
                     yield answer
                 if wanted() and _status(worker):
-                    raise Problem(f"the NVML worker died with status {worker.returncode}: see the driver's log")
+                    raise Silent(f"the NVML worker died with status {worker.returncode}: see the driver's log")
             finally:
                 worker.kill()
                 _status(worker)
@@ -126,7 +130,7 @@ class Nvml:
             selector.register(bell, selectors.EVENT_READ)
             while wanted():
                 if (patience := last_heard + pause + self._deadline - time.monotonic()) < 0 and not selector.select(0):
-                    raise Problem(f"NVML did not answer in {self._deadline:g} s: see if nvidia-smi works on the node")
+                    raise Silent(f"NVML did not answer in {self._deadline:g} s: see if nvidia-smi works on the node")
                 for ready, _ in selector.select(min(patience, _CHECK_SECONDS)):
                     if not (chunk := os.read(ready.fd, 1 << 16)):
                         return

@@ -11,6 +11,11 @@ class Failure(StrEnum):
 
 @dataclass(frozen=True)
 class Reading:
+    # On the monotonic clock. Two workers may read one GPU, and their answers can cross.
+    began: float = 0
+    ended: float = 0
+    # Whether its XIDs are being listened for; None if that was not tried.
+    has_events: bool | None = None
     # A `Failure`, or NVML's words for another. With one, the rest is empty.
     failure: str | None = None
     recovery_action: int | None = None
@@ -22,9 +27,10 @@ class Reading:
     fabric_failed: bool | None = None
     fabric_summary: int | None = None
     slowdown_reasons: int | None = None
-    # These two only grow, until the GPU is reset.
+    # These two only grow, until the GPU is reset or, outside persistence mode, closed by its last user.
     uncorrected_errors: int | None = None
     energy: int | None = None
+    is_persistent: bool = True
     # The IDs of its MIG instances; None outside MIG mode.
     mig_instances: list[int] | None = None
 

@@ -13,7 +13,7 @@ from draplugin.gpu.edits import common_edits
 from draplugin.gpu.files import DeviceNode, FileFinder, stamp
 from draplugin.gpu.identifiers import identifiers
 from draplugin.gpu.inventory import Gpu
-from draplugin.gpu.nvml import Nvml, Wanted
+from draplugin.gpu.nvml import Nvml, Silent, Wanted
 from draplugin.gpu.root import Root
 from draplugin.gpu.topology import Topology, read_topology
 from draplugin.timing import Backoff, Deadline, Loop
@@ -96,8 +96,13 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
         inventory = machine.worker("discover").inventory(library, wanted)
         edits = common_edits(finder.files(inventory.driver_version, machine.cdi_hook))
     except (Problem, OSError) as problem:
+        if isinstance(problem, Silent) and previous and previous.gpus and not previous.files_changed():
+            return replace(previous, troubles=(str(problem),))
         return Scan(troubles=(str(problem),), stamps=finder.stamps)
-    gpus, troubles, passed_over = [], list(inventory.left_out), {}
+    absent = machine.excluded.difference(*map(identifiers, inventory.gpus))
+    # A GPU that does not answer cannot say which it is, but is likely one of the excluded that are absent.
+    gpus, troubles = [], list(inventory.left_out) if len(inventory.left_out) > len(absent) else []
+    passed_over = {uuid: f"{uuid} is excluded" for uuid in sorted(absent) if uuid.startswith("GPU-")}
     for gpu in map(as_the_admin_has_it, inventory.gpus):
         if identifiers(gpu) & machine.excluded:
             passed_over[gpu.uuid] = f"{gpu.uuid} is excluded"

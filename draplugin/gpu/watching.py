@@ -3,8 +3,9 @@
 import ctypes
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import pynvml
@@ -55,14 +56,19 @@ class _Gpus:
         self._bus_ids = bus_ids
         self._event_set = event_set
         self._handles: dict[str, Any] = {}
+        self._registered: set[str] = set()
 
     def read(self, uuid: str) -> Reading:
+        began = time.monotonic()
         try:
             if uuid not in self._handles:
                 self._handles[uuid] = self._open(uuid)
-            return _read(self._nvml, self._handles[uuid])
+            reading = _read(
+                self._nvml, self._handles[uuid], None if self._event_set is None else uuid in self._registered
+            )
         except pynvml.NVMLError as error:
-            return Reading(failure=_FAILURES.get(error.value) or str(error))
+            reading = Reading(failure=_FAILURES.get(error.value) or str(error))
+        return replace(reading, began=began, ended=time.monotonic())
 
     def _open(self, uuid: str) -> Any:
         nvml = self._nvml
@@ -70,8 +76,14 @@ class _Gpus:
         if self._event_set is not None:
             # One unsupported bit would make the whole registration fail.
             wanted = sum(_EVENTS) & (optional(nvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
-            optional(nvml.nvmlDeviceRegisterEvents, handle, wanted, self._event_set)
+            optional(self._register, uuid, handle, wanted)
         return handle
+
+    def _register(self, uuid: str, handle: object, event_types: int) -> None:
+        nvml = self._nvml
+        nvml.nvmlDeviceRegisterEvents(handle, event_types, self._event_set)
+        if event_types & pynvml.nvmlEventTypeXidCriticalError:
+            self._registered.add(uuid)
 
     def next_event(self, seconds: float) -> tuple[str, Event] | None:
         nvml = self._nvml
@@ -100,27 +112,45 @@ class _Gpus:
         return None
 
 
-def _read(nvml: Any, handle: object) -> Reading:
+def _read(nvml: Any, handle: object, has_events: bool | None) -> Reading:
     # Every GPU has a power state, so one that supports none of the rest still shows that it answers.
     optional(nvml.nvmlDeviceGetPerformanceState, handle)
-    *_, remap_pending, remap_failed = optional(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
-    fabric = _fabric(nvml, handle)
-    links = (optional(nvml.nvmlDeviceGetNvLinkState, handle, n) for n in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    *_, remap_pending, remap_failed = _if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
+    fabric = _if_it_answers(_fabric, nvml, handle)
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
     return Reading(
-        recovery_action=_recovery_action(nvml, handle),
+        has_events=has_events,
+        recovery_action=_if_it_answers(_recovery_action, nvml, handle),
         remap_pending=remap_pending,
         remap_failed=remap_failed,
-        retirement_pending=optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
-        nvlinks_up=sum(itertools.takewhile(lambda state: state is not None, links)),
+        retirement_pending=_if_it_answers(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
+        nvlinks_up=_if_it_answers(_nvlinks_up, nvml, handle),
         fabric_state=fabric.state if fabric else None,
         fabric_failed=fabric.status != pynvml.NVML_SUCCESS if fabric else None,
         fabric_summary=getattr(fabric, "healthSummary", None),
-        slowdown_reasons=optional(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
-        uncorrected_errors=optional(nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC),
-        energy=optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        slowdown_reasons=_if_it_answers(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
+        uncorrected_errors=_if_it_answers(
+            nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC
+        ),
+        energy=_if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        is_persistent=bool(_if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
         mig_instances=[number for number, _ in mig.devices(nvml, handle)] if mig.is_enabled(nvml, handle) else None,
     )
+
+
+def _if_it_answers(query: Callable[..., Any], *arguments: object) -> Any:
+    """An error in one query is no reason to take a GPU out, unless it is about the GPU itself."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
+        return None
+
+
+def _nvlinks_up(nvml: Any, handle: object) -> int:
+    links = (optional(nvml.nvmlDeviceGetNvLinkState, handle, n) for n in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    return sum(itertools.takewhile(lambda state: state is not None, links))
 
 
 def _fabric(nvml: Any, handle: object) -> Any:

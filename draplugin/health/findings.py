@@ -29,8 +29,8 @@ def unhealthy(code: str, reason: str, *, needs_reset: bool = True) -> Finding:
     return Finding(Health.UNHEALTHY, code, reason, needs_reset)
 
 
-def degraded(code: str, reason: str, *, needs_reset: bool = False) -> Finding:
-    return Finding(Health.DEGRADED, code, reason, needs_reset)
+def degraded(code: str, reason: str) -> Finding:
+    return Finding(Health.DEGRADED, code, reason)
 
 
 _FAILURES: dict[str, Finding] = {
@@ -76,9 +76,7 @@ def _symptoms(reading: Reading, most_nvlinks: int) -> Iterator[Finding]:
         yield action
     yield from _fabric(reading)
     if reading.remap_pending or reading.retirement_pending:
-        yield degraded(
-            "remap-pending", "bad memory is waiting to be retired; reset the GPU when it is idle", needs_reset=True
-        )
+        yield degraded("remap-pending", "bad memory is waiting to be retired; cordon the GPU and reset it")
     if reading.uncorrected_errors:
         yield degraded("ecc", "uncorrectable memory errors since its last reset; cordon the GPU and reset it")
     if reading.nvlinks_up is not None and reading.nvlinks_up < most_nvlinks:

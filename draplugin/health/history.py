@@ -49,8 +49,8 @@ def after_reading(history: History, reading: Reading, boot_id: str, now: float, 
         history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None, most_nvlinks=0)
     found = tuple(symptoms(reading, history.most_nvlinks))
     if reading.failure is None:
-        counters = (reading.energy, reading.uncorrected_errors)
-        fault = None if _was_repaired(history, counters, found) else history.fault
+        counters = (reading.energy, reading.uncorrected_errors) if reading.is_persistent else (None, None)
+        fault = None if _was_repaired(history, counters, reading) else history.fault
         history = replace(history, fault=fault, counters=counters)
     history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
     if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
@@ -86,13 +86,18 @@ def _gravest(found: tuple[Finding, ...]) -> Finding | None:
     return found[0] if found and found[0].health == Health.UNHEALTHY else None
 
 
-def _was_repaired(history: History, counters: tuple[int | None, ...], found: tuple[Finding, ...]) -> bool:
-    def calls_for_reset(findings: tuple[Finding, ...]) -> bool:
-        return any(finding.needs_reset for finding in findings)
-
+def _was_repaired(history: History, counters: tuple[int | None, ...], reading: Reading) -> bool:
     pairs = zip(counters, history.counters or (), strict=False)
     restarted = any(now is not None and then is not None and now < then for now, then in pairs)
-    return restarted or (calls_for_reset(history.symptoms) and not calls_for_reset(found))
+    # A GPU that merely answers again, or cannot say, has shown nothing.
+    pending = reading.retirement_pending if reading.remap_pending is None else reading.remap_pending
+    is_over = {"reset-required": True, "recovery-action": reading.recovery_action == 0, "remap-pending": pending == 0}
+    asked = [
+        each.code
+        for each in history.symptoms
+        if each.code in is_over and (each.needs_reset or each.code == "remap-pending")
+    ]
+    return restarted or (bool(asked) and all(map(is_over.get, asked)))
 
 
 def _taken_out(history: History, now: float) -> History:

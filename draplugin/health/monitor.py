@@ -74,6 +74,7 @@ class Monitor:
         # By UUID: until when the last reading counts, and why there is none after that.
         self._evidence: dict[str, tuple[float, str]] = {}
         self._heard_of: set[str] = set()
+        self._read_until: dict[str, float] = {}
         self._lock = threading.Lock()
         self._notices: dict[str, Notice] = {}
         # None until every GPU has been read once, or has had its time: a restart should change no verdict.
@@ -110,7 +111,14 @@ class Monitor:
                 if isinstance(item, Event):
                     self._take_event(uuid, item)
                 else:
-                    self._take_reading(uuid, item)
+                    # An older reading's lower counters would pass for a reset.
+                    if item.began > self._read_until.get(uuid, 0):
+                        self._read_until[uuid] = item.ended
+                        self._take_reading(uuid, item)
+                    if item.has_events is False:
+                        self._notices.setdefault(f"{uuid} events", Notice(log)).say(
+                            f"NVML reports no XIDs for {uuid}, so it is only polled"
+                        )
                     self._evidence[uuid] = (time.monotonic() + next_in + _GRACE_SECONDS, _SILENT)
                     self._heard_of.add(uuid)
         self.loop.wake()
@@ -142,7 +150,7 @@ class Monitor:
                 history = self._histories.pop(key)
                 if key in present:
                     # Of its GPU's reading, only the signs of a reset concern an instance.
-                    counters = Reading(energy=reading.energy)
+                    counters = Reading(energy=reading.energy, is_persistent=reading.is_persistent)
                     self._histories[key] = after_reading(history, counters, self._boot_id, time.time(), settle)
 
     def _round(self) -> float:
@@ -173,14 +181,17 @@ class Monitor:
                     self._histories.pop(key, None)
                 self._heard_of.discard(uuid)
                 self._evidence.pop(uuid, None)
+                self._sensors.check_now()
         self._cleared_up_to = max(self._cleared_up_to, *orders.clears.values(), 0)
 
     def _judge(self, scan: Scan) -> dict[str, Finding] | None:
         """None while a first reading is still to come."""
         present = {usable.gpu.uuid for usable in scan.gpus}
+        for uuid in scan.passed_over:
+            self._histories.pop(uuid, None)
         now, settle = time.time(), self._settings.settle_seconds
         verdicts = {key: verdict(history, None, now, settle) for key, history in self._histories.items() if "/" in key}
-        for uuid in (present | self._histories.keys()) - verdicts.keys() - scan.passed_over.keys():
+        for uuid in (present | self._histories.keys()) - verdicts.keys():
             silence = None
             if uuid in present:
                 first_due = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)

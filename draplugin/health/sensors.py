@@ -84,6 +84,9 @@ class Sensors:
             worker.reconsider()
             loop.wake()
 
+    def check_now(self) -> None:
+        self._loops[0].wake()
+
     def stop(self) -> None:
         self.assign(Assignment())
         for loop in self._loops:

@@ -30,8 +30,12 @@ class HistoryStore:
             return {}, 0
 
     def save(self, histories: Mapping[str, History], cleared: int) -> None:
+        # Counters grow with every reading, and those from the time of the fault are enough.
         gist = (
-            {uuid: replace(each, counters=each.counters if each.fault else None) for uuid, each in histories.items()},
+            {
+                uuid: replace(each, counters=() if each.fault and each.counters else None)
+                for uuid, each in histories.items()
+            },
             cleared,
         )
         if gist == self._saved:

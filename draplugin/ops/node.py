@@ -10,7 +10,7 @@ from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.sealed import Damaged
 from draplugin.driver.report import GpuRow, read_report
 from draplugin.errors import Problem
-from draplugin.gpu.changes import NO_CHANGES, ChangeLog
+from draplugin.gpu.changes import ChangeLog
 from draplugin.kubelet.intercom import Caller
 from draplugin.kubelet.ledger import Entry, read_ledger
 from draplugin.kubelet.links import Links
@@ -74,7 +74,7 @@ def read_node(paths: NodePaths, boot_id: str, journal_lines: int) -> NodeState:
             report.gpus if report else (),
             [_process(member, front) for member in living_members(Folder(paths.run))],
             _claims(Checkpoint(paths), read_ledger(paths) or {}),
-            {uuid: str(made) for uuid in changes.uuids() if (made := changes.read(uuid)) != NO_CHANGES},
+            {uuid: str(made) for uuid in changes.uuids() if (made := changes.read(uuid))},
             Journal(state).entries()[-journal_lines:] if journal_lines else [],
         )
     except OSError as error:

@@ -44,6 +44,11 @@ def test_with_the_gates_off_a_failed_gpu_leaves_the_slice_and_returns(cluster, c
     waiting.wait_until_running()
     cluster.run("kubectl", "wait", "--for=condition=GPUUnhealthy=false", "node/node1", "--timeout=120s")
     cluster.run("kubectl", "wait", "--for=condition=Ready", "node/node1", "--timeout=0")
+    chart.uninstall()
+    removal = '{"status":{"conditions":[{"type":"GPUUnhealthy","$patch":"delete"}]}}'
+    assert "GPUUnhealthy" not in cluster.run(
+        "kubectl", "patch", "node/node1", "--subresource=status", "-p", removal, "-o=yaml"
+    )
 
 
 @pytest.mark.gates(since=33)

@@ -37,7 +37,7 @@ GPUS = {
     )
     for n in range(3)
 }
-WRITES = ("open", "utime", "fsync", "replace", "unlink", "mkdir")
+WRITES = ("open", "write", "utime", "fsync", "replace", "unlink", "mkdir")
 
 
 def claim(uid):

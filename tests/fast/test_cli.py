@@ -121,3 +121,14 @@ def test_text_from_outside_stays_text():
 )
 def test_only_a_device_plugin_for_gpus_is_a_rival(resource, is_rival):
     assert bool(find_rival("gpu.nvidia.com", {"status": {"allocatable": {resource: "1"}}}, [], [])) == is_rival
+
+
+def test_a_sigterm_that_lands_on_another_thread_is_heard():
+    script = """
+import signal, threading
+from draplugin.cli.options import stop_signal
+stop = stop_signal()
+threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+stop.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

@@ -16,9 +16,12 @@ from draplugin.driver.devices import quantity, semver
 from draplugin.driver.naming import assign
 from draplugin.errors import Problem
 from draplugin.gpu.discovery import discover
+from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware, new_machine
 from draplugin.gpu.fake.nvml import FakeNvml
+from draplugin.gpu.inventory import MigState
 from draplugin.gpu.nvml import Nvml
+from draplugin.gpu.watching import watch
 from tests.waiting import eventually
 
 NODES = [
@@ -32,7 +35,7 @@ def is_nvml(node):
 
 def test_every_name_that_we_use_is_in_the_real_module():
     names = {node.attr for node in NODES if is_nvml(node)}
-    assert {"nvmlInit", "NVML_BRAND_TESLA"} <= names
+    assert {"nvmlShutdown", "NVML_BRAND_TESLA"} <= names
     assert {name for name in names if not hasattr(pynvml, name)} == set()
 
 
@@ -40,7 +43,7 @@ def test_every_call_that_we_make_fits_the_real_signature():
     checked = set()
     for call in (node for node in NODES if isinstance(node, ast.Call)):
         function, arguments = call.func, call.args
-        if getattr(function, "id", None) in ("optional", "existing"):
+        if getattr(function, "id", None) in ("optional", "existing", "_if_it_answers"):
             function, *arguments = arguments
         if is_nvml(function) and inspect.isfunction(real := getattr(pynvml, function.attr)):
             inspect.signature(real).bind(*arguments, **{keyword.arg: None for keyword in call.keywords})
@@ -90,6 +93,33 @@ def test_a_lost_gpu_is_left_out_and_the_rest_work(hardware):
     inventory = discover(FakeNvml(hardware))
     assert [gpu.uuid for gpu in inventory.gpus] == [gpu.uuid for gpu in fine]
     assert inventory.left_out == ("the GPU at index 0 does not answer NVML (GPU is lost)",)
+
+
+def test_an_instance_that_goes_during_the_walk_costs_its_gpu_nothing(hardware):
+    uuid = hardware.read().gpus[0].uuid
+
+    class Racing(FakeNvml):
+        def nvmlDeviceGetMigDeviceHandleByIndex(self, device, index):
+            handle = super().nvmlDeviceGetMigDeviceHandleByIndex(device, index)
+            hardware.change_gpu(uuid, lambda _: {"instances": ()})
+            return handle
+
+    faults.partition(hardware, uuid, ["1g.10gb"])
+    assert discover(Racing(hardware)).gpus[0].mig == MigState(enabled=True)
+    faults.partition(hardware, uuid, ["1g.10gb"])
+    (message,) = watch(Racing(hardware), {uuid: None}, 0)
+    assert message["readings"][uuid]["failure"] is None
+
+
+def test_a_side_query_that_fails_does_not_fail_the_gpu(hardware):
+    class Flaky(FakeNvml):
+        def nvmlDeviceGetTotalEnergyConsumption(self, handle):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+
+    (message,) = watch(Flaky(hardware), {hardware.read().gpus[0].uuid: None}, 0)
+    assert [(each["failure"], each["energy"], each["nvlinks_up"]) for each in message["readings"].values()] == [
+        (None, None, 12)
+    ]
 
 
 def test_an_old_driver_without_the_optional_calls_still_gives_gpus(hardware):

@@ -7,8 +7,11 @@ import pytest
 from draplugin.claims.folder import Folder
 from draplugin.cli.serve import grades
 from draplugin.driver.announce import _Topic
+from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
+from draplugin.gpu.scanner import Machine
 from draplugin.health.history import History, after_event, after_reading, after_silence, verdict
+from draplugin.health.monitor import HealthSettings, Monitor
 from draplugin.health.store import HistoryStore
 from draplugin.health.xids import Grade, XidPolicy
 
@@ -108,6 +111,31 @@ def test_a_repaired_gpu_returns_after_a_settling_time_that_grows_if_it_flaps(rep
 
 def test_a_reset_is_seen_even_if_it_comes_before_the_next_reading():
     assert Gpu().reads(energy=900).xid(48).reads(energy=1).reads(after=SETTLE, energy=2).health == "Healthy"
+
+
+@pytest.mark.parametrize(
+    "readings",
+    [
+        [{"failure": Failure.LOST}, {}],
+        [{"recovery_action": 1}, {"recovery_action": None}],
+        [{"energy": 900, "is_persistent": False}, {"energy": 1, "is_persistent": False}],
+    ],
+    ids=["answers again", "cannot say", "was closed and opened"],
+)
+def test_what_is_no_sign_of_a_repair(readings):
+    gpu = Gpu().xid(109)
+    for reading in readings:
+        gpu.reads(**reading)
+    assert gpu.reads(after=10 * SETTLE).verdict().code == "xid-109"
+    assert gpu.health == "Unhealthy"
+
+
+def test_a_reading_that_was_overtaken_is_no_reset(tmp_path):
+    machine = Machine(None, "/", "none", frozenset(), None, lambda: Nvml(None), tmp_path)
+    monitor = Monitor(HealthSettings(), machine, Folder(tmp_path), "first", None, None, None)
+    for evidence in (Event(EventKind.XID, 109), Reading(3, 4, energy=900), Reading(1, 2, energy=899)):
+        monitor._heard({"GPU-a": evidence}, 5)
+    assert monitor._history("GPU-a").fault.code == "xid-109"
 
 
 def test_time_without_evidence_is_not_clean_time():

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from draplugin.claims.folder import Folder
 from draplugin.demo.node import StandInNode
 from draplugin.driver.devices import semver
+from draplugin.driver.report import read_report
 from draplugin.gpu.files import TRIPLET
 from draplugin.gpu.root import Root
 from tests.waiting import eventually
@@ -73,3 +75,10 @@ def test_cuda_starts_with_the_specs_libraries(as_in_a_container):
     assert (
         as_in_a_container(sys.executable, "-c", "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))") == "0\n"
     )
+
+
+def test_health_is_known_and_xids_are_listened_for(node):
+    report = eventually(lambda: read_report(Folder(node.paths.state)), "the driver's report")
+    assert report.gpus
+    assert [gpu for gpu in report.gpus if gpu.health not in ("Healthy", "Degraded")] == []
+    assert "only polled" not in node.processes[0].log

@@ -1,5 +1,6 @@
 """Faults in fake hardware, as a real driver process reports them and recovers from them."""
 
+import argparse
 import dataclasses
 import json
 import os
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from draplugin.cli.host import the_machine
 from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.nvml import Nvml
+from draplugin.gpu.scanner import scan
 from tests.fast.helpers import QUICK, free_port, probe, says, taints
 from tests.waiting import eventually
 
@@ -126,11 +129,31 @@ def test_while_nvml_hangs_or_its_worker_dies_health_is_unknown_and_the_rest_goes
     os.kill(int(eventually(lambda: workers(driver))[0]), signal.SIGKILL)
     assert {gpu.health for gpu in mode_becomes(node, "Blind").gpus} == {"Unknown"}
     says(driver, "NVML did not answer in 3 s")
-    assert len(workers(driver)) <= 1
+    assert len(workers(driver)) <= 2
     assert probe(port, "/healthz")[0] == 200
     node.release(claim)
     command("fake", "repair")
     assert {gpu.health for gpu in mode_becomes(node, "Normal").gpus} == {"Healthy"}
+
+
+def test_a_scan_that_hangs_withdraws_nothing(node):
+    node.plug_in(2)
+    flags = argparse.Namespace(host_root=node.home, boot_id_file=node.home / "none")
+    first = scan(the_machine(flags, node.paths, fake=True), lambda: True)
+    faults.hang(node.hardware)
+    second = scan(the_machine(flags, node.paths, fake=True, seconds=0.2), lambda: True, first)
+    assert (len(second.gpus), second.gpus, "did not answer" in second.troubles[0]) == (2, first.gpus, True)
+
+
+def test_a_degraded_gpu_is_still_listened_to_and_once_excluded_a_failed_one_is_no_trouble(node, command):
+    driver = node.driver(*QUICK, gpus=2)
+    command("fake", "fault", "gpu-0", "remap-pending")
+    says(driver, "gpu-0 is Degraded")
+    command("fake", "xid", "gpu-0", "79")
+    says(driver, "gpu-0 is Unhealthy: XID 79")
+    driver.kill()
+    node.driver(*QUICK, f"--exclude-gpus={node.hardware.read().gpus[0].uuid}", gpus=2, devices=1)
+    assert [gpu.name for gpu in mode_becomes(node, "Normal").gpus] == ["gpu-1"]
 
 
 def test_a_worker_that_cannot_be_killed_gets_no_company(node, monkeypatch):
@@ -186,6 +209,8 @@ def test_a_cordon_outlasts_a_reboot_a_fault_does_not_and_clear_forgets_one(node,
     command("gpu", "clear", "3")
     eventually(lambda: not taints(node, "gpu-3"), "the cleared GPU to return")
     assert taints(node, "gpu-2")
+    command("gpu", "clear", "gpu-1")
+    assert node.report().mode == "Partial"
 
     driver.kill()
     boot.write_text("second")

@@ -1,5 +1,6 @@
 """MIG, time slices and shares through a real driver process, and what is left on the hardware afterwards."""
 
+import fcntl
 import shutil
 
 import pytest
@@ -189,6 +190,18 @@ def test_with_no_taints_a_failed_instance_leaves_with_what_overlaps_it(node, com
     )
     assert [name for name in node.offered() if name[-1] in "456" or "7g" in name or name == "gpu-0"] == []
     assert SMALL in node.offered()
+
+
+def test_a_gpu_that_cannot_leave_mig_mode_is_not_offered_whole_until_it_has(node):
+    driver = node.driver(*DYNAMIC, gpus=1, devices=PER_GPU)
+    claim = node.running("job", SMALL)
+    with open(node.hardware.open_device(node.hardware.read().gpus[0])) as monitor:
+        fcntl.flock(monitor, fcntl.LOCK_SH)
+        node.release(claim)
+        says(driver, "out of MIG mode: another process is using it")
+        eventually(lambda: "gpu-0" not in node.offered() and SMALL in node.offered(), "the whole GPU to leave")
+    eventually(lambda: "gpu-0" in node.offered(), "it to return")
+    assert mig(node) == (False, [])
 
 
 def test_a_newer_server_gets_the_counters_in_slices_of_their_own(node):

@@ -53,7 +53,7 @@ class FakeState:
     gpus_hidden: bool = False
     hangs: bool = False
     boot_id: str = ""
-    # Whether starting NVML opens every GPU, and not only those that are asked for.
+    # Whether starting NVML opens every GPU even when it is asked not to.
     opens_all: bool = False
 
 

@@ -179,7 +179,7 @@ class FakeMig(FakeBase):
         return handles[index]
 
     def nvmlDeviceGetGpuInstanceId(self, device: MigHandle) -> int:
-        return device.instance
+        return self._instance(device).id
 
     def nvmlDeviceGetComputeInstanceId(self, device: MigHandle) -> int:
         return device.compute

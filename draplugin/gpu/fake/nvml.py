@@ -26,12 +26,13 @@ class _EventSet:
 
 
 class FakeNvml(FakeMig):
-    def nvmlInit(self) -> None:
+    def nvmlInitWithFlags(self, flags: int) -> None:
         if code := self._hardware.read().init_error:
             raise pynvml.NVMLError(code)
         self._initialised = True
         state = self._state()
-        for handle in range(len(state.gpus)) if state.opens_all else ():
+        opens_all = state.opens_all or not flags & pynvml.NVML_INIT_FLAG_NO_ATTACH
+        for handle in range(len(state.gpus)) if opens_all else ():
             self._open(handle)
 
     def nvmlShutdown(self) -> None:
@@ -129,8 +130,12 @@ class FakeNvml(FakeMig):
         return sum(xid == 48 for _, xid, _ in self._gpu(handle).xids)
 
     def nvmlDeviceGetTotalEnergyConsumption(self, handle: int) -> int:
-        # A real counter grows for days and starts again at a reset. All that matters here is that it falls.
-        return (1 << 40) // (1 + self._gpu(handle).resets)
+        # A real counter has grown for days when a reset starts it again. Here it grows too, and falls by far more.
+        return (1 << 50) // (1 + self._gpu(handle).resets) + int(time.time() * 10)
+
+    def nvmlDeviceGetPersistenceMode(self, handle: int) -> Any:
+        self._gpu(handle)
+        return pynvml.NVML_FEATURE_ENABLED
 
     def nvmlEventSetCreate(self) -> _EventSet:
         return _EventSet()

@@ -1,11 +1,12 @@
 """`make chaos`: pods churn on a real cluster while faults strike, and the promises are checked from outside."""
 
 import argparse
+import shutil
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
-from draplugin.claims.folder import Folder
-from draplugin.claims.journal import Journal
 from tests.cluster.chaos.run import run
 from tests.cluster.install import Install
 from tests.cluster.workloads import Workloads
@@ -25,7 +26,13 @@ for seed in arguments.seeds:
         try:
             run(install, Workloads(cluster), seed, arguments.seconds, partial(print, flush=True))
         except BaseException:
-            print(cluster.attempt("kubectl", "get", "pods,resourceclaims", "-A")[1], cluster.logs("kubelet", 80))
-            for entry in Journal(Folder(install.state)).entries()[-300:]:
-                print(*entry.values())
+            print(cluster.attempt("kubectl", "get", "pods,resourceclaims", "-A")[1], cluster.attempt("ps", "-ef")[1])
+            cluster.attempt("kill", "-USR1", *install.pids("driver"), *install.pids("shim"))
+            print(cluster.attempt("draplugin", "status", "--local", "--journal=0")[1])
+            (kept := Path(tempfile.mkdtemp(prefix="draplugin-chaos-")) / "logs").write_text(
+                install.log() + cluster.logs(lines=10**6)
+            )
+            for journal in install.state.glob("journal*"):
+                shutil.copy(journal, kept.parent)
+            print(f"The logs and the journal are in {kept.parent}.")
             raise
