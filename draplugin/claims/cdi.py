@@ -18,7 +18,7 @@ _SUFFIX = ".json"
 # These tell a container the terms of its grant, and a driver too if the record is lost.
 _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
 _SHARE = "DRAPLUGIN_SHARE"
-_TIME_SLICE = "DRAPLUGIN_TIME_SLICE"
+_NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
 
 Edits = dict[str, list[Any]]
 
@@ -90,10 +90,12 @@ class Specs:
 
 
 def _terms(grant: Grant) -> Edits:
-    terms = {_ADMIN_ACCESS: "true" * grant.admin_access, _SHARE: grant.share, _TIME_SLICE: grant.time_slice}
+    terms = {_ADMIN_ACCESS: "true" * grant.admin_access, _SHARE: grant.share}
+    terms |= {variable: getattr(grant, name) for name, variable in _NUMBERS.items()}
     return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
 
 
 def _grant(device: str, variables: list[str]) -> Grant:
     terms = dict(variable.split("=", 1) for variable in variables)
-    return Grant("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), int(terms.get(_TIME_SLICE, 0)))
+    numbers = {name: int(terms.get(variable, 0)) for name, variable in _NUMBERS.items()}
+    return Grant("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), **numbers)

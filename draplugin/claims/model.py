@@ -57,6 +57,9 @@ class Grant:
     share: str = ""
     # As nvidia-smi numbers them; 0 is the default.
     time_slice: int = 0
+    # What a share has booked of the device: bytes, and a count.
+    memory: int = 0
+    shares: int = 0
 
 
 @dataclass(frozen=True)

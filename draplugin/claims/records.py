@@ -12,6 +12,8 @@ _SUFFIX = ".json"
 _SET_ASIDE = ".damaged"
 # In place of a hold's stamp, in a record that was rebuilt from what else the node knows.
 PIECED_TOGETHER = 0
+# Fields of a grant that are stored only when set, and their keys.
+_OPTIONAL = {"share": "share", "time_slice": "timeSlice", "memory": "memory", "shares": "shares"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def encode(record: Record) -> bytes:
     devices = [
         stored_devices.get((grant.request, grant.device), {})
         | {"request": grant.request, "name": grant.device, "adminAccess": grant.admin_access}
-        | {key: value for key, value in (("share", grant.share), ("timeSlice", grant.time_slice)) if value}
+        | {key: value for name, key in _OPTIONAL.items() if (value := getattr(grant, name))}
         for grant in record.grants
     ]
     body = vars(record.claim) | {
@@ -49,17 +51,14 @@ def encode(record: Record) -> bytes:
 def decode(stored: bytes) -> Record:
     body, version = unseal(stored)
     claim = Claim(field(body, "uid", str), field(body, "namespace", str), field(body, "name", str))
-    grants = tuple(
-        Grant(
-            field(entry, "request", str),
-            field(entry, "name", str),
-            field(entry, "adminAccess", bool),
-            field({"share": ""} | entry, "share", str),
-            field({"timeSlice": 0} | entry, "timeSlice", int),
-        )
-        for entry in field(body, "devices", list)
-    )
+    grants = tuple(map(_grant, field(body, "devices", list)))
     return Record(claim, grants, field(body, "bootID", str), field(body, "hold", int), body, version)
+
+
+def _grant(entry: Any) -> Grant:
+    grant = Grant(field(entry, "request", str), field(entry, "name", str), field(entry, "adminAccess", bool))
+    optional = {name: field(entry, key, type(getattr(grant, name))) for name, key in _OPTIONAL.items() if key in entry}
+    return dataclasses.replace(grant, **optional)
 
 
 @dataclass(frozen=True)

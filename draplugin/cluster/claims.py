@@ -1,7 +1,7 @@
 """Reads from a ResourceClaim what the scheduler gave it on this node."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from draplugin.claims.model import Claim, Grant
 from draplugin.cluster.api import Api, Object
@@ -64,9 +64,7 @@ class ClaimReader:
                     "run the pod there, or correct --node-name"
                 )
         return Allocation(
-            tuple(
-                Grant(r["request"], r["device"], bool(r.get("adminAccess")), r.get("shareID") or "") for r in results
-            ),
+            tuple(map(_grant, results)),
             tuple(
                 Config(config["opaque"].get("parameters"), tuple(config.get("requests") or ()))
                 for config in sorted(devices.get("config") or [], key=lambda each: each.get("source") != "FromClass")
@@ -79,6 +77,16 @@ class ClaimReader:
                 if each["resource"] == "pods"
             },
         )
+
+
+def _grant(result: Object) -> Grant:
+    grant = Grant(result["request"], result["device"], bool(result.get("adminAccess")), result.get("shareID") or "")
+    if not (consumed := result.get("consumedCapacity")):
+        return grant
+    from kubernetes.utils import parse_quantity  # Loaded by now, but too slow for the top of the file.
+
+    memory, shares = (int(parse_quantity(consumed.get(name, 0))) for name in ("memory", "shares"))
+    return replace(grant, memory=memory, shares=shares)
 
 
 def _tolerations(claim: Object, result: Object) -> list[Object]:

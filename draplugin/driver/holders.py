@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import Claim, Grant, is_uid
@@ -22,6 +23,13 @@ log = logging.getLogger(__name__)
 
 # On what terms a claim has a device: None for itself alone, else shared with this time slice.
 _Terms = int | None
+
+
+class Room(NamedTuple):
+    """How much of a device there is to share."""
+
+    memory: float
+    shares: float
 
 
 def _terms(grant: Grant) -> _Terms:
@@ -38,6 +46,7 @@ class Holders:
         self._records: dict[str, Record] = {}
         self._by_device: dict[str, dict[_Terms, set[str]]] = {}
         self._grants: Counter[str] = Counter()
+        self._booked: Counter[tuple[str, str]] = Counter()
         # Held claims that stood in another's way.
         self.contested: set[str] = set()
         # Grows with each change of the records.
@@ -88,7 +97,7 @@ class Holders:
                 self._checkpoint.holds.has(uid) for uids in self._by_device.get(device, {}).values() for uid in uids
             )
 
-    def take(self, record: Record, overlapping: Callable[[str], list[str]]) -> None:
+    def take(self, record: Record, overlapping: Callable[[str], list[str]], room: Callable[[str], Room]) -> None:
         """Reserve all of the record's devices, or none."""
         with self._lock:
             for grant in _holding(record):
@@ -97,6 +106,8 @@ class Holders:
                         if not (device == grant.device and grant.share and terms == grant.time_slice):
                             for uid in uids - {record.claim.uid}:
                                 self._make_way(uid, device, terms, grant)
+                if grant.memory or grant.shares:
+                    self._make_room(record.claim.uid, grant, room(grant.device))
             self._drop(record.claim.uid)
             self._add(record)
 
@@ -129,12 +140,41 @@ class Holders:
         what = device if device == grant.device else f"{grant.device} overlaps {device}, which"
         raise Busy(f"{what} is still held by claim {holder}: it is free once the pods of that claim have stopped")
 
+    def _make_room(self, uid: str, grant: Grant, room: Room) -> None:
+        """The scheduler has counted too, but can lose count when it places pods together, or after a force-deletion."""
+
+        def fits() -> bool:
+            own = (
+                [each for each in _holding(self._records[uid]) if each.device == grant.device]
+                if uid in self._records
+                else []
+            )
+            memory = self._booked[grant.device, "memory"] - sum(each.memory for each in own)
+            shares = self._booked[grant.device, "shares"] - sum(each.shares for each in own)
+            return memory + grant.memory <= room.memory and shares + grant.shares <= room.shares
+
+        if fits():
+            return
+        others = set().union(*self._by_device.get(grant.device, {}).values()) - {uid}
+        for released in (other for other in others if not self._checkpoint.holds.has(other)):
+            self._forget(released)
+        if (others := others & self._records.keys()) and not fits():
+            self.contested |= others
+            raise Busy(
+                f"too much of {grant.device} is still held by claim {self._records[min(others)].claim} and any others that share it"
+            )
+
+    def _book(self, grant: Grant, sign: int) -> None:
+        self._booked[grant.device, "memory"] += sign * grant.memory
+        self._booked[grant.device, "shares"] += sign * grant.shares
+
     def _add(self, record: Record) -> None:
         self._records[record.claim.uid] = record
         self.version += 1
         self._grants.update(record.devices)
         for grant in _holding(record):
             self._by_device.setdefault(grant.device, {}).setdefault(_terms(grant), set()).add(record.claim.uid)
+            self._book(grant, 1)
 
     def _drop(self, uid: str) -> None:
         self.contested.discard(uid)
@@ -142,6 +182,7 @@ class Holders:
             self._grants.subtract(record.devices)
             for grant in _holding(record):
                 self._by_device[grant.device][_terms(grant)].discard(uid)
+                self._book(grant, -1)
 
     def _read(self, uid: str) -> Record | None:
         try:

@@ -6,6 +6,7 @@ open and looks at it last: if the hold has gone, the prepare takes back all that
 
 import dataclasses
 import logging
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,8 +21,9 @@ from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import Allocation
 from draplugin.driver.catalog import Catalog
 from draplugin.driver.config import configured
+from draplugin.driver.devices import capacities_of
 from draplugin.driver.hardware import Hardware
-from draplugin.driver.holders import Holders
+from draplugin.driver.holders import Holders, Room
 from draplugin.driver.stragglers import Stragglers
 from draplugin.errors import Busy, NotActive, Problem
 from draplugin.gpu.edits import device_edits
@@ -50,6 +52,8 @@ class Preparer:
     rival: Callable[[Scan], str | None]
     # Raises if one of the GPUs is too unhealthy for this claim.
     check_health: Callable[[Allocation, Deadline], None]
+    # How many shares each device has, if they are counted.
+    shares: int | None = None
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
 
@@ -92,9 +96,15 @@ class Preparer:
 
     def _prepare_anew(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
         uid, catalog = record.claim.uid, self.catalog(scan)
+
+        def room(device: str) -> Room:
+            return Room(capacities_of(catalog.devices[device])["memory"], self.shares or math.inf)
+
         may_be_in_use = self.holders.record(uid) is not None
         # After a force-deletion the scheduler reallocates a GPU while the old container still runs.
-        self._once_free(record.claim, lambda: self.holders.take(record, catalog.overlapping), 0.05, hold, deadline)
+        self._once_free(
+            record.claim, lambda: self.holders.take(record, catalog.overlapping, room), 0.05, hold, deadline
+        )
         try:
             held = [grant.device for grant in record.grants if not grant.admin_access]
             in_the_way = [other for device in held for other in (device, *catalog.overlapping(device))]

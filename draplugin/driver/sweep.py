@@ -52,7 +52,7 @@ class Sweeper:
         if self._due.is_due():
             self.forget_released()
             self._due.done()
-        return 2
+        return 1
 
     def _note_pods(self) -> None:
         """For pods that joined a claim after its prepare, or under an earlier driver."""

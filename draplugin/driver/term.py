@@ -107,6 +107,7 @@ class Term:
             self._names.catalog,
             self._rival,
             self._check_health,
+            place.sharing.shares if isinstance(place.sharing.shares, int) else None,
         )
         notices = Notices(view.api, paths.driver_name, node_name)
         self._loops = (

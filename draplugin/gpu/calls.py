@@ -1,7 +1,7 @@
 """How the worker calls NVML. `nvml` is the `pynvml` module, or the fake that has its shape."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import pynvml
@@ -26,8 +26,7 @@ _NOT_AVAILABLE = (
 @contextmanager
 def initialised(nvml: Any) -> Iterator[None]:
     try:
-        # Without the flag every GPU is opened at once, which would block the reset of any.
-        nvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_ATTACH)
+        nvml.nvmlInit()
         try:
             yield
         finally:
@@ -35,6 +34,23 @@ def initialised(nvml: Any) -> Iterator[None]:
     except pynvml.NVMLError as error:
         fix = _FIXES.get(error.value, "see whether nvidia-smi works on the node")
         raise Problem(f"NVML does not work ({error}): {fix}") from error
+
+
+@contextmanager
+def initialised_for(
+    nvml: Any, bus_ids: Mapping[str, str | None], veil: AbstractContextManager[object]
+) -> Iterator[None]:
+    """Behind a veil that hides the other GPUs. It is dropped if that fails, so that no GPU seems lost for its sake."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(veil)
+            stack.enter_context(initialised(nvml))
+            for uuid, bus_id in bus_ids.items():
+                open_gpu(nvml, uuid, bus_id)
+        except (OSError, Problem, pynvml.NVMLError):
+            stack.close()
+            stack.enter_context(initialised(nvml))
+        yield
 
 
 def optional(query: Callable[..., Any], *arguments: object) -> Any:
@@ -58,7 +74,7 @@ def existing(find: Callable[..., Any], *arguments: object) -> Any:
 
 
 def open_gpu(nvml: Any, uuid: str, bus_id: str | None) -> Any:
-    # A search by UUID opens other GPUs on its way, and one of those may be waiting for a reset.
+    # A search by UUID can take seconds.
     handle = nvml.nvmlDeviceGetHandleByPciBusId(bus_id) if bus_id else nvml.nvmlDeviceGetHandleByUUID(uuid)
     if nvml.nvmlDeviceGetUUID(handle) != uuid:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)

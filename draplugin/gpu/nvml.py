@@ -64,7 +64,7 @@ class Nvml:
 
     def watch(self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted) -> Iterator[Evidence]:
         """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
-        task = {"watch": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "seconds": seconds}
+        task = _about(list(gpus)) | {"seconds": seconds}
         for answer in self._answers(task, library, seconds, wanted):
             if "event" in answer:
                 yield {answer["uuid"]: Event(**answer["event"])}
@@ -73,7 +73,7 @@ class Nvml:
 
     def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: int) -> tuple[MigState, int]:
         """Make one of the worker's changes, or none. The answer is the GPU's MIG set-up and its minor."""
-        task = {"gpu": [gpu.uuid, gpu.pci_bus_id], "change": change, "arguments": arguments}
+        task = _about([gpu]) | {"change": change, "arguments": arguments}
         for answer in list(self._answers(task, library, 0, lambda: True)):
             return MigState.from_json(answer["mig"]), answer["minor"]
         raise Problem("the NVML worker ended without an answer: see the driver's log")
@@ -138,6 +138,10 @@ class Nvml:
                         *lines, unfinished = (unfinished + chunk).split(b"\n")
                         yield from lines
                         last_heard = time.monotonic()
+
+
+def _about(gpus: list[Gpu]) -> dict[str, Any]:
+    return {"gpus": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "minors": [gpu.minor for gpu in gpus]}
 
 
 def _status(worker: subprocess.Popen[bytes]) -> int | None:

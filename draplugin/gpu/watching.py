@@ -4,14 +4,14 @@ import ctypes
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import pynvml
 
 from draplugin.gpu import mig
-from draplugin.gpu.calls import initialised, open_gpu, optional
+from draplugin.gpu.calls import initialised_for, open_gpu, optional
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
 
 _EVENTS = {
@@ -35,9 +35,11 @@ _WHOLE_GPU = 0xFFFFFFFF
 Message = dict[str, Any]
 
 
-def watch(nvml: Any, bus_ids: Mapping[str, str | None], seconds: float) -> Iterator[Message]:
+def watch(
+    nvml: Any, bus_ids: Mapping[str, str | None], seconds: float, veil: AbstractContextManager[object] | None = None
+) -> Iterator[Message]:
     """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once."""
-    with initialised(nvml):
+    with initialised_for(nvml, bus_ids, veil or nullcontext()):
         gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
         while True:
             yield {"readings": {uuid: vars(gpus.read(uuid)) for uuid in bus_ids}}

@@ -10,6 +10,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,11 @@ import pynvml
 
 from draplugin.errors import Problem
 from draplugin.gpu import mig
-from draplugin.gpu.calls import initialised, open_gpu
+from draplugin.gpu.calls import initialised_for, open_gpu
 from draplugin.gpu.discovery import discover
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.nvml import FakeNvml
+from draplugin.gpu.veil import all_but
 from draplugin.gpu.watching import Message, watch
 
 _CHANGES: dict[str, Callable[..., None]] = {"mode": mig.set_mode, "create": mig.create, "destroy": mig.destroy}
@@ -37,29 +40,40 @@ def _load(task: dict[str, Any]) -> Any:
     return pynvml
 
 
-def _change(nvml: Any, task: dict[str, Any]) -> Message:
+def _change(nvml: Any, task: dict[str, Any], veil: Callable[[], AbstractContextManager[object]]) -> Message:
     """Make the change, if one is asked for, and tell how the GPU is after it."""
-    with initialised(nvml):
+    ((uuid, bus_id),) = task["gpus"].items()
+
+    def look(gpu: object) -> Message:
+        return {"mig": dataclasses.asdict(mig.state(nvml, gpu)), "minor": nvml.nvmlDeviceGetMinorNumber(gpu)}
+
+    with initialised_for(nvml, task["gpus"], veil()):
         try:
-            gpu = open_gpu(nvml, *task["gpu"])
+            gpu = open_gpu(nvml, uuid, bus_id)
             if change := task["change"]:
                 _CHANGES[change](nvml, gpu, *task["arguments"])
-                gpu = open_gpu(nvml, *task["gpu"])  # A change of mode voids the handle.
-            return {"mig": dataclasses.asdict(mig.state(nvml, gpu)), "minor": nvml.nvmlDeviceGetMinorNumber(gpu)}
+            if change != "mode":
+                return look(gpu)
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_IN_USE:
                 return {"problem": "another process is using it: see nvidia-smi on the node", "busy": True}
             return {"problem": f"NVML answered '{error}'"}
+    # A change of mode voids the handle, and may give the GPU another minor.
+    with initialised_for(nvml, task["gpus"], veil()):
+        return look(open_gpu(nvml, uuid, bus_id))
 
 
 def _answers(task: dict[str, Any]) -> Iterator[Message]:
     try:
-        if "watch" in task:
-            yield from watch(_load(task), task["watch"], task["seconds"])
-        elif "gpu" in task:
-            yield _change(_load(task), task)
+        nvml = _load(task)
+        if "gpus" not in task:
+            yield dataclasses.asdict(discover(nvml))
+            return
+        veil = partial(FakeNvml.all_but, nvml, task["minors"]) if task["fake"] else partial(all_but, task["minors"])
+        if "change" in task:
+            yield _change(nvml, task, veil)
         else:
-            yield dataclasses.asdict(discover(_load(task)))
+            yield from watch(nvml, task["gpus"], task["seconds"], veil())
     except Problem as problem:
         yield {"problem": str(problem)}
 

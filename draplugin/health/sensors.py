@@ -55,7 +55,7 @@ class Sensors:
         # The assignments of the newest listener, and of the newest that has been heard from.
         self._taken: Assignment | None = None
         self._speaking: Assignment | None = None
-        # Some NVML versions open every GPU, whichever one is asked for.
+        # Whether hiding the other GPUs from a listener has been seen to fail.
         self._opens_all = False
         checker, *listeners = self._workers
         self._loops = [Loop("checking on the GPUs", partial(self._check, checker))]
@@ -144,7 +144,9 @@ class Sensors:
                 worker.reconsider()
 
     def _check(self, worker: Nvml) -> float:
-        task, seconds = self._assignment, self._poll_seconds * _POLLS_PER_CHECK
+        task, poll = self._assignment, self._poll_seconds
+        # Often at first, and then seldom: each check can get in the way of a reset.
+        seconds = min(max(time.monotonic() - task.given_at, poll), poll * _POLLS_PER_CHECK)
         if not task.let_go:
             return _NOTHING_TO_DO_SECONDS
         gpus = task.let_go + (task.listened_to if self._opens_all else ())

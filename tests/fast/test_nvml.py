@@ -5,6 +5,9 @@ import dataclasses
 import inspect
 import os
 import signal
+import stat
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -22,6 +25,7 @@ from draplugin.gpu.fake.nvml import FakeNvml
 from draplugin.gpu.inventory import MigState
 from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.watching import watch
+from tests.harness import host
 from tests.waiting import eventually
 
 NODES = [
@@ -180,3 +184,31 @@ def test_quantities_are_spelled_as_the_server_spells_them():
 def test_names(hardware, known, minors, expected):
     gpu = discover(FakeNvml(hardware)).gpus[0]
     assert assign(known, [dataclasses.replace(gpu, uuid=u, minor=m) for u, m in minors.items()]) == expected
+
+
+@pytest.mark.skipif(host.why_not() is not None, reason="it needs root")
+def test_the_veil_closes_the_other_gpus_nodes_to_this_process_alone(tmp_path):
+    for name in ("nvidia0", "nvidia1", "nvidiactl"):
+        os.mknod(tmp_path / name, stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
+    script = """
+import os, pathlib, sys
+from draplugin.gpu.veil import all_but
+def look():
+    print(*(name for name in sorted(os.listdir(sys.argv[1])) if not os.system(f"cat {sys.argv[1]}/{name} 2>&-")), flush=True)
+with all_but([1], pathlib.Path(sys.argv[1])):
+    look()
+    input()
+look()
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+        assert child.stdout.readline() == "nvidia1 nvidiactl\n"
+        assert (tmp_path / "nvidia0").read_bytes() == b""
+        assert child.communicate("\n")[0] == "nvidia0 nvidia1 nvidiactl\n"
+
+
+def test_a_veil_that_hides_too_much_is_dropped(hardware):
+    nvml, uuid = FakeNvml(hardware), hardware.read().gpus[0].uuid
+    (message,) = watch(nvml, {uuid: None}, 0, nvml.all_but([2]))
+    assert message["readings"][uuid]["failure"] is None

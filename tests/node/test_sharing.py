@@ -163,7 +163,10 @@ def test_what_the_shim_released_is_undone_by_a_driver_or_the_command_and_the_adm
 
 def test_shares_of_a_gpu_have_one_time_slice_which_lasts_until_the_last_of_them(node):
     driver = node.driver("--consumable-shares=4", gpus=1)
-    first, second = (allocated(node, name, "gpu-0", "Short", shareID=name) for name in ("first", "second"))
+    first, second = (
+        allocated(node, name, "gpu-0", "Short", shareID=name, consumedCapacity={"memory": "30Gi", "shares": "1"})
+        for name in ("first", "second")
+    )
     assert node.prepare(first).devices[0].share == "first"
     driver.kill()
     (node.paths.claims / f"{first.uid}.json").write_text("damaged")
@@ -172,6 +175,14 @@ def test_shares_of_a_gpu_have_one_time_slice_which_lasts_until_the_last_of_them(
     for other, cause in [({"shareID": "x"}, "which has another time slice"), ({}, "is still held by claim")]:
         claim = allocated(node, "other", "gpu-0", **other)
         assert cause in node.prepare(claim, seconds=1).error
+        node.release(claim)
+    for booked, fits in [
+        ({"memory": "20Gi"}, False),
+        ({"shares": "3"}, False),
+        ({"memory": "19Gi", "shares": "2"}, True),
+    ] * 2:
+        claim = allocated(node, "third", "gpu-0", "Short", shareID="third", consumedCapacity=booked)
+        assert node.prepare(claim, seconds=1).error[:11] == ("" if fits else "too much of")
         node.release(claim)
     node.release(second)
     eventually(lambda: not node.files_of(second), "the record to go")

@@ -2,6 +2,8 @@
 
 import fcntl
 import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import pynvml
 
@@ -14,6 +16,16 @@ class FakeBase:
         self._hardware = hardware
         self._initialised = False
         self._opened: dict[int, int] = {}
+        self._unveiled: Collection[int] | None = None
+
+    @contextmanager
+    def all_but(self, minors: Collection[int]) -> Iterator[None]:
+        """As `veil.all_but`, for GPUs that have no device nodes of their own."""
+        self._unveiled = minors
+        try:
+            yield
+        finally:
+            self._unveiled = None
 
     def _state(self) -> FakeState:
         if not self._initialised:

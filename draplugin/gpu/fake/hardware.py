@@ -53,7 +53,7 @@ class FakeState:
     gpus_hidden: bool = False
     hangs: bool = False
     boot_id: str = ""
-    # Whether starting NVML opens every GPU even when it is asked not to.
+    # Whether starting NVML opens even the GPUs that are hidden from it.
     opens_all: bool = False
 
 

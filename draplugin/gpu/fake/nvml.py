@@ -1,5 +1,6 @@
 """An object with `pynvml`'s functions and errors, over fake hardware."""
 
+import os
 import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -26,17 +27,19 @@ class _EventSet:
 
 
 class FakeNvml(FakeMig):
-    def nvmlInitWithFlags(self, flags: int) -> None:
+    def nvmlInit(self) -> None:
         if code := self._hardware.read().init_error:
             raise pynvml.NVMLError(code)
         self._initialised = True
         state = self._state()
-        opens_all = state.opens_all or not flags & pynvml.NVML_INIT_FLAG_NO_ATTACH
-        for handle in range(len(state.gpus)) if opens_all else ():
-            self._open(handle)
+        for handle, gpu in enumerate(state.gpus):
+            if self._unveiled is None or state.opens_all or gpu.minor in self._unveiled:
+                self._open(handle)
 
     def nvmlShutdown(self) -> None:
         self._initialised = False
+        while self._opened:
+            os.close(self._opened.popitem()[1])
 
     def nvmlSystemGetDriverVersion(self) -> str:
         return self._state().driver_version
@@ -49,7 +52,9 @@ class FakeNvml(FakeMig):
 
     def nvmlDeviceGetHandleByIndex(self, index: int) -> int:
         self._gpu(index)
-        return self._open(index)
+        if index not in self._opened:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return index
 
     def _find(self, wanted: str) -> int:
         for index, gpu in enumerate(self._state().gpus):

@@ -14,7 +14,7 @@ from tests.waiting import eventually
 
 
 def run(install, workloads, seed, seconds, say=print):
-    # With shares by capacity, it is the scheduler alone that keeps a GPU exclusive. So half the seeds have none.
+    # With shares by capacity, a GPU is exclusive only by booking all of it. Half the seeds have them.
     by_capacity = seed % 2 == 1
     settings = ["dynamicMig=true", "health.settleSeconds=0", "health.pollSeconds=2"] + [
         "consumableShares=memory"
