@@ -160,9 +160,8 @@ class Holders:
             self._forget(released)
         if (others := others & self._records.keys()) and not fits():
             self.contested |= others
-            raise Busy(
-                f"too much of {grant.device} is still held by claim {self._records[min(others)].claim} and any others that share it"
-            )
+            holder = self._records[min(others)].claim
+            raise Busy(f"too much of {grant.device} is still held by claim {holder} and any others that share it")
 
     def _book(self, grant: Grant, sign: int) -> None:
         self._booked[grant.device, "memory"] += sign * grant.memory

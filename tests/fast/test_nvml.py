@@ -194,7 +194,8 @@ def test_the_veil_closes_the_other_gpus_nodes_to_this_process_alone(tmp_path):
 import os, pathlib, sys
 from draplugin.gpu.veil import all_but
 def look():
-    print(*(name for name in sorted(os.listdir(sys.argv[1])) if not os.system(f"cat {sys.argv[1]}/{name} 2>&-")), flush=True)
+    names = sorted(os.listdir(sys.argv[1]))
+    print(*(name for name in names if not os.system(f"cat {sys.argv[1]}/{name} 2>&-")), flush=True)
 with all_but([1], pathlib.Path(sys.argv[1])):
     look()
     input()
