@@ -61,8 +61,8 @@ def _parse(parameters: object) -> _Wish:
     if isinstance(kind, str) and kind in _NOT_SUPPORTED:
         raise Problem(f"{_NOT_SUPPORTED[kind]} is not supported: remove the {kind} from the claim or its DeviceClass")
     config = _fields(parameters, "", ("apiVersion", "kind", "sharing"))
-    _choice(config, "", "apiVersion", [_API_VERSION])
     kind = _choice(config, "", "kind", (_FOR_GPUS, _FOR_MIG))
+    _choice(config, "", "apiVersion", [_API_VERSION])
     if "sharing" not in config:
         return _Wish(kind)
     known = ["strategy", "mpsConfig", *(["timeSlicingConfig"] if kind == _FOR_GPUS else [])]

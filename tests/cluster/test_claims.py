@@ -108,7 +108,7 @@ def test_a_wiped_or_edited_slice_comes_back_and_rests(cluster, install, workload
     # A new driver remembers no write, so it rests only if it spells everything as the server does.
     install.restart("driver")
     install.wait_until_ready()
-    assert "published" not in install.log("driver").rpartition("is now the active driver")[2]
+    assert "published" not in install.current_log("driver")
     assert cluster.get(path)["metadata"]["resourceVersion"] == at_rest
 
 

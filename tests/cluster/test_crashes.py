@@ -148,6 +148,8 @@ def test_a_handover_in_the_middle_of_a_call_leaves_the_kubelet_knowing_that_it_i
 
 def test_rollouts_under_churn_lose_no_call_and_no_slice(cluster, install, workloads):
     steady, (slice_before,) = workloads.running(), install.slices()
+    failed_hooks = f"/api/v1/namespaces/{NAMESPACE}/events?fieldSelector=reason%3DFailedPreStopHook"
+    cluster.request("DELETE", failed_hooks)  # Those of earlier tests.
     failures_before, done = workloads.failed_calls(), threading.Event()
 
     def churn():
@@ -175,7 +177,5 @@ def test_rollouts_under_churn_lose_no_call_and_no_slice(cluster, install, worklo
         assert all(thread.result() for thread in churning)
     assert workloads.failed_calls() == failures_before
     assert install.slices() == [slice_before]
-    assert "FailedPreStopHook" not in str(
-        cluster.items(f"/api/v1/namespaces/{NAMESPACE}/events?fieldSelector=reason%3DFailedPreStopHook")
-    )
+    assert cluster.items(failed_hooks) == []
     steady.delete().goes()

@@ -93,7 +93,7 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
     pod, slices = workloads.running(mig_request(workloads, "7g.80gb")), chart.slices()
     chart.restart("driver")
     chart.wait_until_ready()
-    assert "published" not in chart.log("driver").rpartition("is now the active driver")[2]
+    assert "published" not in chart.current_log("driver")
     assert chart.slices() == slices
 
     chart.uninstall()
@@ -119,7 +119,7 @@ def test_namespaces_share_a_gpu_until_it_is_used_up(cluster, chart, workloads, s
         assert (instances(chart), pods[1].run("nvidia-smi -L").count("MIG Device")) == ([0], 1)
     chart.restart("driver")
     chart.wait_until_ready()
-    assert "published" not in chart.log("driver").rpartition("is now the active driver")[2]
+    assert "published" not in chart.current_log("driver")
 
 
 def test_a_gpu_is_paired_with_the_nic_behind_its_pcie_root(cluster, install, workloads):

@@ -7,8 +7,9 @@ import pytest
 from tests.cluster.asking import ask, checks, detail, fix, stuck, with_result
 from tests.cluster.install import GPUS
 from tests.cluster.test_node_trouble import SLOW_TO_STOP, container_id, let_it_stop
-from tests.cluster.test_rescue import DRIVER, example_driver, rescuers
+from tests.cluster.test_rescue import DRIVER, rescuers
 from tests.cluster.workloads import PODS, Pod
+from tests.foreign_plugin import example_driver
 from tests.waiting import eventually
 
 QUICK = ("health.settleSeconds=0", "health.pollSeconds=1")
@@ -135,7 +136,7 @@ def test_pods_that_do_not_start_or_do_not_go(cluster, install, workloads):
 
 
 def test_drivers_that_are_missing(cluster, install, workloads):
-    with example_driver(cluster):
+    with example_driver(cluster, DRIVER):
         theirs = workloads.running(workloads.template(workloads.request(device_class=DRIVER)))
     ours = workloads.running()
     job = workloads.running(script="until [ -e /done ]; do sleep 0.2; done", restartPolicy="Never")

@@ -37,6 +37,7 @@ GPUS = {
     )
     for n in range(3)
 }
+CATALOG = Catalog(GPUS)
 WRITES = ("open", "write", "utime", "fsync", "replace", "unlink", "mkdir")
 
 
@@ -74,7 +75,7 @@ class Machine:
             str(self.boots),
             self._read,
             lambda _: Scan(),
-            lambda _: Catalog(GPUS),
+            lambda _: CATALOG,
             lambda _: None,
             lambda *_: None,
         )

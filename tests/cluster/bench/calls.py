@@ -5,10 +5,14 @@ import statistics
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
-from draplugin.claims.model import Claim
+from draplugin.claims.model import Claim, Grant
+from draplugin.cluster.claims import Allocation
 from draplugin.kubelet.client import Client
 from tests.cluster.install import GPUS
+from tests.fast.machine import Machine
+from tests.fast.test_checkpoint import set_ledger
 from tests.waiting import eventually
 
 ROUNDS = 20
@@ -46,6 +50,21 @@ def all_at_once(plugin, claims):
         times = [[milliseconds(together, call, batch) for call in (prepare, unprepare)] for batch in batches]
     names = (f"{GPUS} prepares at once", f"{GPUS} unprepares at once")
     return dict(zip(names, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def sweep_milliseconds(size):
+    """In this process, since a sweep that finds all well leaves no trace to time it by."""
+
+    class Shared(Machine):
+        def _read(self, claim, seconds):
+            return Allocation((Grant("gpu", "gpu-0", share=claim.uid),))
+
+    with closing(Shared()) as machine:
+        uids = [f"claim-{number}" for number in range(size)]
+        for uid in uids:
+            machine.prepare(uid)
+        set_ledger(machine, *uids)
+        return milliseconds(machine.sweeper._round)
 
 
 class Calls:
@@ -99,8 +118,11 @@ class Calls:
                     for what, figure in one_by_one(plugin, claims).items():
                         self.note(f"{what} beside {size} claims", None, figure, "ms")
             self.note(
-                f"`status` beside {size} claims", None, milliseconds(self.install.on_node, "status", "--local") / 1000
+                f"`status` beside {size} claims",
+                None,
+                milliseconds(self.cluster.attempt, "draplugin", "status", "--local") / 1000,
             )
+            self.note(f"A full sweep of {size} claims", None, sweep_milliseconds(size), "ms")
             self.install.restart("driver")
             self.install.wait_until_ready()
             self.note(
