@@ -89,15 +89,20 @@ class Install:
         files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/{part or '*'}/*.log")
         return "".join(tools.read_if_there(file) for file in sorted(files))
 
+    def _current_pod(self, part):
+        return eventually(lambda: [pod for pod in self.pods(part) if "deletionTimestamp" not in pod["metadata"]])[0]
+
     def current_log(self, part):
-        (pod,) = self.pods(part)
+        pod = self._current_pod(part)
         files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_{pod['metadata']['name']}_*/{part}/*.log")
         return "".join(map(tools.read_if_there, sorted(files)[-1:]))
 
     def seconds_to(self, part, text):
         """From the start of the container to the first line of its log that has this text."""
         line = eventually(lambda: next((line for line in self.current_log(part).splitlines() if text in line), None))
-        status = eventually(lambda: self.pods(part)[0]["status"]["containerStatuses"][0].get("containerID"))
+        status = eventually(
+            lambda: self._current_pod(part)["status"].get("containerStatuses", [{}])[0].get("containerID")
+        )
         started = self.cluster.path(f"{TASKS}/{status.removeprefix('containerd://')}/init.pid").stat().st_mtime
         return datetime.fromisoformat(line.split()[0]).timestamp() - started
 
@@ -118,7 +123,8 @@ class Install:
 
     def requests(self):
         """What the node's pods have asked of the API server, from its audit log."""
-        return [json.loads(line) for line in tools.read_if_there(self.cluster.home / "audit.jsonl").splitlines()]
+        lines = tools.read_if_there(self.cluster.home / "audit.jsonl").splitlines()
+        return [entry for entry in map(json.loads, lines) if entry["user"]["username"] != "admin"]
 
     def says(self, part, text, times=1):
         eventually(lambda: self.log(part).count(text) >= times, f"the {part or 'pods'} to say {text!r}")

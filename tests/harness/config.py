@@ -52,7 +52,10 @@ def write(home, kubelet_dir, gates):
     )
     ours = [f"system:serviceaccount:draplugin:draplugin-{part}" for part in ("driver", "shim")]
     rule = {"level": "Metadata", "users": ours, "omitStages": ["ResponseStarted", "ResponseComplete"]}
-    _json(home / "audit.json", apiVersion="audit.k8s.io/v1", kind="Policy", rules=[rule])
+    # So that the benchmark's baseline pays for the audit too.
+    claims = {"group": "resource.k8s.io", "resources": ["resourceclaims"]}
+    baseline = rule | {"users": ["admin"], "verbs": ["get"], "resources": [claims]}
+    _json(home / "audit.json", apiVersion="audit.k8s.io/v1", kind="Policy", rules=[rule, baseline])
     _json(home / "daemons.json", **_daemons(home, kubelet_dir, gates))
 
 

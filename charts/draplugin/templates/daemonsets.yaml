@@ -104,13 +104,13 @@ spec:
             terminationGracePeriodSeconds: 2
           livenessProbe:
             httpGet: {path: /healthz, port: probes}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 3
+            periodSeconds: 20
+            timeoutSeconds: 15
+            failureThreshold: 2
             terminationGracePeriodSeconds: 2
           readinessProbe:
             httpGet: {path: /readyz, port: probes}
-            periodSeconds: 3
+            periodSeconds: 4
             timeoutSeconds: 3
           {{- with (get $values $part | default dict).resources }}
           resources:

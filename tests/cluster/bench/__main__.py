@@ -47,7 +47,7 @@ def main():
     finally:
         print(f"| Kubernetes {arguments.version} | Unit | Median | Worst | Target |\n|---|---|---|---|---|")
         for (what, unit, target), values in figures.items():
-            print(f"| {what} | {unit} | {statistics.median(values):.3g} | {max(values):.3g} | {target or ''} |")
+            print(f"| {what} | {unit} | {statistics.median(values):.4g} | {max(values):.4g} | {target or ''} |")
 
 
 main()

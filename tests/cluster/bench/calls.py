@@ -117,12 +117,12 @@ class Calls:
                 for _ in range(samples):
                     for what, figure in one_by_one(plugin, claims).items():
                         self.note(f"{what} beside {size} claims", None, figure, "ms")
+                    self.note(f"A full sweep of {size} claims", None, sweep_milliseconds(size), "ms")
             self.note(
                 f"`status` beside {size} claims",
                 None,
                 milliseconds(self.cluster.attempt, "draplugin", "status", "--local") / 1000,
             )
-            self.note(f"A full sweep of {size} claims", None, sweep_milliseconds(size), "ms")
             self.install.restart("driver")
             self.install.wait_until_ready()
             self.note(

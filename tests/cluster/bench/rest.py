@@ -29,8 +29,9 @@ def cost_of_a_node(install, workloads, note, samples):
     for _ in range(samples):
         with install.kept_down("shim"):
             with install.kept_down("driver"):
-                eventually(lambda: not install.pids("driver"))
-            eventually(lambda: install.pids("driver") and "registered with" in install.current_log("driver"))
+                # Or the old pod's container might come back first, and register.
+                install.restart("driver")
+                eventually(lambda: ["ErrImageNeverPull" in str(pod) for pod in install.pods("driver")] == [True])
             note("Driver is registered, from a cold start", 1.5, install.seconds_to("driver", "registered with"))
         install.wait_until_ready()
         note("API requests: a driver starts", None, requests_during(restart), "")
