@@ -98,10 +98,16 @@ class _Gpus:
             else:
                 uuid = self._uuid_of(data.device)
                 kind = _EVENTS.get(data.eventType, EventKind.STATE_CHANGED)
-                instance = None if data.gpuInstanceId == _WHOLE_GPU else data.gpuInstanceId
-                return (uuid, Event(kind, data.eventData, instance)) if uuid else None
+                return (uuid, Event(kind, data.eventData, self._instance_of(data))) if uuid else None
         # A lost GPU fails the wait at once, without saying which it is. The next poll finds out.
         time.sleep(min(seconds, _AFTER_EVENT_SECONDS))
+        return None
+
+    def _instance_of(self, event: Any) -> int | None:
+        # Outside MIG mode the ID means nothing, whatever it is.
+        with suppress(pynvml.NVMLError):
+            if event.gpuInstanceId != _WHOLE_GPU and mig.is_enabled(self._nvml, event.device):
+                return int(event.gpuInstanceId)
         return None
 
     def _uuid_of(self, device: Any) -> str | None:

@@ -34,7 +34,7 @@ _MOST_MESSAGE_BYTES = 1 << 20
 # Prepares may wait for many seconds, so nothing else shares their threads. Threads start on demand.
 _PREPARES = ThreadPoolExecutor(512, "prepare")
 _STREAMS = ThreadPoolExecutor(32, "health")
-_RELEASES = ThreadPoolExecutor(16, "release")
+_RELEASES = ThreadPoolExecutor(4, "release")
 _HANDSHAKES = ThreadPoolExecutor(2, "handshake")
 
 

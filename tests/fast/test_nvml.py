@@ -115,6 +115,14 @@ def test_an_instance_that_goes_during_the_walk_costs_its_gpu_nothing(hardware):
     assert message["readings"][uuid]["failure"] is None
 
 
+def test_an_xid_on_a_gpu_outside_mig_mode_is_the_whole_gpus(hardware):
+    uuid = hardware.read().gpus[0].uuid
+    messages = watch(FakeNvml(hardware), {uuid: None}, 60)
+    next(messages)
+    faults.raise_xid(hardware, uuid, 48, instance=0)
+    assert next(messages) == {"uuid": uuid, "event": {"kind": "xid", "number": 48, "instance": None}}
+
+
 def test_a_side_query_that_fails_does_not_fail_the_gpu(hardware):
     class Flaky(FakeNvml):
         def nvmlDeviceGetTotalEnergyConsumption(self, handle):

@@ -1,4 +1,4 @@
-"""The GPUs that can be faked, with the figures that the real ones report. The H200's and B200's MIG ones are rough."""
+"""The GPUs that can be faked, with the figures that the real ones report. The B200's MIG ones are rough."""
 
 from dataclasses import dataclass
 
