@@ -12,7 +12,7 @@ from draplugin.ops.objects import name_of, quantity, status_of
 
 # The chart's defaults for the driver.
 PRIORITY_CLASS = "system-node-critical"
-RESOURCES = {"requests": {"cpu": "20m", "memory": "128Mi"}}
+RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}}
 
 _MAY_NOT_TRY = "cannot create resource"
 # GKE's, for a system priority outside kube-system.
