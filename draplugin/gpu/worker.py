@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import json
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -85,6 +86,7 @@ def _die_with_the_driver() -> None:
 
 def main(task: str) -> None:
     threading.Thread(target=_die_with_the_driver, daemon=True).start()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # An answer can be on its way when the driver dies.
     output = os.dup(1)
     os.dup2(2, 1)  # Whatever the library prints must not end up among the answers.
     with os.fdopen(output, "w") as answers:
