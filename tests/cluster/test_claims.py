@@ -145,6 +145,8 @@ def test_pods_that_start_together_each_get_a_gpu_of_their_own(install, workloads
 
 def test_a_node_lists_and_watches_only_what_is_its_own(install, workloads):
     workloads.running().delete().goes()
-    many = [each["requestURI"] for each in install.requests() if each["verb"] in ("list", "watch", "deletecollection")]
+    # Other tests borrow its token for kubectl.
+    own = [each for each in install.requests() if not each.get("userAgent", "").startswith("kubectl")]
+    many = [each["requestURI"] for each in own if each["verb"] in ("list", "watch", "deletecollection")]
     assert many
     assert [uri for uri in many if "%3Dnode1" not in uri] == []
