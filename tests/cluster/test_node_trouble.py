@@ -172,5 +172,5 @@ def test_the_sweep_frees_a_gpu_whose_unprepare_never_comes(cluster, install, wor
     pod.delete("?gracePeriodSeconds=0")
     cluster.start("kubelet")
     pod.goes()
-    assert "which the kubelet and the API no longer have here" in install.log("driver")
+    install.says("driver", "which the kubelet and the API no longer have here")
     assert workloads.running(wanted).gpu_nodes()
