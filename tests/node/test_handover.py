@@ -95,6 +95,7 @@ def test_the_driver_registers_afresh_past_a_frozen_shim(node):
         eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
         node.release(claim)
     says(shim, "took over the kubelet from driver", times=2)
+    says(driver, "asking the kubelet to register", times=2)
     assert driver.log.count("asking the kubelet to register") == 2
 
 
