@@ -19,6 +19,8 @@ _SUFFIX = ".json"
 _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
 _SHARE = "DRAPLUGIN_SHARE"
 _NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
+# A hook is root on the host. If it has no environment, runc 1.1 gives it the container's (CVE-2025-23266).
+HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
 
 Edits = dict[str, list[Any]]
 
@@ -72,6 +74,23 @@ class Specs:
             )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return ()
+
+    def with_hook_env(self, uid: str) -> bytes | None:
+        """The spec with an environment on every hook, where an earlier release gave none. None if it needs no change."""
+        spec, hooks = self._hooks(uid)
+        bare = [hook for hook in hooks if not hook.get("env")]
+        for hook in bare:
+            hook["env"] = HOOK_ENV
+        return json.dumps(spec).encode() if bare else None
+
+    def _hooks(self, uid: str) -> tuple[Any, list[dict[str, Any]]]:
+        """The spec, and the hooks in it. A spec that the runtime could not read either has none."""
+        try:
+            spec = json.loads(self._read(uid))
+            hooks = [hook for part in (spec, *spec["devices"]) for hook in part["containerEdits"].get("hooks", [])]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return None, []
+        return spec, [hook for hook in hooks if isinstance(hook, dict)]
 
     def _read(self, uid: str) -> bytes:
         try:

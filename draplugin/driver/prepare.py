@@ -94,6 +94,12 @@ class Preparer:
                     self._write_record(record)
                 self._write_spec(uid, self._spec(uid, record.grants, scan), hold)
 
+    def secure_hooks(self, uid: str) -> None:
+        """Unlike `restore`, this works with NVML down or the claim's GPU lost."""
+        with self.holders.only_one_on(uid, 0), self.checkpoint.holds.opened(uid) as hold:
+            if spec := self.checkpoint.specs.with_hook_env(uid):
+                self._write_spec(uid, spec, hold)
+
     def _prepare_anew(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
         uid, catalog = record.claim.uid, self.catalog(scan)
 

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from draplugin.claims.holds import Released
 from draplugin.claims.model import Claim
@@ -35,6 +36,7 @@ class Sweeper:
         self._swept_with: Scan | None = None
         self._next_full_sweep = 0.0
         self._notice = Notice(log)
+        self._unsecured = Notice(log)
         self._due = Due(_FULL_SWEEP_SECONDS, paths.claims)
         self.loop = Loop("sweeping", self._round)
 
@@ -42,6 +44,7 @@ class Sweeper:
         scan = self._latest_scan()
         if scan is not self._swept_with or time.monotonic() > self._next_full_sweep:
             self._swept_with, self._next_full_sweep = scan, time.monotonic() + _FULL_SWEEP_SECONDS
+            self.secure_hooks()
             self.free_abandoned(self._checkpoint.holds.uids())
             self._note_pods()
             if scan:
@@ -66,15 +69,13 @@ class Sweeper:
                 if not self._checkpoint.holds.has(uid):
                     self._holders.forget(uid)
 
+    def secure_hooks(self) -> None:
+        """Gives an environment to the hooks in specs that an earlier release wrote."""
+        specs = self._checkpoint.specs
+        self._unsecured.say(_renew(filter(specs.with_hook_env, specs.uids()), self._preparer.secure_hooks))
+
     def restore_held(self, scan: Scan) -> None:
-        failures = []
-        for uid in sorted(self._holders.uids()):
-            try:
-                with suppress(Busy, Released):
-                    self._preparer.restore(uid, scan)
-            except Problem as problem:
-                failures.append(f"cannot renew the files of claim {uid}: {problem}")
-        self._notice.say("; ".join(failures))
+        self._notice.say(_renew(self._holders.uids(), partial(self._preparer.restore, scan=scan)))
 
     def free_abandoned(self, uids: set[str], *, contested: bool = False) -> None:
         """Release claims whose unprepare will never come. An outage of the API server frees nothing."""
@@ -107,3 +108,15 @@ class Sweeper:
         except NotAllocated:
             return False
         return {grant.device for grant in allocation.grants} == record.devices
+
+
+def _renew(uids: Iterable[str], renew: Callable[[str], None]) -> str:
+    """Goes on past a claim that fails, and returns what failed."""
+    failures = []
+    for uid in sorted(uids):
+        try:
+            with suppress(Busy, Released):
+                renew(uid)
+        except Problem as problem:
+            failures.append(f"cannot renew the files of claim {uid}: {problem}")
+    return "; ".join(failures)

@@ -8,7 +8,7 @@ directories that the loader searches without a cache.
 from posixpath import basename
 from typing import Any
 
-from draplugin.claims.cdi import Edits
+from draplugin.claims.cdi import HOOK_ENV, Edits
 from draplugin.gpu.files import TRIPLET, DeviceNode, DriverFiles, Library, Mount
 
 _LIBRARY_DIR = f"/usr/lib/{TRIPLET}"
@@ -67,6 +67,6 @@ def _hooks(hook: str, libraries: tuple[Library, ...]) -> list[Any]:
         for argument in ("--link", f"{basename(library.on_host)}::{_LIBRARY_DIR}/{alias}")
     ]
     return [
-        {"hookName": "createContainer", "path": hook, "args": ["nvidia-cdi-hook", *arguments]}
+        {"hookName": "createContainer", "path": hook, "args": ["nvidia-cdi-hook", *arguments], "env": [*HOOK_ENV]}
         for arguments in (["create-symlinks", *links], ["update-ldcache", "--folder", _LIBRARY_DIR])
     ]

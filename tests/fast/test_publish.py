@@ -1,6 +1,7 @@
 """What the driver offers, and when it offers nothing."""
 
 import dataclasses
+import json
 import shutil
 
 import pytest
@@ -163,3 +164,16 @@ def test_a_predecessors_slices_are_cleared_away(node):
     node.api.put("resourceslices", {"metadata": {"name": "stale"}, "spec": spec})
     node.driver()
     assert the_slice(node)["metadata"]["name"] != "stale"
+
+
+def test_hooks_in_an_earlier_releases_specs_get_an_environment_even_with_nvml_down(node):
+    driver = node.driver()
+    claim = node.running("job", "gpu-0")
+    driver.kill()
+    spec, hook = node.spec(claim), {"hookName": "createContainer", "path": "/usr/bin/nvidia-cdi-hook"}
+    spec["containerEdits"]["hooks"] = [hook]
+    node.files_of(claim)[-1].write_text(json.dumps(spec))
+    node.change_hardware(init_error=9)
+    node.start("serve", "--fake-gpus=4")
+    spec["containerEdits"]["hooks"] = [hook | {"env": ["NVIDIA_CTK_DEBUG=false"]}]
+    eventually(lambda: node.spec(claim) == spec, "the hook's environment")
