@@ -76,7 +76,7 @@ class Specs:
             return ()
 
     def with_hook_env(self, uid: str) -> bytes | None:
-        """The spec with an environment on every hook, where an earlier release gave none. None if it needs no change."""
+        """The spec with an environment on each hook that has none; None if there is no such hook."""
         spec, hooks = self._hooks(uid)
         bare = [hook for hook in hooks if not hook.get("env")]
         for hook in bare:
