@@ -1,5 +1,12 @@
 # Any glibc image with Python 3.11 or later, and its venv module. NVIDIA's libraries need glibc.
 ARG BASE=python:3.13-slim
+# The image from which nvidia-cdi-hook is taken. With `none`, the driver uses the node's hook, if it has one.
+ARG TOOLKIT=nvcr.io/nvidia/k8s/container-toolkit:v1.20.0
+
+FROM ${BASE} AS none
+RUN mkdir -p /artifacts/rpm/usr/bin /licenses
+
+FROM ${TOOLKIT} AS toolkit
 
 FROM ${BASE} AS build
 WORKDIR /src
@@ -12,6 +19,11 @@ COPY pyproject.toml README.md ./
 COPY draplugin draplugin
 RUN /build/bin/pip wheel --no-cache-dir --no-deps --no-build-isolation . \
  && /build/bin/pip --python /opt/draplugin install --no-index --no-deps draplugin-*.whl
+ARG TOOLKIT
+COPY --from=toolkit /artifacts/rpm/usr/bin/ /toolkit/bin/
+COPY --from=toolkit /licenses/ /toolkit/licenses/
+RUN [ "${TOOLKIT}" = none ] || { install -D /toolkit/bin/nvidia-cdi-hook /opt/draplugin/libexec/nvidia-cdi-hook \
+ && cp -r /toolkit/licenses /opt/draplugin/libexec/nvidia-cdi-hook.licenses; }
 
 FROM ${BASE}
 # The root file system is read-only in a pod, so what is not compiled here is compiled again at every start.

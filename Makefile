@@ -14,7 +14,7 @@ WIRE = draplugin/kubelet/wire
 protoc = $(BIN)/python -m grpc_tools.protoc -I$(WIRE)=protos --python_out=$(1) --pyi_out=$(1) protos/*.proto
 compile = uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
-.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu bench chaos protos image lock
+.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu wheels bench chaos protos image lock
 .PHONY: kind kind-uninstall kind-down
 
 demo: .venv/runtime.stamp
@@ -47,8 +47,15 @@ test-cluster: .venv/dev.stamp
 test-matrix:
 	@for version in $(K8S_VERSIONS); do $(MAKE) test-cluster K8S=$$version REQUIRE_CLUSTER=1 || exit; done
 
-test-gpu: .venv/dev.stamp
-	$(BIN)/pytest -v tests/gpu
+test-gpu:
+	@PYTHON=$(PYTHON) hack/test-gpu.sh $(GPU_TESTS)
+
+# For test-gpu on a machine with no network, whose Python is FOR_PYTHON.
+wheels: .venv/runtime.stamp
+	rm -rf wheels
+	$(BIN)/pip download -q --only-binary :all: $(if $(FOR_PYTHON),--python-version $(FOR_PYTHON)) -d wheels \
+		--no-deps --require-hashes -r requirements/runtime.txt
+	$(BIN)/pip download -q --only-binary :all: -d wheels $$(grep -Eo '^pytest(-timeout)?==\S+' requirements/dev.txt)
 
 bench: .venv/dev.stamp
 	@$(BIN)/python -m tests.cluster.bench $(K8S) $(BENCH)
@@ -60,7 +67,7 @@ protos: .venv/dev.stamp
 	$(call protoc,.)
 
 image:
-	docker build -t $(IMAGE) .
+	docker build $(if $(TOOLKIT),--build-arg TOOLKIT=$(TOOLKIT)) -t $(IMAGE) .
 
 kind:
 	@hack/kind-up.sh $(KIND_CLUSTER)

@@ -50,6 +50,11 @@ class NodePaths:
         # It says what the driver may destroy, so it too lies outside what the shim may write.
         return self.state.with_name("draplugin-changes")
 
+    @property
+    def hooks(self) -> Path:
+        # The runtime runs these as root, so they too lie outside what the shim may write.
+        return self.state.with_name("draplugin-hooks")
+
     def check_kubelet_dir(self) -> None:
         if not self.registry.is_dir():
             raise Problem(

@@ -9,7 +9,8 @@ for program in docker kind kubectl helm; do
   command -v "$program" >/dev/null || { echo "This needs $program on the PATH." >&2; exit 1; }
 done
 
-docker build --tag localhost/draplugin:kind .
+# Fake GPUs need nothing from NVIDIA's toolkit image.
+docker build --build-arg TOOLKIT=none --tag localhost/draplugin:kind .
 # A tag of its own for each build, so that a second run rolls the pods.
 id=$(docker image inspect --format '{{.Id}}' localhost/draplugin:kind)
 image=localhost/draplugin:kind-${id: -12}

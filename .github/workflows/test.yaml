@@ -17,6 +17,8 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+          # A test upgrades from the last release.
+          fetch-depth: 0
       # The test cluster needs root, and without it the tests would be skipped.
       - run: sudo make test REQUIRE_CLUSTER=1
 

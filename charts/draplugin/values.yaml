@@ -17,13 +17,13 @@ kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
 # Where on the host the NVIDIA driver is. GPU Operator: /run/nvidia/driver. GKE: /home/kubernetes/bin/nvidia.
 nvidiaDriverRoot: /
-# NVIDIA's nvidia-cdi-hook: auto (use it if the node has it), none, or its path on the host.
+# NVIDIA's nvidia-cdi-hook: auto (the image's, or else the node's), none, or its path on the host.
 cdiHook: auto
 
 # More than 0 replaces NVML by made-up GPUs, on every node that nodeSelector and affinity allow.
 fakeGpus:
   count: 0
-  # t4, l4, a100-40, a100-80, h100, h200 or b200
+  # t4, l4, a100-40, a100-80, h100, h200, b200, rtx-pro-6000 or gb10
   model: h100
 
 # GPUs to leave alone, by UUID, PCI address or index.
@@ -36,6 +36,10 @@ health:
   pollSeconds: 5
   # How long a repaired GPU must stay clean before it returns. It doubles with each relapse.
   settleSeconds: 60
+  # How long a GPU may take to join its NVLink fabric. It is withheld meanwhile, and Unhealthy afterwards.
+  fabricSeconds: 300
+  # false offers a GPU that has not joined. For Fabric Manager's FABRIC_MODE=1, where one joins with its partition.
+  requireFabric: true
   # Evict the pods of an unhealthy GPU. Needs the DRADeviceTaints gate.
   evict: false
   # Keep the condition GPUUnhealthy on each Node, for node auto-repair.

@@ -83,6 +83,10 @@ class Specs:
             hook["env"] = HOOK_ENV
         return json.dumps(spec).encode() if bare else None
 
+    def hook_paths(self) -> set[str]:
+        """The programs that any of our specs has the runtime run."""
+        return {str(hook.get("path")) for uid in self.uids() for hook in self._hooks(uid)[1]}
+
     def _hooks(self, uid: str) -> tuple[Any, list[dict[str, Any]]]:
         """The spec, and the hooks in it. A spec that the runtime could not read either has none."""
         try:

@@ -17,6 +17,7 @@ COMMANDS = {
     "status": "show each node's GPUs, their health and their holders",
     "why": "say why a pod is Pending, not starting or Terminating, and how to fix it",
     "doctor": "check a cluster, before or after installing",
+    "selftest": "run a small CUDA kernel on each free GPU, in a pod",
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
     "gpu": "list, cordon and clear a node's GPUs, or pause NVML",

@@ -1,6 +1,7 @@
 """Flags of the commands that load NVML."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -8,6 +9,9 @@ from draplugin.claims.folder import Folder
 from draplugin.cli.options import option, path
 from draplugin.gpu.changes import ChangeLog
 from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.fake.kernel import load_module
+from draplugin.gpu.hook import IN_IMAGE, ShippedHook
+from draplugin.gpu.modules import Modprobe
 from draplugin.gpu.nvml import DEADLINE_SECONDS, Nvml
 from draplugin.gpu.root import Root
 from draplugin.gpu.scanner import Machine
@@ -32,13 +36,23 @@ def read_boot_id(arguments: Namespace) -> str:
 
 
 def the_machine(arguments: Namespace, paths: NodePaths, *, fake: bool, seconds: float = DEADLINE_SECONDS) -> Machine:
-    fake_root = FakeHardware(paths.fake_hardware).root
-    return Machine(
-        host=Root(fake_root, PurePosixPath(fake_root)) if fake else Root(arguments.host_root),
-        driver_root="/" if fake else str(arguments.driver_root),
+    machine = Machine(
+        host=Root(arguments.host_root),
+        driver_root="/",
         cdi_hook="none",
         excluded=frozenset(),
         changes=ChangeLog(Folder(paths.changes), read_boot_id(arguments)),
         new_worker=partial(Nvml, paths.fake_hardware if fake else None, seconds),
         processes=arguments.host_root / "proc",
+    )
+    if fake:
+        hardware = FakeHardware(paths.fake_hardware)
+        host = Root(hardware.root, PurePosixPath(hardware.root))
+        return replace(machine, host=host, load_module=partial(load_module, hardware), own_dev=host.local("dev"))
+    modprobe = Modprobe(machine.host, str(arguments.driver_root), machine.worker("modprobe"))
+    return replace(
+        machine,
+        driver_root=str(arguments.driver_root),
+        shipped_hook=ShippedHook(IN_IMAGE, paths.hooks),
+        load_module=modprobe.load,
     )

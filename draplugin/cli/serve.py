@@ -17,6 +17,7 @@ from draplugin.gpu.fake.install import plug_in
 from draplugin.gpu.fake.models import MAX_FAKE_GPUS, MODELS
 from draplugin.gpu.identifiers import canonical
 from draplugin.gpu.nvml import DEADLINE_SECONDS
+from draplugin.health.history import FABRIC_SECONDS
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.xids import Grade, XidPolicy
 
@@ -76,7 +77,7 @@ def switch(text: str) -> bool:
 def add_arguments(parser: ArgumentParser) -> None:
     add_node_arguments(parser)
     add_host_arguments(parser)
-    option(parser, "--cdi-hook", hook, "auto", "nvidia-cdi-hook on the host: auto, none or its path")
+    option(parser, "--cdi-hook", hook, "auto", "nvidia-cdi-hook: auto (the image's or the node's), none or a path")
     option(parser, "--fake-gpus", between(0, MAX_FAKE_GPUS), "0", "fake this many GPUs, in place of NVML")
     option(parser, "--fake-model", model, "h100", ", ".join(MODELS))
     option(parser, "--exclude-gpus", gpu_list, "", "UUIDs, indices or PCI addresses to leave alone, with commas")
@@ -84,6 +85,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--unknown-xids", grade, "degraded", f"the grade of any other XID: {', '.join(Grade)}")
     option(parser, "--poll-seconds", between(1, 3600), "5", "how often each GPU's state is read")
     option(parser, "--settle-seconds", between(0, 86400), "60", "how long a repaired GPU must stay clean")
+    option(parser, "--fabric-seconds", between(0, 86400), str(FABRIC_SECONDS), "for a GPU to join its NVLink fabric")
+    option(parser, "--require-fabric", switch, "true", "false for FABRIC_MODE=1, where GPUs join only when in use")
     option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
     option(parser, "--evict", switch, "false", "evict the pods of an unhealthy GPU, by a NoExecute taint")
     option(parser, "--node-condition", switch, "false", "keep the condition GPUUnhealthy on the Node")
@@ -100,6 +103,7 @@ def run(arguments: Namespace) -> None:
         arguments.settle_seconds,
         arguments.evict,
         arguments.node_condition,
+        arguments.fabric_seconds if arguments.require_fabric else None,
     )
     paths, boot_id = settings.paths, read_boot_id(arguments)
     if arguments.fake_gpus:

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError, Object
 from draplugin.cluster.features import Features, optional_fields
-from draplugin.names import GPUS_ANNOTATION, OUR_LABEL
+from draplugin.names import GPUS_ANNOTATION, NODE_ANNOTATION, OUR_LABEL
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ class Offer:
     # For each slice, its devices and counters, in the shape of v1.
     contents: list[Object]
     note: str
+    node_note: str = "{}"
 
 
 class SliceWriter:
@@ -63,12 +64,12 @@ class SliceWriter:
             return False
 
     def _pool(self, node: Object, offer: Offer, current: dict[str, Object]) -> list[Object]:
+        notes = {GPUS_ANNOTATION: offer.note, NODE_ANNOTATION: offer.node_note}
+
         def at(generation: int) -> list[Object]:
             pool = {"name": self._node_name, "generation": generation, "resourceSliceCount": len(offer.contents)}
             return [
-                self._slice(
-                    node, self._name(index), pool, content, {} if index else {GPUS_ANNOTATION: offer.note}, current
-                )
+                self._slice(node, self._name(index), pool, content, {} if index else notes, current)
                 for index, content in enumerate(offer.contents)
             ]
 
@@ -147,5 +148,5 @@ def _keeping_times(device: Object, taints_before: list[Object]) -> Object:
 def _gist(resource_slice: Object) -> object:
     metadata = resource_slice["metadata"]
     spec = {key: value for key, value in resource_slice["spec"].items() if value}
-    note = (metadata.get("annotations") or {}).get(GPUS_ANNOTATION)
-    return spec, is_labelled_ours(resource_slice), metadata.get("ownerReferences"), note
+    notes = [(metadata.get("annotations") or {}).get(name) for name in (GPUS_ANNOTATION, NODE_ANNOTATION)]
+    return spec, is_labelled_ours(resource_slice), metadata.get("ownerReferences"), notes

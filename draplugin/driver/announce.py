@@ -118,9 +118,9 @@ class Announcer:
         verdict = gpu.verdict
         topic = self._gpus.setdefault(gpu.name, _Topic((Health.HEALTHY, "")))
         message = f"{gpu.name} ({gpu.uuid}) is {verdict.health}" + (f": {verdict.reason}" if verdict.reason else "")
-        topic.tell(
-            (verdict.health, verdict.code), f"GPU{verdict.health}", message, verdict.health != Health.HEALTHY, send
-        )
+        # Waiting for the fabric after a boot is no news.
+        state = (verdict.health, "" if verdict.health == Health.HEALTHY else verdict.code)
+        topic.tell(state, f"GPU{verdict.health}", message, verdict.health != Health.HEALTHY, send)
 
 
 def _device_condition(gpu: DeviceState) -> Object:

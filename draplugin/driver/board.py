@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from draplugin.claims.model import DeviceHealth
-from draplugin.driver.catalog import Catalog, gpu_of
+from draplugin.driver.catalog import Catalog, gpu_of, why_not_offered
 from draplugin.driver.hardware import Stuck
 from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.scanner import Scan, UsableGpu
@@ -36,6 +36,12 @@ class DeviceState:
     verdict: Finding
     # The operator's reason; None if it is not cordoned.
     cordon: str | None
+    # Why its MIG set-up leaves the GPU, or a part of it, with no device to offer.
+    not_offered: str = ""
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(filter(None, [self.verdict.reason, self.not_offered and f"not offered: {self.not_offered}"]))
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,15 @@ def draw_board(
     stuck: Mapping[str, Stuck],
     rival: str | None,
     api_failure: str | None,
+    dynamic_mig: bool = False,
 ) -> Board:
     scan, verdicts = judgement.scan, judgement.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
+    idle = {uuid: why_not_offered(each.gpu, dynamic_mig=dynamic_mig) for uuid, each in usable.items()}
     gpus = [
-        DeviceState(name, uuid, usable.get(uuid), verdicts[uuid], judgement.orders.cordons.get(uuid))
+        DeviceState(
+            name, uuid, usable.get(uuid), verdicts[uuid], judgement.orders.cordons.get(uuid), idle.get(uuid, "")
+        )
         for name, uuid in names.items()
         if uuid in verdicts
     ]
@@ -80,7 +90,7 @@ def draw_board(
         for name, number in ids.items():
             own = verdicts.get(instance_key(gpu.uuid, number))
             if own and _GRAVITY.index(own.health) > _GRAVITY.index(gpu.verdict.health):
-                instances[name] = replace(gpu, name=name, verdict=own)
+                instances[name] = replace(gpu, name=name, verdict=own, not_offered="")
     mode = _mode(scan, [*gpus, *instances.values()], rival, api_failure)
     return Board(scan, judgement.orders, catalog, changes, stuck, gpus, instances, *mode)
 
@@ -93,7 +103,7 @@ def _mode(scan: Scan, gpus: list[DeviceState], rival: str | None, api_failure: s
         return Mode.YIELDING, rival
     if api_failure:
         return Mode.NO_API_SERVER, api_failure
-    if unknown := [gpu.verdict.reason for gpu in gpus if gpu.verdict.health == Health.UNKNOWN]:
+    if unknown := [gpu.verdict.reason for gpu in gpus if gpu.usable and gpu.verdict.health == Health.UNKNOWN]:
         return Mode.BLIND, unknown[0]
     if troubles := [*unhealthy_ones(gpus), *scan.troubles]:
         return Mode.PARTIAL, "; ".join(troubles)

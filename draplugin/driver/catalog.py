@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from draplugin.gpu.inventory import ComputeInstance, MigInstance, MigProfile
+from draplugin.gpu.inventory import ComputeInstance, Gpu, MigInstance, MigProfile
 from draplugin.gpu.scanner import UsableGpu
 
 _MONITOR = "-monitor"
@@ -59,6 +59,21 @@ class Catalog:
             return not (device.profile and other.profile) or bool({*device.memory_slices} & {*other.memory_slices})
 
         return [other.name for other in self.by_gpu[gpu_of(name)] if other is not device and overlaps(other)]
+
+
+def why_not_offered(gpu: Gpu, *, dynamic_mig: bool) -> str:
+    """Empty unless MIG mode leaves the GPU, or one of its instances, with no device."""
+    if not gpu.mig.enabled:
+        return ""
+    places = {(profile.id, start) for profile in gpu.mig_profiles for start in profile.starts}
+    if not places or any((each.profile, each.start) not in places for each in gpu.mig.instances):
+        return "it is in MIG mode, and NVML does not describe its profiles; see 'nvidia-smi mig -lgip' on the node"
+    if empty := [str(each.id) for each in gpu.mig.instances if not each.computes]:
+        return f"its GPU instance {', '.join(empty)} has no compute instance; make one with 'nvidia-smi mig -cci'"
+    if gpu.mig.instances or (dynamic_mig and gpu.can_be_partitioned):
+        return ""
+    fix = "see to it on the hypervisor" if gpu.is_vgpu else "make some, turn MIG mode off, or use dynamicMig"
+    return f"it is in MIG mode and has no instance; {fix}"
 
 
 def profile_name(profile: MigProfile, compute: ComputeInstance | None) -> str:

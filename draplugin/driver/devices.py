@@ -45,7 +45,8 @@ def describe(device: Device, scan: Scan) -> Object:
 
 def capacities_of(device: Device) -> dict[str, int]:
     if device.profile is None:
-        return {"memory": device.usable.gpu.memory_bytes}
+        # As zero, an unknown size would make any share seem to fit, or none.
+        return {"memory": memory} if (memory := device.usable.gpu.memory_bytes) else {}
     if device.static is None:
         return device.profile.capacities
     slices = {f"memorySlice{index}": 1 for index in device.memory_slices}

@@ -13,7 +13,7 @@ from draplugin.errors import Busy, Problem
 from draplugin.gpu.capabilities import MONITOR, access_to, capability_nodes
 from draplugin.gpu.changer import Bystanders, Changer
 from draplugin.gpu.changes import NO_CHANGES, Changes
-from draplugin.gpu.files import DeviceNode
+from draplugin.gpu.device_nodes import DeviceNode
 from draplugin.gpu.inventory import Gpu
 from draplugin.gpu.scanner import Machine, Scan
 
@@ -79,6 +79,8 @@ class Hardware:
                 raise Busy(f"{device.name} has not been created")
             capabilities = access_to(gpu.minor, *ours.ids)
         nodes = [device.usable.node, *(capability_nodes(self._machine.host, capabilities) if capabilities else ())]
+        if device.profile is None or device.profile.has_graphics:
+            nodes += device.usable.drm_nodes
         if grant.admin_access and gpu.mig_profiles:
             with suppress(Problem):  # Without it, a monitor still sees the whole GPU.
                 nodes += capability_nodes(self._machine.host, [MONITOR])

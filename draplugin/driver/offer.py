@@ -16,6 +16,8 @@ from draplugin.gpu.changes import NO_CHANGES
 
 # The limit for a slice in which any device has a taint.
 _DEVICES_PER_SLICE = 64
+# The limit for a device's attributes and capacities together.
+_FIELDS_PER_DEVICE = 32
 _MIB = 1 << 20
 
 
@@ -36,6 +38,7 @@ class Offering:
     has: Callable[[Feature], bool]
     # What was asked for and cannot be had.
     lacks: list[str] = field(default_factory=list)
+    missing_features: set[Feature] = field(default_factory=set)
 
     def offer(self) -> Offer:
         board = self.board
@@ -54,7 +57,7 @@ class Offering:
                     if self._is_shown(d) and (d.static or not (d.profile or in_pieces))
                 ]
         chunks = [{"devices": plain[at : at + _DEVICES_PER_SLICE]} for at in range(0, len(plain), _DEVICES_PER_SLICE)]
-        return Offer([*chunks, *partitioned] or [{}], self._note())
+        return Offer([*chunks, *partitioned] or [{}], self._note(), self._node_note())
 
     def _note(self) -> str:
         states = [*self.board.gpus, *self.board.instances.values()]
@@ -63,15 +66,21 @@ class Offering:
                 each.name: {
                     "uuid": each.uuid,
                     "health": each.verdict.health,
-                    "reason": each.verdict.reason,
+                    "reason": each.reason,
                     "cordon": each.cordon,
                 }
+                | ({"notOffered": each.not_offered} if each.not_offered else {})
                 for each in states
             }
         )
 
+    def _node_note(self) -> str:
+        scan = self.board.scan
+        return json.dumps({"troubles": scan.troubles, "cdiHook": scan.hook, "whyNoCdiHook": scan.why_no_hook})
+
     def _wish(self, feature: Feature, what: str) -> bool:
         if not (granted := self.has(feature)):
+            self.missing_features.add(feature)
             self.lacks.append(f"{what} is off, since the API server lacks the gate {feature}")
         return granted
 
@@ -81,6 +90,7 @@ class Offering:
         facts = gpu.usable.gpu
         if not facts.can_be_partitioned:
             why = "have no MIG, or need 'nvidia-smi -mig 1' and a reset first"
+            why = "are vGPUs, and can be partitioned only by the hypervisor" if facts.is_vgpu else why
             self.lacks.append(f"dynamic MIG leaves out GPUs of type {facts.product}, which {why}")
         return facts.can_be_partitioned
 
@@ -89,12 +99,21 @@ class Offering:
 
     def _describe(self, device: Device, capacities: dict[str, int] | None = None) -> Object:
         capacities = capacities or capacities_of(device)
-        described = describe(device, self.board.scan) | {"capacity": quantities(capacities)}
+        described, published = describe(device, self.board.scan), quantities(capacities)
         if taints := self.taints.of(self.board.find(device.name)):
             described["taints"] = taints
-        if (shares := self.sharing.shares) and self._wish(Feature.SHARES, "sharing by consumable capacity"):
-            described |= {"allowMultipleAllocations": True, "capacity": _shared(capacities, shares)}
-        return described
+        if (shares := self._shares(capacities)) and self._wish(Feature.SHARES, "sharing by consumable capacity"):
+            described["allowMultipleAllocations"], published = True, _shared(capacities, shares)
+        if len(described["attributes"]) + len(published) > _FIELDS_PER_DEVICE:
+            # The server would refuse the whole slice. The profile and the device's name tell the same as these.
+            published = {name: value for name, value in published.items() if not name.startswith("memorySlice")}
+        return described | ({"capacity": published} if published else {})
+
+    def _shares(self, capacities: dict[str, int]) -> int | str | None:
+        if self.sharing.shares == "memory" and "memory" not in capacities:
+            self.lacks.append("a GPU whose memory size is not known is not shared by memory")
+            return None
+        return self.sharing.shares
 
     def _with_counters(self, gpu: DeviceState, devices: list[Device]) -> list[Object]:
         """The GPU and its possible instances draw on one set of counters, so overlapping ones exclude each other."""
@@ -149,6 +168,6 @@ def _shared(capacities: dict[str, int], shares: int | str) -> Object:
 
     # With no policy a claim takes all of a capacity, and so a MIG instance's engines would leave none to share.
     shared = {name: policy(0, 0, count, 1) for name, count in capacities.items()}
-    if memory := capacities["memory"] // _MIB * _MIB:
+    if memory := capacities.get("memory", 0) // _MIB * _MIB:
         shared["memory"] = policy(memory, _MIB, memory, _MIB) if shares == "memory" else policy(0, 0, memory, _MIB)
     return shared | ({"shares": policy(1, 1, shares, 1)} if isinstance(shares, int) else {})

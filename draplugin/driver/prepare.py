@@ -50,7 +50,7 @@ class Preparer:
     scan: Callable[[Deadline], Scan]
     catalog: Callable[[Scan], Catalog]
     rival: Callable[[Scan], str | None]
-    # Raises if one of the GPUs is too unhealthy for this claim.
+    # Raises if one of the GPUs is too unhealthy for this claim, or is not ready yet.
     check_health: Callable[[Allocation, Deadline], None]
     # How many shares each device has, if they are counted.
     shares: int | None = None
@@ -71,7 +71,7 @@ class Preparer:
                 self.holders.forget(claim.uid)
             grants = configured(allocation)
             scan = self.scan(deadline)
-            self.check_health(allocation, deadline)
+            self._once_free(claim, partial(self.check_health, allocation, deadline), 0.5, hold, deadline)
             self._check_known(grants, scan)
             if trusted and trusted.grants == grants:
                 # The sweep writes down the new boot ID, so that a full disk cannot keep a pod from restarting.
@@ -104,7 +104,7 @@ class Preparer:
         uid, catalog = record.claim.uid, self.catalog(scan)
 
         def room(device: str) -> Room:
-            return Room(capacities_of(catalog.devices[device])["memory"], self.shares or math.inf)
+            return Room(capacities_of(catalog.devices[device]).get("memory", math.inf), self.shares or math.inf)
 
         may_be_in_use = self.holders.record(uid) is not None
         # After a force-deletion the scheduler reallocates a GPU while the old container still runs.
@@ -149,7 +149,7 @@ class Preparer:
     def _spec(self, uid: str, grants: tuple[Grant, ...], scan: Scan) -> bytes:
         self._check_known(grants, scan)
         devices = self.catalog(scan).devices
-        edits = {grant: device_edits(self.hardware.nodes(devices[grant.device], grant)) for grant in grants}
+        edits = {grant: device_edits(self.hardware.nodes(devices[grant.device], grant), scan.hook) for grant in grants}
         return self.checkpoint.specs.render(uid, scan.common_edits, edits)
 
     def _allocation(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> Allocation:

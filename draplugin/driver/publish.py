@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from draplugin.cluster.api import Object
-from draplugin.cluster.features import Features
+from draplugin.cluster.features import Feature, Features
 from draplugin.cluster.slices import Offer, SliceWriter, is_labelled_ours
 from draplugin.cluster.view import NodeView
 from draplugin.driver.board import Board, Mode
@@ -49,6 +49,7 @@ class Publisher:
         # None while GPUs are published.
         self.why_none: str | None = "starting"
         self.lacks: list[str] = []
+        self.missing_features: set[Feature] = set()
         self.last_published = 0.0
         self._notice = Notice(log)
         self.loop = Loop("publishing the node's GPUs", self._round)
@@ -96,6 +97,9 @@ class Publisher:
         for lack in set(offering.lacks) - set(self.lacks):
             log.warning("%s", lack)
         self.lacks = sorted(set(offering.lacks))
+        if offering.missing_features != self.missing_features:
+            self.missing_features = offering.missing_features
+            self.loop.wake()  # They bear on why a GPU is not offered.
         return offer
 
     def _offering_none(self, reason: str | None, level: int) -> None:

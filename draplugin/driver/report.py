@@ -31,9 +31,7 @@ class GpuRow:
     def of(cls, state: DeviceState) -> Self:
         gpu = state.usable and state.usable.gpu
         index, bus_id, product = (gpu.index, gpu.pci_bus_id, gpu.product) if gpu else (None, None, None)
-        return cls(
-            state.name, state.uuid, index, bus_id, product, state.verdict.health, state.verdict.reason, state.cordon
-        )
+        return cls(state.name, state.uuid, index, bus_id, product, state.verdict.health, state.reason, state.cordon)
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Reporter:
         self._log("the driver's mode", board.mode, board.why, usual=Mode.NORMAL)
         states = [*board.gpus, *board.instances.values()]
         for gpu in states:
-            self._log(gpu.name, gpu.verdict.health, gpu.verdict.reason, usual=Health.HEALTHY)
+            self._log(gpu.name, gpu.verdict.health, gpu.reason, usual=Health.HEALTHY)
         # A pause is carried out only once NVML has been let go of.
         pausing = board.orders.paused and self._nvml_is_open()
         if not pausing and board.orders.paused == board.scan.paused:

@@ -14,6 +14,7 @@ from functools import partial
 from draplugin.claims.folder import Folder
 from draplugin.claims.model import Claim, DeviceHealth, Outcome
 from draplugin.cluster.claims import Allocation, ClaimReader
+from draplugin.cluster.features import Feature
 from draplugin.cluster.notices import Notices
 from draplugin.cluster.view import NodeView
 from draplugin.driver.announce import Announcer
@@ -67,6 +68,9 @@ class Term:
         self._checkpoint = endpoint.checkpoint
         self.holders = holders = Holders(self._checkpoint, read_ledger(paths) or {})
         self._tidy()
+        if shipped_hook := place.machine.shipped_hook:
+            with suppress(OSError):
+                shipped_hook.remove_unused(self._checkpoint.specs.hook_paths())
         self._names = Names(state)
         self._taints = Taints(paths.driver_name, place.health.evict)
         self._rival = partial(rival_of, paths.driver_name, endpoint.front, view)
@@ -138,7 +142,8 @@ class Term:
         if (judgement := self._monitor.latest) is None:
             return None
         scan, drawn = judgement.scan, self._drawn
-        facts = (self.hardware.changes(), self.hardware.stuck, self._rival(scan), self._place.view.failure)
+        dynamic_mig = self._place.sharing.dynamic_mig and Feature.COUNTERS not in self.publisher.missing_features
+        facts = (self.hardware.changes(), self.hardware.stuck, self._rival(scan), self._place.view.failure, dynamic_mig)
         if drawn is None or drawn[0] != (judgement, facts):
             board = draw_board(judgement, self._names.uuids(scan), self._names.catalog(scan), *facts)
             self._drawn = drawn = ((judgement, facts), board)

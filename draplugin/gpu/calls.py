@@ -13,6 +13,8 @@ _FIXES = {
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "reload the nvidia kernel module, or reboot the node",
     pynvml.NVML_ERROR_NO_PERMISSION: "run the driver privileged",
 }
+# These come from how the node or the pod is set up, and say nothing of the GPU.
+SET_UP_ERRORS = (*_FIXES, pynvml.NVML_ERROR_OPERATING_SYSTEM)
 _NOT_AVAILABLE = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -61,6 +63,16 @@ def optional(query: Callable[..., Any], *arguments: object) -> Any:
         if error.value in _NOT_AVAILABLE:
             return None
         raise
+
+
+def if_it_answers(query: Callable[..., Any], *arguments: object) -> Any:
+    """An error in one query is no reason to take a GPU out, unless it is about the GPU itself."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
+        return None
 
 
 def existing(find: Callable[..., Any], *arguments: object) -> Any:

@@ -3,7 +3,7 @@
 import re
 
 from draplugin.errors import Problem
-from draplugin.gpu.files import DeviceNode
+from draplugin.gpu.device_nodes import DeviceNode
 from draplugin.gpu.root import Root
 
 _MINORS = "/proc/driver/nvidia-caps/mig-minors"

@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from draplugin.gpu import mig
-from draplugin.gpu.calls import initialised, optional
+from draplugin.gpu.calls import SET_UP_ERRORS, if_it_answers, initialised, optional
 from draplugin.gpu.inventory import Gpu, Inventory
 
 # Spelled as NVIDIA's DRA driver publishes them, since manifests select on these.
@@ -55,16 +55,20 @@ def discover(nvml: Any) -> Inventory:
 
 
 def _inventory(nvml: Any) -> Inventory:
-    gpus, left_out = [], []
+    gpus, left_out, denied = [], [], []
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             gpus.append(_describe(nvml, index, handle))
         except pynvml.NVMLError as error:
-            left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
+            if error.value in SET_UP_ERRORS:
+                fix = "check its /dev/nvidia* file, and that the driver runs privileged"
+                denied.append(f"NVML may not open the GPU at index {index} ({error}): {fix}")
+            else:
+                left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
     cuda = nvml.nvmlSystemGetCudaDriverVersion()
     cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
-    return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), tuple(left_out))
+    return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), (*left_out, *denied), tuple(denied))
 
 
 def _describe(nvml: Any, index: int, handle: object) -> Gpu:
@@ -85,6 +89,7 @@ def _describe(nvml: Any, index: int, handle: object) -> Gpu:
         addressing_mode=_ADDRESSING_MODES.get(optional(nvml.nvmlDeviceGetAddressingMode, handle)),
         mig=mig.state(nvml, handle),
         mig_profiles=mig.profiles(nvml, handle),
+        is_vgpu=if_it_answers(nvml.nvmlDeviceGetVirtualizationMode, handle) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
     )
 
 

@@ -15,6 +15,10 @@ class MigProfile:
     starts: tuple[int, ...]
     capacities: dict[str, int]
 
+    @property
+    def has_graphics(self) -> bool:
+        return "+gfx" in self.name
+
 
 @dataclass(frozen=True)
 class ComputeInstance:
@@ -62,11 +66,14 @@ class Gpu:
     brand: str
     architecture: str
     compute_capability: str
+    # 0 if it is not known.
     memory_bytes: int
     pci_bus_id: str | None
     addressing_mode: str | None
     mig: MigState
     mig_profiles: tuple[MigProfile, ...]
+    # A virtual machine's part of a GPU. It can read the MIG profiles, and only the hypervisor can apply them.
+    is_vgpu: bool = False
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
@@ -76,7 +83,7 @@ class Gpu:
     @property
     def can_be_partitioned(self) -> bool:
         # Ampere changes its MIG mode only with a reset, which is not ours to do.
-        return bool(self.mig_profiles) and (self.mig.enabled or self.architecture != "Ampere")
+        return bool(self.mig_profiles) and not self.is_vgpu and (self.mig.enabled or self.architecture != "Ampere")
 
 
 @dataclass(frozen=True)
@@ -87,8 +94,10 @@ class Inventory:
     gpus: tuple[Gpu, ...]
     # One line for each GPU that is there but does not answer.
     left_out: tuple[str, ...]
+    # Those lines that are about a GPU which this process may not open.
+    denied: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
-        gpus = tuple(map(Gpu.from_json, body["gpus"]))
-        return cls(body["driver_version"], body["cuda_version"], gpus, tuple(body["left_out"]))
+        gpus, denied = tuple(map(Gpu.from_json, body["gpus"])), tuple(body.get("denied", ()))
+        return cls(body["driver_version"], body["cuda_version"], gpus, tuple(body["left_out"]), denied)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from draplugin.gpu.calls import existing, optional
+from draplugin.gpu.calls import existing, if_it_answers, optional
 from draplugin.gpu.inventory import ComputeInstance, MigInstance, MigProfile, MigState
 
 # Well above what any GPU has of instance IDs, or of placements for one profile.
@@ -30,9 +30,9 @@ def is_enabled(nvml: Any, gpu: object) -> bool:
 def profiles(nvml: Any, gpu: object) -> tuple[MigProfile, ...]:
     found = []
     for kind in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
-        if info := optional(nvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, kind):
+        if info := if_it_answers(nvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, kind):
             places, count = (pynvml.c_nvmlGpuInstancePlacement_t * _MOST)(), ctypes.c_uint(0)
-            optional(nvml.nvmlDeviceGetGpuInstancePossiblePlacements, gpu, info.id, places, ctypes.byref(count))
+            if_it_answers(nvml.nvmlDeviceGetGpuInstancePossiblePlacements, gpu, info.id, places, ctypes.byref(count))
             if starts := tuple(place.start for place in places[: count.value]):
                 capacities = {name: getattr(info, field) for name, field in _ENGINES.items()}
                 capacities["memory"] = info.memorySizeMB << 20

@@ -29,7 +29,7 @@ class Silent(Problem):
 
 
 class Refused(Problem):
-    """nvidia-smi has changed nothing."""
+    """A program, such as nvidia-smi, has failed and changed nothing."""
 
 
 class Nvml:
@@ -80,23 +80,26 @@ class Nvml:
 
     def set_time_slice(self, library: Path, nvidia_smi: Path, gpu: Gpu, level: int) -> None:
         """NVML has no public call for this, so here nvidia-smi is the worker."""
-        self.check_not_stuck()
         command = [str(nvidia_smi), "compute-policy", "-i", gpu.uuid, "--set-timeslice", str(level)]
-        environment = os.environ | {"LD_PRELOAD": str(library)}
+        self.run_program("nvidia-smi", command, os.environ | {"LD_PRELOAD": str(library)})
+
+    def run_program(self, name: str, command: list[str], environment: dict[str, str]) -> None:
+        """For a program that calls into the kernel module, and so can hang as NVML does."""
+        self.check_not_stuck()
         try:
             self._worker = worker = subprocess.Popen(
                 command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
             )
         except OSError as error:
-            raise Refused(f"cannot run {nvidia_smi} ({error.strerror})") from error
+            raise Refused(f"cannot run {command[0]} ({error.strerror})") from error
         try:
             output = worker.communicate(timeout=self._deadline)[0].decode(errors="replace").strip()
         except subprocess.TimeoutExpired:
             worker.kill()
             _status(worker)
-            raise Problem(f"nvidia-smi did not answer in {self._deadline:g} s") from None
+            raise Problem(f"{name} did not answer in {self._deadline:g} s") from None
         if worker.returncode:
-            raise Refused(f"nvidia-smi ended with status {worker.returncode}: {output[-300:]}")
+            raise Refused(f"{name} ended with status {worker.returncode}: {output[-300:]}")
 
     def check_not_stuck(self) -> None:
         if self._worker and self.is_running():

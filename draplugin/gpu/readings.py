@@ -7,6 +7,10 @@ from enum import StrEnum
 class Failure(StrEnum):
     LOST = "lost"
     RESET_REQUIRED = "reset-required"
+    # It may have failed, or have been given to another kernel driver.
+    NOT_LISTED = "not-listed"
+    # This process may not open the GPU, which may be in perfect health.
+    NO_ACCESS = "no-access"
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,18 @@ from pathlib import Path
 from draplugin.claims.cdi import Edits
 from draplugin.errors import Problem
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
+from draplugin.gpu.device_nodes import UVM, DeviceNode, majors
 from draplugin.gpu.edits import common_edits
-from draplugin.gpu.files import DeviceNode, FileFinder, stamp
+from draplugin.gpu.files import FileFinder
+from draplugin.gpu.hook import ShippedHook
 from draplugin.gpu.identifiers import identifiers
-from draplugin.gpu.inventory import Gpu
+from draplugin.gpu.inventory import Gpu, Inventory
 from draplugin.gpu.nvml import Nvml, Silent, Wanted
+from draplugin.gpu.pci import ANY_GPU, find_absences, gpus_on_bus
+from draplugin.gpu.persistenced import link_socket
 from draplugin.gpu.root import Root
-from draplugin.gpu.topology import Topology, read_topology
+from draplugin.gpu.search import stamp
+from draplugin.gpu.topology import Topology, host_memory, read_topology
 from draplugin.timing import Backoff, Deadline, Loop
 
 log = logging.getLogger(__name__)
@@ -39,6 +44,10 @@ class Machine:
     # The real host's /proc, also when the GPUs are fake.
     processes: Path
     _workers: dict[str, Nvml] = field(default_factory=dict)
+    shipped_hook: ShippedHook | None = None
+    load_module: Callable[[str], None] | None = None
+    # Where NVML opens GPUs.
+    own_dev: Path = Path("/dev")
 
     def worker(self, job: str) -> Nvml:
         """One for each job, so that a hang in one does not hold up another."""
@@ -53,6 +62,7 @@ class UsableGpu:
     gpu: Gpu
     node: DeviceNode
     topology: Topology
+    drm_nodes: tuple[DeviceNode, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,12 +75,20 @@ class Scan:
     common_edits: Edits = field(default_factory=dict)
     # Why some GPUs, or all, are not among `gpus`.
     troubles: tuple[str, ...] = ()
-    # By UUID, why a GPU that works is not ours to offer.
+    # By UUID or PCI address, why a GPU is not ours to offer.
     passed_over: dict[str, str] = field(default_factory=dict)
     library: Path = Path()
     nvidia_smi: Path = Path()
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)
     paused: bool = False
+    # By UUID or PCI address, why a GPU is not among `gpus` although nothing shows that it has failed.
+    set_up_faults: dict[str, str] = field(default_factory=dict)
+    # NVIDIA's nvidia-cdi-hook, on the host.
+    hook: str | None = None
+    why_no_hook: str = ""
+
+    def set_up_fault(self, uuid: str, bus_id: str | None) -> str | None:
+        return next((self.set_up_faults[key] for key in (uuid, bus_id, ANY_GPU) if key in self.set_up_faults), None)
 
     def files_changed(self) -> bool:
         return any(stamp(path) != before for path, before in self.stamps.items())
@@ -92,32 +110,80 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
 
     finder = FileFinder(machine.host, machine.driver_root)
     try:
-        library = finder.nvml()
-        inventory = machine.worker("discover").inventory(library, wanted)
-        edits = common_edits(finder.files(inventory.driver_version, machine.cdi_hook))
+        library, inventory = _start_nvml(machine, finder, wanted)
+        if machine.load_module and _lacks_uvm_module(machine.host):
+            machine.load_module(UVM)
+        files = finder.files(inventory.driver_version, machine.cdi_hook, machine.shipped_hook)
     except (Problem, OSError) as problem:
         if isinstance(problem, Silent) and previous and previous.gpus and not previous.files_changed():
             return replace(previous, troubles=(str(problem),))
         return Scan(troubles=(str(problem),), stamps=finder.stamps)
-    absent = machine.excluded.difference(*map(identifiers, inventory.gpus))
-    # A GPU that does not answer cannot say which it is, but is likely one of the excluded that are absent.
-    gpus, troubles = [], list(inventory.left_out) if len(inventory.left_out) > len(absent) else []
-    passed_over = {uuid: f"{uuid} is excluded" for uuid in sorted(absent) if uuid.startswith("GPU-")}
+    link_socket(finder.persistenced_socket())
+    absent = find_absences(inventory, gpus_on_bus(machine.host), machine.excluded, machine.own_dev)
+    gpus, troubles, passed_over, set_up_faults = [], absent.troubles, absent.passed_over, absent.set_up_faults
     for gpu in map(as_the_admin_has_it, inventory.gpus):
         if identifiers(gpu) & machine.excluded:
             passed_over[gpu.uuid] = f"{gpu.uuid} is excluded"
-        else:
-            try:
-                topology = read_topology(machine.host.local("sys"), gpu.pci_bus_id)
-                gpus.append(UsableGpu(gpu, finder.gpu_node(gpu.minor), topology))
-            except Problem as problem:
-                troubles.append(str(problem))
+            continue
+        try:
+            gpus.append(_usable(gpu, finder, machine.host))
+        except Problem as problem:
+            set_up_faults[gpu.uuid] = str(problem)
+            troubles.append(str(problem))
     if not gpus and not troubles:
-        troubles += passed_over.values() or ["NVML finds no GPU on this node"]
-    versions = (inventory.driver_version, inventory.cuda_version)
+        troubles += passed_over.values()
+    if not inventory.gpus and not inventory.left_out:
+        troubles.insert(0, "NVML finds no GPU on this node")
     return Scan(
-        tuple(gpus), *versions, edits, tuple(troubles), passed_over, library, finder.nvidia_smi(), finder.stamps
+        gpus=tuple(gpus),
+        driver_version=inventory.driver_version,
+        cuda_version=inventory.cuda_version,
+        common_edits=common_edits(files),
+        troubles=tuple(troubles),
+        passed_over=passed_over,
+        library=library,
+        nvidia_smi=finder.nvidia_smi(),
+        stamps=finder.stamps,
+        set_up_faults=set_up_faults,
+        hook=files.hook,
+        why_no_hook=files.why_no_hook,
     )
+
+
+def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[Path, Inventory]:
+    """The first copy of NVML that works, and what it lists. An older driver may have left another."""
+    candidates, problems = finder.nvml_candidates(), []
+    # A driver container loads the main module itself, with parameters of its own.
+    if machine.load_module and machine.driver_root == "/" and _lacks_main_module(machine.host):
+        try:
+            machine.load_module("nvidia")
+        except Problem as problem:
+            problems.append(problem)
+    for library in candidates:
+        try:
+            return library, machine.worker("discover").inventory(library, wanted)
+        except Silent:
+            raise
+        except Problem as problem:
+            problems.append(problem)
+    raise problems[0]
+
+
+def _lacks_main_module(host: Root) -> bool:
+    return "nvidia" not in majors(host) and any(gpu.driver is None for gpu in gpus_on_bus(host))
+
+
+def _lacks_uvm_module(host: Root) -> bool:
+    # A sandbox lists neither.
+    return majors(host).keys() & {"nvidia", UVM} == {"nvidia"}
+
+
+def _usable(gpu: Gpu, finder: FileFinder, host: Root) -> UsableGpu:
+    if not gpu.memory_bytes and gpu.addressing_mode == "ATS":
+        # A GPU such as the GB10 has no memory of its own, and addresses the host's.
+        gpu = replace(gpu, memory_bytes=host_memory(host.local("proc")))
+    topology = read_topology(host.local("sys"), gpu.pci_bus_id)
+    return UsableGpu(gpu, finder.gpu_node(gpu.minor), topology, finder.drm_nodes(gpu.pci_bus_id))
 
 
 class Scanner:

@@ -1,6 +1,7 @@
-"""Where a PCI device sits, from sysfs."""
+"""What the kernel knows of a GPU's place in the machine: where it sits, and the memory that it may share."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,3 +23,11 @@ def read_topology(sysfs: Path, bus_id: str | None) -> Topology:
     with suppress(OSError, ValueError):
         numa_node = int((device / "numa_node").read_text())
     return Topology(pcie_root, numa_node if numa_node >= 0 else None)
+
+
+def host_memory(proc: Path) -> int:
+    """In bytes, rounded down to MiB; 0 if it cannot be read."""
+    with suppress(OSError):
+        if total := re.search(r"^MemTotal:\s*(\d+) kB", (proc / "meminfo").read_text(), re.MULTILINE):
+            return int(total[1]) >> 10 << 20
+    return 0

@@ -1,9 +1,8 @@
 """Listens for NVML's events, and polls too, since events from before the start are lost. Worker only."""
 
 import ctypes
-import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import pynvml
 
 from draplugin.gpu import mig
-from draplugin.gpu.calls import initialised_for, open_gpu, optional
+from draplugin.gpu.calls import SET_UP_ERRORS, if_it_answers, initialised_for, open_gpu, optional
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
 
 _EVENTS = {
@@ -25,9 +24,9 @@ _EVENTS = {
 }
 _FAILURES = {
     pynvml.NVML_ERROR_GPU_IS_LOST: Failure.LOST,
-    pynvml.NVML_ERROR_NOT_FOUND: Failure.LOST,
+    pynvml.NVML_ERROR_NOT_FOUND: Failure.NOT_LISTED,
     pynvml.NVML_ERROR_RESET_REQUIRED: Failure.RESET_REQUIRED,
-}
+} | dict.fromkeys(SET_UP_ERRORS, Failure.NO_ACCESS)
 # After an event, the next poll comes this soon: promptly, but once for a burst.
 _AFTER_EVENT_SECONDS = 0.5
 _WHOLE_GPU = 0xFFFFFFFF
@@ -123,42 +122,33 @@ class _Gpus:
 def _read(nvml: Any, handle: object, has_events: bool | None) -> Reading:
     # Every GPU has a power state, so one that supports none of the rest still shows that it answers.
     optional(nvml.nvmlDeviceGetPerformanceState, handle)
-    *_, remap_pending, remap_failed = _if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
-    fabric = _if_it_answers(_fabric, nvml, handle)
+    *_, remap_pending, remap_failed = if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
+    fabric = if_it_answers(_fabric, nvml, handle)
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
     return Reading(
         has_events=has_events,
-        recovery_action=_if_it_answers(_recovery_action, nvml, handle),
+        recovery_action=if_it_answers(_recovery_action, nvml, handle),
         remap_pending=remap_pending,
         remap_failed=remap_failed,
-        retirement_pending=_if_it_answers(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
-        nvlinks_up=_if_it_answers(_nvlinks_up, nvml, handle),
+        retirement_pending=if_it_answers(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
+        nvlinks_up=if_it_answers(_nvlinks_up, nvml, handle),
         fabric_state=fabric.state if fabric else None,
         fabric_failed=fabric.status != pynvml.NVML_SUCCESS if fabric else None,
         fabric_summary=getattr(fabric, "healthSummary", None),
-        slowdown_reasons=_if_it_answers(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
-        uncorrected_errors=_if_it_answers(
+        slowdown_reasons=if_it_answers(_slowdown_reasons, nvml, handle),
+        uncorrected_errors=if_it_answers(
             nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC
         ),
-        energy=_if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
-        is_persistent=bool(_if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
+        energy=if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        is_persistent=bool(if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
         mig_instances=[number for number, _ in mig.devices(nvml, handle)] if mig.is_enabled(nvml, handle) else None,
     )
 
 
-def _if_it_answers(query: Callable[..., Any], *arguments: object) -> Any:
-    """An error in one query is no reason to take a GPU out, unless it is about the GPU itself."""
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
-            raise
-        return None
-
-
 def _nvlinks_up(nvml: Any, handle: object) -> int:
-    links = (optional(nvml.nvmlDeviceGetNvLinkState, handle, n) for n in range(pynvml.NVML_NVLINK_MAX_LINKS))
-    return sum(itertools.takewhile(lambda state: state is not None, links))
+    # The numbers in use can have gaps, and a link that sleeps to save power is not down.
+    states = (optional(nvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    return sum(state not in (None, pynvml.NVML_NVLINK_STATE_INACTIVE) for state in states)
 
 
 def _fabric(nvml: Any, handle: object) -> Any:
@@ -166,7 +156,15 @@ def _fabric(nvml: Any, handle: object) -> Any:
     for info in (pynvml.c_nvmlGpuFabricInfo_v3_t(), pynvml.c_nvmlGpuFabricInfoV_t()):
         if optional(nvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(info)) is not None:
             return info
-    return None
+    # Drivers before 550 have only this call.
+    info = pynvml.c_nvmlGpuFabricInfo_t()
+    return None if optional(nvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(info)) is None else info
+
+
+def _slowdown_reasons(nvml: Any, handle: object) -> Any:
+    reasons = optional(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    # Drivers before 535 have only this name for it.
+    return optional(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
 
 
 def _recovery_action(nvml: Any, handle: object) -> int | None:

@@ -33,6 +33,9 @@ def degraded(code: str, reason: str) -> Finding:
     return Finding(Health.DEGRADED, code, reason)
 
 
+# Not a fault: a GPU joins its fabric some time after each boot or reset, and CUDA fails until it has.
+STARTING = Finding(Health.HEALTHY, "starting", "not offered until it has joined its NVLink fabric")
+
 _FAILURES: dict[str, Finding] = {
     Failure.LOST: unhealthy("lost", "the GPU is missing from the bus or does not answer; reboot the node"),
     Failure.RESET_REQUIRED: unhealthy("reset-required", "the GPU has stopped working; reset it"),
@@ -61,6 +64,11 @@ _FABRIC_UNHEALTHY = 2
 _FABRIC_LIMITED = 3
 
 
+def awaits_fabric(reading: Reading) -> bool:
+    # In MIG mode a GPU uses no NVLinks, and never joins.
+    return reading.fabric_state in _FABRIC_STARTING and reading.mig_instances is None
+
+
 def symptoms(reading: Reading, most_nvlinks: int) -> list[Finding]:
     """Gravest first."""
     return sorted(_symptoms(reading, most_nvlinks), key=lambda finding: finding.health != Health.UNHEALTHY)
@@ -79,15 +87,16 @@ def _symptoms(reading: Reading, most_nvlinks: int) -> Iterator[Finding]:
         yield degraded("remap-pending", "bad memory is waiting to be retired; cordon the GPU and reset it")
     if reading.uncorrected_errors:
         yield degraded("ecc", "uncorrectable memory errors since its last reset; cordon the GPU and reset it")
-    if reading.nvlinks_up is not None and reading.nvlinks_up < most_nvlinks:
+    uses_nvlinks = reading.mig_instances is None and not awaits_fabric(reading)
+    if uses_nvlinks and reading.nvlinks_up is not None and reading.nvlinks_up < most_nvlinks:
         yield degraded("nvlink", f"{reading.nvlinks_up} of {most_nvlinks} NVLinks are up; see 'nvidia-smi nvlink -s'")
     yield from (finding for bit, finding in _SLOWDOWNS.items() if bit & (reading.slowdown_reasons or 0))
 
 
 def _fabric(reading: Reading) -> Iterator[Finding]:
-    if reading.fabric_state in _FABRIC_STARTING:
+    if awaits_fabric(reading):
         yield unhealthy("fabric", "it has not joined its NVLink fabric; check Fabric Manager", needs_reset=False)
-    elif reading.fabric_state == _FABRIC_COMPLETE:
+    elif reading.fabric_state == _FABRIC_COMPLETE and reading.mig_instances is None:
         if reading.fabric_failed or reading.fabric_summary == _FABRIC_UNHEALTHY:
             yield unhealthy("fabric", "its NVLink fabric has failed; see Fabric Manager's log", needs_reset=False)
         elif reading.fabric_summary == _FABRIC_LIMITED:

@@ -7,13 +7,14 @@ speaks for itself. A GPU that either has taken out of service returns after it h
 from dataclasses import dataclass, replace
 
 from draplugin.gpu.readings import Reading
-from draplugin.health.findings import Finding, Health, symptoms
+from draplugin.health.findings import STARTING, Finding, Health, awaits_fabric, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
 # A GPU that fails again within this time of its return is flapping. It is also the longest settling time.
 _DAY = 24 * 3600
 # A mild event shows for this many settling times.
 _MILD_EVENT_FACTOR = 10
+FABRIC_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,33 @@ class History:
     symptoms: tuple[Finding, ...] = ()
     concern: Finding | None = None
     concern_until: float = 0
+    # The most that have been up at once, in any boot.
     most_nvlinks: int = 0
     # Why it is out of service, for as long as it is.
     out_for: Finding | None = None
     clean_since: float | None = None
     relapses: int = 0
     returned_at: float = 0
+    awaits_fabric_since: float | None = None
+    # By which it is recognised once NVML no longer lists it.
+    pci_bus_id: str | None = None
 
     @property
     def needs_reset(self) -> bool:
         return any(finding.needs_reset for finding in (self.fault, *self.symptoms) if finding)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a reading is held against, besides the GPU's own past."""
+
+    # How many NVLinks the node's other GPUs of its model have.
+    nvlinks: int = 0
+    # How long joining the fabric may take; None if the GPU need not join.
+    fabric_seconds: float | None = FABRIC_SECONDS
+
+
+_ON_ITS_OWN = Expected()
 
 
 def after_event(history: History, finding: Finding, now: float, settle: float) -> History:
@@ -44,10 +62,13 @@ def after_event(history: History, finding: Finding, now: float, settle: float) -
     return _taken_out(replace(history, fault=history.fault or finding), now)
 
 
-def after_reading(history: History, reading: Reading, boot_id: str, now: float, settle: float) -> History:
+def after_reading(
+    history: History, reading: Reading, boot_id: str, now: float, settle: float, expected: Expected = _ON_ITS_OWN
+) -> History:
     if boot_id != history.boot_id:
-        history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None, most_nvlinks=0)
-    found = tuple(symptoms(reading, history.most_nvlinks))
+        history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None, awaits_fabric_since=None)
+    history, reading = _allowing_for_fabric(history, reading, now, expected.fabric_seconds)
+    found = tuple(symptoms(reading, max(history.most_nvlinks, expected.nvlinks)))
     if reading.failure is None:
         counters = (reading.energy, reading.uncorrected_errors) if reading.is_persistent else (None, None)
         fault = None if _was_repaired(history, counters, reading) else history.fault
@@ -58,6 +79,8 @@ def after_reading(history: History, reading: Reading, boot_id: str, now: float, 
         history = replace(history, concern=found[0], concern_until=now + settle)
     if history.fault or _gravest(found):
         return _taken_out(history, now)
+    if history.awaits_fabric_since is not None:
+        return after_silence(history)  # Whether it will join is not known yet.
     return _settling(history, now, settle) if history.out_for else history
 
 
@@ -77,9 +100,26 @@ def verdict(history: History, silence: str | None, now: float, settle: float) ->
         )
     if silence:
         return Finding(Health.UNKNOWN, "unknown", silence)
+    if history.awaits_fabric_since is not None:
+        return STARTING
     if history.symptoms:
         return history.symptoms[0]
     return history.concern if history.concern and now < history.concern_until else HEALTHY
+
+
+def _allowing_for_fabric(
+    history: History, reading: Reading, now: float, seconds: float | None
+) -> tuple[History, Reading]:
+    """Notes since when the GPU has waited, and leaves out of the reading what it is not yet to be judged by."""
+    excused = replace(reading, fabric_state=None, nvlinks_up=None)
+    if seconds is None:
+        # Its partition decides whether it joins, and how many of its NVLinks are up.
+        judged = excused if awaits_fabric(reading) else replace(reading, nvlinks_up=None)
+        return replace(history, awaits_fabric_since=None), judged
+    if not awaits_fabric(reading):
+        return replace(history, awaits_fabric_since=None), reading
+    since = now if history.awaits_fabric_since is None else min(history.awaits_fabric_since, now)
+    return replace(history, awaits_fabric_since=since), excused if now - since < seconds else reading
 
 
 def _gravest(found: tuple[Finding, ...]) -> Finding | None:

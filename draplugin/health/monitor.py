@@ -1,6 +1,7 @@
 """Feeds evidence into each GPU's history, and keeps the verdicts current. Only the active driver has one."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -9,12 +10,20 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
 from draplugin.claims.folder import Folder
-from draplugin.gpu.inventory import MigState
+from draplugin.gpu.inventory import Gpu, MigState
 from draplugin.gpu.nvml import Evidence
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
 from draplugin.gpu.scanner import Machine, Scan, UsableGpu
 from draplugin.health.findings import Finding
-from draplugin.health.history import History, after_event, after_reading, after_silence, verdict
+from draplugin.health.history import (
+    FABRIC_SECONDS,
+    Expected,
+    History,
+    after_event,
+    after_reading,
+    after_silence,
+    verdict,
+)
 from draplugin.health.orders import Orders
 from draplugin.health.sensors import Assignment, Sensors
 from draplugin.health.store import HistoryStore
@@ -27,6 +36,9 @@ log = logging.getLogger(__name__)
 # How late a reading may be before its GPU's health is Unknown.
 _GRACE_SECONDS = 10
 _SILENT = "NVML has stopped answering; see whether nvidia-smi works on the node"
+_NO_ACCESS = "NVML may not open it; check its /dev/nvidia* file, and that the driver runs privileged"
+# Cards that are linked in pairs by bridges, so that one may rightly have fewer NVLinks than another.
+_BRIDGED = re.compile(r"PCIe|NVL|RTX|Quadro|TITAN|\bA[34]0\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,8 @@ class HealthSettings:
     settle_seconds: float = 60
     evict: bool = False
     node_condition: bool = False
+    # None if a GPU is usable without joining its NVLink fabric.
+    fabric_seconds: float | None = FABRIC_SECONDS
 
 
 def instance_key(uuid: str, instance: int) -> str:
@@ -67,8 +81,10 @@ class Monitor:
         self._boot_id = boot_id
         self._inputs = inputs
         self._on_change = on_change
-        self._on_mig_change = on_mig_change
+        self._scan_again = on_mig_change
         self._mig_instances: dict[str, list[int] | None] = {}
+        # By UUID, those of the latest scan.
+        self._gpus: dict[str, Gpu] = {}
         self._store = HistoryStore(folder)
         self._histories, self._cleared_up_to = self._store.load()
         # By UUID: until when the last reading counts, and why there is none after that.
@@ -106,22 +122,32 @@ class Monitor:
         return self._histories.get(uuid) or History(self._boot_id)
 
     def _heard(self, evidence: Evidence, next_in: float) -> None:
+        readings = {uuid: item for uuid, item in evidence.items() if isinstance(item, Reading)}
         with self._lock:
             for uuid, item in evidence.items():
                 if isinstance(item, Event):
                     self._take_event(uuid, item)
-                else:
-                    # An older reading's lower counters would pass for a reset.
-                    if item.began > self._read_until.get(uuid, 0):
-                        self._read_until[uuid] = item.ended
-                        self._take_reading(uuid, item)
-                    if item.has_events is False:
-                        self._notices.setdefault(f"{uuid} events", Notice(log)).say(
-                            f"NVML reports no XIDs for {uuid}, so it is only polled"
-                        )
-                    self._evidence[uuid] = (time.monotonic() + next_in + _GRACE_SECONDS, _SILENT)
-                    self._heard_of.add(uuid)
+            # Those with the most NVLinks first, since the others are held against them.
+            for uuid in sorted(readings, key=lambda uuid: -(readings[uuid].nvlinks_up or 0)):
+                self._hear_reading(uuid, readings[uuid], next_in)
         self.loop.wake()
+
+    def _hear_reading(self, uuid: str, reading: Reading, next_in: float) -> None:
+        if reading.failure == Failure.NO_ACCESS:
+            self._evidence[uuid] = (0, _NO_ACCESS)
+            return
+        if reading.failure == Failure.NOT_LISTED:
+            self._scan_again()  # A scan tells a lost GPU from one that was taken away.
+            return
+        # An older reading's lower counters would pass for a reset.
+        if reading.began > self._read_until.get(uuid, 0):
+            self._read_until[uuid] = reading.ended
+            self._take_reading(uuid, reading)
+        if reading.has_events is False:
+            notice = self._notices.setdefault(f"{uuid} events", Notice(log))
+            notice.say(f"NVML reports no XIDs for {uuid}, so it is only polled")
+        self._evidence[uuid] = (time.monotonic() + next_in + _GRACE_SECONDS, _SILENT)
+        self._heard_of.add(uuid)
 
     def _failed(self, gpus: tuple[UsableGpu, ...], reason: str) -> None:
         with self._lock:
@@ -133,18 +159,21 @@ class Monitor:
             key = uuid if event.instance is None else instance_key(uuid, event.instance)
             self._histories[key] = after_event(self._history(key), finding, time.time(), self._settings.settle_seconds)
         elif event.kind == EventKind.MIG_CHANGED:
-            self._on_mig_change()
+            self._scan_again()
         elif event.kind == EventKind.XID:
             notice = self._notices.setdefault(uuid, Notice(log))
             notice.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
 
     def _take_reading(self, uuid: str, reading: Reading) -> None:
         settle = self._settings.settle_seconds
-        self._histories[uuid] = after_reading(self._history(uuid), reading, self._boot_id, time.time(), settle)
+        expected, history = Expected(self._siblings_nvlinks(uuid), self._settings.fabric_seconds), self._history(uuid)
+        if gpu := self._gpus.get(uuid):
+            history = replace(history, pci_bus_id=gpu.pci_bus_id)
+        self._histories[uuid] = after_reading(history, reading, self._boot_id, time.time(), settle, expected)
         if reading.failure is None:
             if self._mig_instances.setdefault(uuid, reading.mig_instances) != reading.mig_instances:
                 self._mig_instances[uuid] = reading.mig_instances
-                self._on_mig_change()
+                self._scan_again()
             present = {instance_key(uuid, instance) for instance in reading.mig_instances or ()}
             for key in self._instances_of(uuid):
                 history = self._histories.pop(key)
@@ -152,6 +181,13 @@ class Monitor:
                     # Of its GPU's reading, only the signs of a reset concern an instance.
                     counters = Reading(energy=reading.energy, is_persistent=reading.is_persistent)
                     self._histories[key] = after_reading(history, counters, self._boot_id, time.time(), settle)
+
+    def _siblings_nvlinks(self, uuid: str) -> int:
+        if (gpu := self._gpus.get(uuid)) is None or _BRIDGED.search(gpu.product):
+            return 0
+        return max(
+            self._history(other.uuid).most_nvlinks for other in self._gpus.values() if other.product == gpu.product
+        )
 
     def _round(self) -> float:
         scan, orders = self._inputs()
@@ -186,9 +222,11 @@ class Monitor:
 
     def _judge(self, scan: Scan) -> dict[str, Finding] | None:
         """None while a first reading is still to come."""
-        present = {usable.gpu.uuid for usable in scan.gpus}
-        for uuid in scan.passed_over:
-            self._histories.pop(uuid, None)
+        self._gpus = {usable.gpu.uuid: usable.gpu for usable in scan.gpus}
+        present = self._gpus.keys()
+        for uuid in self._histories.keys() - present:
+            if not scan.passed_over.keys().isdisjoint((uuid, self._histories[uuid].pci_bus_id)):
+                del self._histories[uuid]
         now, settle = time.time(), self._settings.settle_seconds
         verdicts = {key: verdict(history, None, now, settle) for key, history in self._histories.items() if "/" in key}
         for uuid in (present | self._histories.keys()) - verdicts.keys():
@@ -202,10 +240,10 @@ class Monitor:
             else:
                 self._heard_of.discard(uuid)
                 self._evidence.pop(uuid, None)
-                if scan.driver_version:
-                    self._take_reading(uuid, Reading(failure=Failure.LOST))
-                else:
+                if not scan.driver_version:
                     silence = "; ".join(scan.troubles)
+                elif not (silence := scan.set_up_fault(uuid, self._history(uuid).pci_bus_id)):
+                    self._take_reading(uuid, Reading(failure=Failure.LOST))
             if silence:
                 self._histories[uuid] = after_silence(self._history(uuid))
             verdicts[uuid] = verdict(self._history(uuid), silence, now, settle)

@@ -70,6 +70,8 @@ def _decode(entry: dict[str, Any]) -> History:
         out_for=entry["out_for"] and _finding(entry["out_for"]),
         relapses=int(entry["relapses"]),
         returned_at=float(entry["returned_at"]),
+        awaits_fabric_since=None if (since := entry.get("awaits_fabric_since")) is None else float(since),
+        pci_bus_id=entry.get("pci_bus_id") and str(entry["pci_bus_id"]),
     )
 
 

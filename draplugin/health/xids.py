@@ -21,11 +21,13 @@ _APPLICATIONS_FAULT = (
 _NO_ACTION = (37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161)
 # 45 follows another error, and 154 says that the recovery action, which is polled, has changed.
 _ECHOES = (45, 154)
-_RESET = (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+_RESET = (46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _REBOOT = (79, 151)
 # Only some of these are fatal, and those also set a recovery action.
 _NVLINK = (*range(144, 151), 159)
-_WORTH_A_LOOK = (54, 78, 142, *range(162, 173))
+# The catalogue says to reset after 109, but one bad workload can raise it.
+# Where a reset is needed, the polled recovery action asks for one.
+_WORTH_A_LOOK = (54, 78, 109, 142, *range(162, 173))
 
 _GRADES = (
     dict.fromkeys((*_APPLICATIONS_FAULT, *_NO_ACTION, *_ECHOES), Grade.IGNORE)

@@ -57,6 +57,11 @@ class Device:
         return str(self.note.get("reason") or "")
 
     @property
+    def not_offered(self) -> str:
+        """Why a GPU's MIG set-up leaves it, or a part of it, with no device."""
+        return "" if self.parent else str(self.note.get("notOffered") or "")
+
+    @property
     def cordon(self) -> str | None:
         return None if (reason := self.note.get("cordon")) is None else str(reason)
 
@@ -123,10 +128,14 @@ def _generation(found: Object) -> int:
     return int(found["spec"]["pool"].get("generation", 0))
 
 
-def _notes(found: Object) -> dict[str, Object]:
+def annotation(found: Object, name: str) -> Object:
     """Anyone who may edit a slice can put anything there."""
     try:
-        notes = json.loads((found["metadata"].get("annotations") or {}).get(GPUS_ANNOTATION, "{}"))
+        body = json.loads((found["metadata"].get("annotations") or {}).get(name, "{}"))
     except (ValueError, RecursionError):
         return {}
-    return {name: note for name, note in notes.items() if isinstance(note, dict)} if isinstance(notes, dict) else {}
+    return body if isinstance(body, dict) else {}
+
+
+def _notes(found: Object) -> dict[str, Object]:
+    return {name: note for name, note in annotation(found, GPUS_ANNOTATION).items() if isinstance(note, dict)}

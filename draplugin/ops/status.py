@@ -69,7 +69,7 @@ def node_statuses(survey: Survey, driver_name: str) -> list[NodeStatus]:
             by_node[device.node or device.pool].append(device)
     names = {*by_node, *(node for driver, node, _ in survey.parts if driver == driver_name)}
     has_shims = any(driver == driver_name and component == "shim" for driver, _, component in survey.parts)
-    return [_node(survey, driver_name, name, by_node[name], has_shims) for name in sorted(names, key=_naturally)]
+    return [_node(survey, driver_name, name, by_node[name], has_shims) for name in sorted(names, key=naturally)]
 
 
 def _is_worth_a_row(device: Device, survey: Survey) -> bool:
@@ -86,7 +86,7 @@ def _node(survey: Survey, driver_name: str, name: str, devices: list[Device], ha
     node = survey.node.get(name)
     ready = node is not None and is_ready(node)
     driver, shim = (survey.part(driver_name, name, component) for component in ("driver", "shim"))
-    devices = sorted(devices, key=lambda device: _naturally(device.name))
+    devices = sorted(devices, key=lambda device: naturally(device.name))
     troubles = [] if ready else ["the node is not Ready, so the rest may be out of date" if node else "no such Node"]
     if driver.state != PartState.READY:
         troubles.append(f"the driver is {driver.label}")
@@ -94,6 +94,7 @@ def _node(survey: Survey, driver_name: str, name: str, devices: list[Device], ha
     if shim.state != PartState.READY and (has_shims or not driver.is_running):
         troubles.append(f"the shim is {shim.label}")
     troubles += [f"{d.name} is {d.health}" for d in devices if d.note and d.health in ("Unhealthy", "Unknown")]
+    troubles += survey.left_out(driver_name, name)
     return NodeStatus(name, ready, driver.state, shim.state, list(map(_gpu, devices)), troubles)
 
 
@@ -115,6 +116,6 @@ def _holder(holder: Holder) -> HolderStatus:
     return HolderStatus(full_name(holder.claim), holder.pods, holder.is_admin, holder.result.get("shareID"))
 
 
-def _naturally(name: str) -> list[str]:
+def naturally(name: str) -> list[str]:
     """So that gpu-2 comes before gpu-10."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

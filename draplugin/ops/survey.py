@@ -12,8 +12,8 @@ from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError, Object, Query
 from draplugin.cluster.slices import is_labelled_ours
-from draplugin.names import selector
-from draplugin.ops.devices import Device, Key, join_devices
+from draplugin.names import NODE_ANNOTATION, selector
+from draplugin.ops.devices import Device, Key, annotation, join_devices
 from draplugin.ops.kept import APP_LABEL
 from draplugin.ops.objects import consumers_of, full_name, last_seen, name_of
 from draplugin.ops.parts import Part, index_parts
@@ -75,6 +75,23 @@ class Survey:
         """With None for the node, those that belong to no one node."""
         return self._slices.get((driver, node), [])
 
+    def devices_on(self, driver: str, node: str) -> list[Device]:
+        return self._devices.get((driver, node), [])
+
+    def node_note(self, driver: str, node: str) -> Object:
+        """What our driver says of the node as a whole; empty if it has no slice there, or is of an older release."""
+        return next(filter(None, (annotation(each, NODE_ANNOTATION) for each in self.slices_on(driver, node))), {})
+
+    def troubles_on(self, driver: str, node: str) -> list[str]:
+        """Why discovery could not use some of the node's GPUs."""
+        troubles = self.node_note(driver, node).get("troubles")
+        return list(map(str, troubles)) if isinstance(troubles, list) else []
+
+    def left_out(self, driver: str, node: str) -> list[str]:
+        """A line for each GPU of the node that is not offered, for another reason than its health or a cordon."""
+        idle = (f"{d.name} is not offered: {d.not_offered}" for d in self.devices_on(driver, node) if d.not_offered)
+        return [*self.troubles_on(driver, node), *idle]
+
     def reserved_for(self, pod: Object) -> list[Object]:
         return self._reserved.get(pod["metadata"]["uid"], [])
 
@@ -87,6 +104,13 @@ class Survey:
         index = defaultdict(list)
         for found in self.slices:
             index[found["spec"]["driver"], found["spec"].get("nodeName")].append(found)
+        return index
+
+    @cached_property
+    def _devices(self) -> Mapping[tuple[str, str], list[Device]]:
+        index = defaultdict(list)
+        for device in self.devices.values():
+            index[device.driver, device.node or device.pool].append(device)
         return index
 
     @cached_property

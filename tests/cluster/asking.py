@@ -8,8 +8,8 @@ from tests.waiting import eventually
 def ask(cluster, *arguments):
     """The exit code, and the JSON."""
     status, output = cluster.attempt("draplugin", *arguments, "-o", "json")
-    assert output.startswith("{"), output
-    return status, json.loads(output)
+    assert "{\n" in output, output
+    return status, json.loads(output[output.index("{\n") :])  # Progress may come first.
 
 
 def stuck(cluster, expected):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.cluster.asking import ask
 from tests.cluster.workloads import Pod
 from tests.fast.test_config import gpu_config
 from tests.foreign_plugin import example_driver
@@ -83,7 +84,7 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
             assert {gpu["parent"] or gpu["name"] for gpu in node["gpus"]} == {"gpu-0", "gpu-1"}
         large = next(device for device in pod.devices() if "3g40gb" in device)
         (number,) = (each.id for gpu in chart.hardware.read().gpus for each in gpu.instances if each.profile == 9)
-        chart.on_node("fake", "xid", taken, "109", f"--instance={number}")
+        chart.on_node("fake", "xid", taken, "119", f"--instance={number}")
         eventually(lambda: chart.tainted() == [large], "the one instance to be tainted")
         eventually(lambda: f"{large} (GPU-" in str(pod.events()), "the pod's Event")
     eventually(lambda: not instances(chart) and not chart.tainted(), "the instances and the fault to go")
@@ -134,3 +135,23 @@ def test_a_bad_config_fails_its_pod_by_name_and_the_pod_goes(cluster, install, w
     pod = workloads.create(workloads.claim(config=config))
     pod.wait_for(lambda: "interval is 'Forever'; allowed: Default, Short" in str(pod.events()), "to be refused")
     pod.delete().goes()
+
+
+def test_an_rtx_pro_6000_is_offered_with_its_largest_instance_in_every_mode(cluster, chart, workloads):
+    chart.install("fakeGpus.count=3", "fakeGpus.model=rtx-pro-6000", "dynamicMig=true", "consumableShares=2")
+    chart.on_node("fake", "mig", "gpu-0", "4g.96gb")
+    chart.on_node("fake", "mig", "gpu-1", "1g.24gb")
+    eventually(lambda: "uuid" in chart.devices()["gpu-0-mig-4g96gb-0-0"]["attributes"], "the admin's instance")
+    eventually(lambda: "memorySlice2" in chart.devices()["gpu-1-mig-1g24gb-14-0"]["capacity"], "the small one")
+    status, body = ask(cluster, "selftest")
+    assert (status, [row["result"] for row in body["gpus"]]) == (0, ["passed"] * 3)
+    pod = workloads.running(mig_request(workloads, "1g.24gb+gfx"))
+    assert len(pod.run("ls /dev/dri").split()) == 2
+
+
+def test_on_a_gb10_shares_of_the_hosts_memory_add_up(chart, workloads):
+    chart.install("fakeGpus.count=1", "fakeGpus.model=gb10", "consumableShares=memory")
+    part = workloads.running(workloads.template(workloads.request(capacity={"requests": {"memory": "8Gi"}})))
+    whole = workloads.create()
+    eventually(lambda: "cannot allocate all claims" in str(whole.events()), "no room")
+    assert part.run("echo $DRAPLUGIN_MEMORY_BYTES") == str(8 << 30)

@@ -151,3 +151,7 @@ def probe(port, page):
 
 def taints(node, name):
     return [(t["key"].partition("/")[2], t.get("value"), t["effect"]) for t in node.offered()[name].get("taints", [])]
+
+
+def mode_becomes(node, mode):
+    return eventually(lambda: (report := node.report()) and report.mode == mode and report, f"mode {mode}")

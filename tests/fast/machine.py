@@ -21,7 +21,7 @@ from draplugin.errors import Problem
 from draplugin.gpu import scanner
 from draplugin.gpu.changer import Bystanders
 from draplugin.gpu.changes import ChangeLog
-from draplugin.gpu.files import DeviceNode
+from draplugin.gpu.device_nodes import DeviceNode
 from draplugin.gpu.inventory import Gpu, MigState
 from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.scanner import Scan, UsableGpu

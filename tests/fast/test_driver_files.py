@@ -1,55 +1,17 @@
 """Finding the NVIDIA driver's files in the layouts that real nodes have, and the container edits made of them."""
 
 import os
-import platform
 import re
+from pathlib import Path
 
 import pytest
 
 from draplugin.errors import Problem
-from draplugin.gpu.edits import common_edits
-from draplugin.gpu.files import TRIPLET, FileFinder, stamp
-from draplugin.gpu.root import Root
-
-VERSION = "570.86.15"
-LIB = f"/usr/lib/{TRIPLET}"
-BOTTLEROCKET = f"/{platform.machine()}-bottlerocket-linux-gnu/sys-root"
-# Driver root, and below it the directories of libraries, binaries and firmware; then where /dev is.
-LAYOUTS = {
-    "ubuntu": ("", LIB, "/usr/bin", "/lib/firmware", ""),
-    "rhel": ("", "/usr/lib64", "/usr/bin", "/lib/firmware/updates", ""),
-    "gpu operator": ("/run/nvidia/driver", LIB, "/usr/bin", "/lib/firmware", "/run/nvidia/driver"),
-    "gke": ("/home/kubernetes/bin/nvidia", "/lib64", "/bin", "/firmware", ""),
-    "talos": ("", "/usr/local/glibc/usr/lib", "/usr/local/bin", "/lib/firmware", ""),
-    "talos from /usr/local": ("/usr/local", "/glibc/usr/lib", "/bin", "/lib/firmware", ""),
-    "bottlerocket": ("", f"{BOTTLEROCKET}/usr/lib/nvidia/tesla", f"{BOTTLEROCKET}/usr/bin", "/lib/firmware", ""),
-}
-
-
-class Host:
-    def __init__(self, directory):
-        self.root = Root(directory)
-
-    def add(self, path, content=b"\x7fELF\x02", link=None):
-        (file := self.root.local(path)).parent.mkdir(parents=True, exist_ok=True)
-        file.symlink_to(link) if link else file.write_bytes(content)
-
-    def install(self, root, libraries, binaries, firmware, devices):
-        for stem in ("libcuda", "libnvidia-ml", "libnvidia-ptxjitcompiler"):
-            self.add(f"{root}{libraries}/{stem}.so.{VERSION}")
-            self.add(f"{root}{libraries}/{stem}.so.1", link=f"{stem}.so.{VERSION}")
-        for bystander in ("libc.so.6", "libcuda.so.470.1"):
-            self.add(f"{root}{libraries}/{bystander}")
-        self.add(f"{root}{binaries}/nvidia-smi")
-        self.add(f"{root}{firmware}/nvidia/{VERSION}/gsp_ga10x.bin")
-        self.add(f"{root}/run/nvidia-persistenced/socket")
-        for name in ("nvidiactl", "nvidia-uvm", "nvidia-modeset", "nvidia0"):
-            self.add(f"{devices}/dev/{name}", link=os.devnull)
-
-    def edits(self, root="/", hook="auto"):
-        self.finder = FileFinder(self.root, root)
-        self.finder.gpu_node(0)
-        return common_edits(self.finder.files(VERSION, hook))
+from draplugin.gpu.edits import device_edits
+from draplugin.gpu.files import FileFinder
+from draplugin.gpu.search import stamp
+from tests.fast.hosts import LAYOUTS, LIB, VERSION, Host, mounts
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -61,10 +23,6 @@ def host(tmp_path):
 def ubuntu(host):
     host.install(*LAYOUTS["ubuntu"])
     return host
-
-
-def mounts(edits):
-    return {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -112,24 +70,123 @@ def test_the_loader_cache_leads_to_an_unusual_place_and_past_32_bit_libraries(ho
     assert mounts(host.edits())[f"{LIB}/libcuda.so.1"] == f"/opt/nvidia/lib/libcuda.so.{VERSION}"
 
 
-def test_nvidias_hook_makes_the_links_and_the_cache_where_the_node_has_it(ubuntu):
-    ubuntu.add("/usr/bin/nvidia-cdi-hook")
-    assert "hooks" not in ubuntu.edits()  # It would fail every container, with no ldconfig to run.
-    ubuntu.add("/sbin/ldconfig")
-    edits = ubuntu.edits()
-    links, cache = edits["hooks"]
-    assert {links["path"], cache["path"]} == {"/usr/bin/nvidia-cdi-hook"}
-    assert links["args"][:4] == [
-        "nvidia-cdi-hook",
-        "create-symlinks",
-        "--link",
-        f"libcuda.so.{VERSION}::{LIB}/libcuda.so",
+def test_libraries_are_found_in_every_directory_that_has_some(ubuntu):
+    ubuntu.add("/etc/ld.so.cache", b"glibc-ld.so.cache1.1\0/opt/video/libnvcuvid.so.1\0")
+    ubuntu.root.local(f"{LIB}/libcuda.so.{VERSION}").unlink()
+    spread = {
+        f"libcuda.so.{VERSION}": "/usr/lib64",
+        f"libnvcuvid.so.{VERSION}": "/opt/video",
+        f"libnvoptix.so.{VERSION}": f"{LIB}/nvidia/current",
+        f"libvdpau_nvidia.so.{VERSION}": "/usr/lib64/vdpau",
+        "libnvidia-egl-gbm.so.1.1.2": "/usr/local/lib",
+    }
+    for name, directory in spread.items():
+        ubuntu.add(f"{directory}/{name}")
+    found = mounts(ubuntu.edits())
+    assert {name: found[f"{LIB}/{name}"] for name in spread} == {n: f"{where}/{n}" for n, where in spread.items()}
+    assert found[f"{LIB}/vdpau/libvdpau_nvidia.so.1"] == f"/usr/lib64/vdpau/libvdpau_nvidia.so.{VERSION}"
+
+
+UNUSABLE = {
+    "a directory": lambda file: file.mkdir(),
+    "empty": lambda file: file.touch(),
+    "a FIFO": os.mkfifo,
+    "a dangling link": lambda file: file.symlink_to("gone"),
+    "a link to itself": lambda file: file.symlink_to(file.name),
+    "32-bit": lambda file: file.write_bytes(b"\x7fELF\x01"),
+    "for another processor": lambda file: file.write_bytes(b"\x7fELF\x02".ljust(18, b"\0") + b"\x15\0"),
+    "text": lambda file: file.write_text("no library"),
+}
+
+
+@pytest.mark.parametrize("kind", UNUSABLE)
+def test_an_unusable_candidate_does_not_end_a_search(host, kind):
+    host.install("", "/usr/lib64", "/opt/bin", "/lib/firmware", "")
+    host.root.local("/opt/bin/nvidia-smi").chmod(0o755)
+    before = host.edits()
+    names = ("libnvidia-ml.so.1", f"libnvidia-ml.so.{VERSION}", f"libcuda.so.{VERSION}")
+    for path in (*(f"{LIB}/{name}" for name in names), "/usr/bin/nvidia-smi", "/etc/ld.so.cache"):
+        (file := host.root.local(path)).parent.mkdir(parents=True, exist_ok=True)
+        UNUSABLE[kind](file)
+    host.root.local(f"/lib/firmware/updates/nvidia/{VERSION}").mkdir(parents=True)
+    assert host.edits() == before
+    assert host.finder.nvml() == host.root.local(f"/usr/lib64/libnvidia-ml.so.{VERSION}")
+
+
+def test_the_loaders_get_their_vendor_files_and_the_paths_that_those_name(host):
+    root = "/home/kubernetes/bin/nvidia"
+    host.install(*LAYOUTS["gke"])
+    for name in ("libGLX_nvidia", "libnvidia-allocator", "libnvidia-opticalflow"):
+        host.add(f"{root}/lib64/{name}.so.{VERSION}")
+    host.add(f"{root}/lib64/libGLX_nvidia.so.0", link=f"libGLX_nvidia.so.{VERSION}")
+    host.add(f"{root}/vulkan/icd.d/nvidia_icd.json", b'{"ICD": {"library_path": "/opt/x/libGLX_nvidia.so.0"}}')
+    others = {
+        "/etc/OpenCL/vendors/nvidia.icd": "/etc/OpenCL/vendors/nvidia.icd",
+        "/etc/vulkan/implicit_layer.d/nvidia_layers.json": "/usr/share/vulkan/implicit_layer.d/nvidia_layers.json",
+        "/usr/share/glvnd/egl_vendor.d/10_nvidia.json": "/share/glvnd/egl_vendor.d/10_nvidia.json",
+        "/usr/share/nvidia/nvoptix.bin": "/lib64/nvoptix.bin",
+        "/lib64/xorg/modules/drivers/nvidia_drv.so": "/lib64/xorg/modules/drivers/nvidia_drv.so",
+    }
+    for path in others.values():
+        host.add(root + path)
+    expected = others | {
+        "/etc/vulkan/icd.d/nvidia_icd.json": "/vulkan/icd.d/nvidia_icd.json",
+        "/opt/x/libGLX_nvidia.so.0": f"/lib64/libGLX_nvidia.so.{VERSION}",
+        f"{LIB}/libGLX_indirect.so.0": f"/lib64/libGLX_nvidia.so.{VERSION}",
+        f"{LIB}/gbm/nvidia-drm_gbm.so": f"/lib64/libnvidia-allocator.so.{VERSION}",
+        f"{LIB}/libnvidia-opticalflow.so": f"/lib64/libnvidia-opticalflow.so.{VERSION}",
+    }
+    assert mounts(host.edits(root)).items() >= {place: root + path for place, path in expected.items()}.items()
+
+
+def test_mps_pipes_are_mounted_only_from_a_directory_of_roots(ubuntu):
+    pipes = ubuntu.add("/tmp/nvidia-mps", link="/etc")
+    ubuntu.add("/etc/shadow")
+    assert "/tmp/nvidia-mps" not in mounts(ubuntu.edits())
+    pipes.unlink()
+    pipes.mkdir()
+    assert ("/tmp/nvidia-mps" in mounts(ubuntu.edits())) == (os.geteuid() == 0)
+
+
+def numbers(nodes):
+    return {node["path"]: (node["major"], node["minor"], "hostPath" in node) for node in nodes}
+
+
+@pytest.mark.parametrize("name", ["nvidia", "nvidia-frontend"])
+def test_the_kernels_numbers_stand_in_for_nodes_that_the_host_lacks_or_has_stale(ubuntu, name):
+    ubuntu.add(
+        "/proc/devices", f"Character devices:\n195 {name}\n508 nvidia-uvm\n\nBlock devices:\n 9 nvidia\n".encode()
+    )
+    for node in ("nvidia0", "nvidiactl", "nvidia-modeset"):
+        ubuntu.root.local(f"/dev/{node}").unlink()
+    assert numbers(ubuntu.edits()["deviceNodes"]) == {
+        "/dev/nvidiactl": (195, 255, False),
+        "/dev/nvidia-uvm": (508, 0, False),
+        "/dev/nvidia-uvm-tools": (508, 1, False),
+    }
+    assert numbers(device_edits([ubuntu.finder.gpu_node(1)])["deviceNodes"]) == {"/dev/nvidia1": (195, 1, False)}
+
+
+def test_a_file_of_proc_is_stamped_by_what_it_says():
+    before = stamp(Path("/proc/uptime"))
+    eventually(lambda: stamp(Path("/proc/uptime")) != before, "the stamp to change")
+    assert stamp(Path("/proc/version")) == stamp(Path("/proc/version")) != ()
+
+
+def test_a_gpus_dri_nodes_come_from_sysfs_with_their_links(ubuntu):
+    for name, text in {"card1": b"226:1\n", "renderD129": b"226:129\n", "controlD65": b"226:65\n"}.items():
+        ubuntu.add(f"/sys/bus/pci/devices/0000:3b:00.0/drm/{name}/dev", text)
+    edits = device_edits(list(FileFinder(ubuntu.root, "/").drm_nodes("0000:3b:00.0")), "/hook")
+    assert numbers(edits["deviceNodes"]) == {
+        "/dev/dri/card1": (226, 1, False),
+        "/dev/dri/renderD129": (226, 129, False),
+    }
+    (hook,) = edits["hooks"]
+    assert hook["args"][3::2] == [
+        "../card1::/dev/dri/by-path/pci-0000:3b:00.0-card",
+        "../renderD129::/dev/dri/by-path/pci-0000:3b:00.0-render",
     ]
-    assert cache["args"] == ["nvidia-cdi-hook", "update-ldcache", "--folder", LIB]
-    assert f"{LIB}/libcuda.so.1" not in mounts(edits)
-    assert "hooks" not in ubuntu.edits(hook="none")
-    with pytest.raises(Problem, match="/opt/hook is missing: correct --cdi-hook"):
-        ubuntu.edits(hook="/opt/hook")
+    assert hook["env"]
 
 
 @pytest.mark.parametrize(

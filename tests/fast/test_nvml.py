@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pynvml
@@ -47,7 +48,7 @@ def test_every_call_that_we_make_fits_the_real_signature():
     checked = set()
     for call in (node for node in NODES if isinstance(node, ast.Call)):
         function, arguments = call.func, call.args
-        if getattr(function, "id", None) in ("optional", "existing", "_if_it_answers"):
+        if getattr(function, "id", None) in ("optional", "existing", "if_it_answers"):
             function, *arguments = arguments
         if is_nvml(function) and inspect.isfunction(real := getattr(pynvml, function.attr)):
             inspect.signature(real).bind(*arguments, **{keyword.arg: None for keyword in call.keywords})
@@ -83,6 +84,7 @@ def change(hardware, **changes):
         ("h100", ("NVIDIA H100 80GB HBM3", "81559Mi", "Hopper", "9.0")),
         ("h200", ("NVIDIA H200", "143771Mi", "Hopper", "9.0")),
         ("b200", ("NVIDIA B200", "183359Mi", "Blackwell", "10.0")),
+        ("rtx-pro-6000", ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "97887Mi", "Blackwell", "12.0")),
     ],
 )
 def test_each_model(hardware, model, expected):
@@ -143,6 +145,48 @@ def test_an_old_driver_without_the_optional_calls_still_gives_gpus(hardware):
 
     gpus = discover(Old(hardware)).gpus
     assert [(gpu.addressing_mode, gpu.architecture) for gpu in gpus] == [(None, "Unknown")] * 3
+
+
+@pytest.mark.parametrize("version", ["525.147.05", "535.261.03", "550.163.01", "580.65.06"])
+def test_each_driver_release_tells_of_the_fabric_and_of_slowdowns(hardware, version):
+    uuid = hardware.read().gpus[0].uuid
+    change(hardware, driver_version=version)
+    hardware.change_gpu(uuid, lambda _: {"faults": ["fabric-down", "thermal"]})
+    (message,) = watch(FakeNvml(hardware), {uuid: None}, 0)
+    assert [message["readings"][uuid][key] for key in ("fabric_state", "slowdown_reasons")] == [2, 0x40]
+
+
+def test_nvlinks_are_counted_past_gaps_and_while_they_sleep(hardware):
+    class Sleepy(FakeNvml):
+        def nvmlDeviceGetNvLinkState(self, device, link):
+            if link not in (2, 3, 8):
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return pynvml.NVML_NVLINK_STATE_SLEEP
+
+    (message,) = watch(Sleepy(hardware), {hardware.read().gpus[0].uuid: None}, 0)
+    assert [each["nvlinks_up"] for each in message["readings"].values()] == [3]
+
+
+@pytest.mark.parametrize(
+    ("model", "profiles", "fits"),
+    [
+        ("a100-40", "3g.20gb 2g.10gb 1g.5gb 1g.5gb", True),
+        ("a100-40", "1g.5gb 3g.20gb 1g.5gb 1g.5gb 1g.5gb", True),
+        ("a100-40", "3g.20gb 4g.20gb", True),
+        ("a100-40", "1g.10gb 2g.10gb 2g.10gb 2g.10gb", True),
+        ("a100-40", "3g.20gb 3g.20gb 1g.5gb", False),
+        ("a100-40", "1g.5gb " * 8, False),
+        ("h100", "1g.10gb+me 1g.10gb+me", False),
+        ("rtx-pro-6000", "1g.24gb 2g.48gb+gfx 1g.24gb-me", True),
+    ],
+)
+def test_an_admins_instances_fit_if_any_placement_has_room(hardware, model, profiles, fits):
+    hardware.write(new_machine("node", 1, model))
+    with nullcontext() if fits else pytest.raises(Problem, match="no room"):
+        faults.partition(hardware, hardware.read().gpus[0].uuid, profiles.split())
+    (gpu,) = discover(FakeNvml(hardware)).gpus
+    taken = [index for each in gpu.mig.instances for index in range(each.start, each.start + each.size)]
+    assert (len(gpu.mig.instances), len(set(taken))) == (len(profiles.split()) * fits, len(taken))
 
 
 def test_a_hung_worker_is_killed_and_the_next_one_works(hardware):

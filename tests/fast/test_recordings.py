@@ -9,7 +9,10 @@ from draplugin.gpu.fake.hardware import FakeHardware, new_machine
 from draplugin.gpu.fake.nvml import FakeNvml
 from tests.gpu.record import Player
 
-H200 = Player(json.loads((Path(__file__).parent / "recordings/h200-580.178.04.json").read_text()))
+H200 = Player(
+    json.loads((Path(__file__).parent / "recordings/h200-580.178.04.json").read_text()),
+    ["nvmlDeviceGetVirtualizationMode"],
+)
 
 
 def test_a_real_h200_is_described():

@@ -9,11 +9,13 @@ from draplugin.cli.serve import grades
 from draplugin.driver.announce import _Topic
 from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.readings import Event, EventKind, Failure, Reading
-from draplugin.gpu.scanner import Machine
-from draplugin.health.history import History, after_event, after_reading, after_silence, verdict
+from draplugin.gpu.scanner import Machine, Scan, UsableGpu
+from draplugin.health.findings import STARTING
+from draplugin.health.history import HEALTHY, Expected, History, after_event, after_reading, after_silence, verdict
 from draplugin.health.monitor import HealthSettings, Monitor
 from draplugin.health.store import HistoryStore
 from draplugin.health.xids import Grade, XidPolicy
+from tests.fast.machine import GPUS
 
 SETTLE = 60
 
@@ -21,6 +23,7 @@ SETTLE = 60
 class Gpu:
     def __init__(self, policy=None):
         self.history, self.policy, self.now, self.boot = History("first"), policy or XidPolicy(), 1e9, "first"
+        self.expected = Expected()
 
     def xid(self, number):
         if finding := self.policy.judge(Event(EventKind.XID, number)):
@@ -29,7 +32,7 @@ class Gpu:
 
     def reads(self, after=1, **reading):
         self.now += after
-        self.history = after_reading(self.history, Reading(**reading), self.boot, self.now, SETTLE)
+        self.history = after_reading(self.history, Reading(**reading), self.boot, self.now, SETTLE, self.expected)
         return self
 
     def verdict(self, silence=None):
@@ -42,7 +45,7 @@ class Gpu:
 
 @pytest.mark.parametrize(
     ("health", "xids"),
-    [("Healthy", (13, 31, 43, 45, 63, 94)), ("Unhealthy", (48, 64, 79, 95, 109, 119)), ("Degraded", (54, 145, 999))],
+    [("Healthy", (13, 31, 43, 45, 63, 94)), ("Unhealthy", (48, 64, 79, 95, 119)), ("Degraded", (54, 109, 145, 999))],
 )
 def test_xids_are_graded_by_the_catalogue(health, xids):
     assert {Gpu().xid(xid).health for xid in xids} == {health}
@@ -123,19 +126,19 @@ def test_a_reset_is_seen_even_if_it_comes_before_the_next_reading():
     ids=["answers again", "cannot say", "was closed and opened"],
 )
 def test_what_is_no_sign_of_a_repair(readings):
-    gpu = Gpu().xid(109)
+    gpu = Gpu().xid(119)
     for reading in readings:
         gpu.reads(**reading)
-    assert gpu.reads(after=10 * SETTLE).verdict().code == "xid-109"
+    assert gpu.reads(after=10 * SETTLE).verdict().code == "xid-119"
     assert gpu.health == "Unhealthy"
 
 
 def test_a_reading_that_was_overtaken_is_no_reset(tmp_path):
     machine = Machine(None, "/", "none", frozenset(), None, lambda: Nvml(None), tmp_path)
     monitor = Monitor(HealthSettings(), machine, Folder(tmp_path), "first", None, None, None)
-    for evidence in (Event(EventKind.XID, 109), Reading(3, 4, energy=900), Reading(1, 2, energy=899)):
+    for evidence in (Event(EventKind.XID, 119), Reading(3, 4, energy=900), Reading(1, 2, energy=899)):
         monitor._heard({"GPU-a": evidence}, 5)
-    assert monitor._history("GPU-a").fault.code == "xid-109"
+    assert monitor._history("GPU-a").fault.code == "xid-119"
 
 
 def test_time_without_evidence_is_not_clean_time():
@@ -150,8 +153,69 @@ def test_a_mild_event_fades():
     assert [gpu.reads(after=SETTLE).health, gpu.reads(after=10 * SETTLE).health] == ["Degraded", "Healthy"]
 
 
+def test_xid_109_takes_a_gpu_out_only_if_the_recovery_action_asks_for_that():
+    assert Gpu().xid(109).reads(recovery_action=0).health == "Degraded"
+    assert Gpu().xid(109).reads(recovery_action=1).health == "Unhealthy"
+
+
+@pytest.mark.parametrize("state", [1, 2])
+def test_joining_the_fabric_after_each_boot_leaves_no_trace(state):
+    gpu = Gpu().reads(fabric_state=3, nvlinks_up=18)
+    for _ in range(3):
+        gpu.boot += "+"
+        assert gpu.reads(after=3600, fabric_state=state, nvlinks_up=0).verdict() == STARTING
+        assert gpu.reads(after=299, fabric_state=state, nvlinks_up=0).verdict() == STARTING
+        assert gpu.reads(fabric_state=3, nvlinks_up=18).verdict() == HEALTHY
+    assert (gpu.history.relapses, gpu.history.returned_at) == (0, 0)
+
+
+def test_a_fabric_that_stays_down_is_a_fault_and_a_reboot_alone_does_not_end_it():
+    gpu = Gpu().reads(fabric_state=2).reads(after=300, fabric_state=2)
+    assert (gpu.health, gpu.verdict().code) == ("Unhealthy", "fabric")
+    gpu.boot += "+"
+    assert gpu.reads(fabric_state=2).reads(after=2 * SETTLE, fabric_state=2).health == "Unhealthy"
+    assert gpu.reads(fabric_state=3).reads(after=SETTLE, fabric_state=3).verdict() == HEALTHY
+
+
+def test_under_fabric_mode_1_only_a_failed_fabric_counts():
+    gpu = Gpu().reads(nvlinks_up=18)
+    gpu.expected = Expected(nvlinks=18, fabric_seconds=None)
+    assert gpu.reads(fabric_state=2, nvlinks_up=0).reads(after=86400, fabric_state=2).verdict() == HEALTHY
+    assert gpu.reads(fabric_state=3, nvlinks_up=0).verdict() == HEALTHY
+    assert gpu.reads(fabric_state=3, fabric_failed=True).health == "Unhealthy"
+
+
+def test_in_mig_mode_a_gpu_needs_neither_fabric_nor_nvlinks():
+    gpu, in_mig_mode = Gpu().reads(nvlinks_up=18), {"fabric_state": 2, "nvlinks_up": 0, "mig_instances": []}
+    assert gpu.reads(**in_mig_mode).reads(after=86400, **in_mig_mode).verdict() == HEALTHY
+
+
+def test_nvlinks_that_do_not_come_up_after_a_reboot_are_missed():
+    assert reboot(Gpu().reads(nvlinks_up=12)).reads(nvlinks_up=0).verdict().code == "nvlink"
+
+
+@pytest.mark.parametrize(
+    ("products", "health"),
+    [
+        (("NVIDIA H200", "NVIDIA H200"), "Degraded"),
+        (("NVIDIA L4", "NVIDIA H200"), "Healthy"),
+        (("NVIDIA A100 80GB PCIe", "NVIDIA A100 80GB PCIe"), "Healthy"),
+    ],
+    ids=["the same model", "another model", "a card with no bridge"],
+)
+def test_nvlinks_are_held_against_the_siblings_from_the_first_reading(tmp_path, products, health):
+    machine = Machine(None, "/", "none", frozenset(), None, lambda: Nvml(None), tmp_path)
+    monitor = Monitor(HealthSettings(), machine, Folder(tmp_path), "first", None, None, None)
+    gpus = (dataclasses.replace(GPUS[f"gpu-{n}"].gpu, product=product) for n, product in enumerate(products))
+    scan = Scan(tuple(UsableGpu(gpu, None, None) for gpu in gpus))
+    assert monitor._judge(scan) is None
+    monitor._heard({"GPU-0": Reading(1, 2, nvlinks_up=0), "GPU-1": Reading(1, 2, nvlinks_up=12)}, 5)
+    assert {uuid: found.health for uuid, found in monitor._judge(scan).items()} == {"GPU-0": health, "GPU-1": "Healthy"}
+
+
 def test_a_history_is_stored_whole(tmp_path):
     history = dataclasses.replace(Gpu().xid(54).xid(48).reads(energy=3, remap_pending=True).history, concern_until=120)
+    history = dataclasses.replace(history, awaits_fabric_since=5.5, pci_bus_id="0000:1a:00.0")
     HistoryStore(Folder(tmp_path)).save({"GPU-a": history}, 7)
     assert HistoryStore(Folder(tmp_path)).load() == ({"GPU-a": history}, 7)
 

@@ -73,13 +73,16 @@ class Recorder:
 
 
 class Player:
-    """A call that was not recorded is a KeyError: record again."""
+    """A call that was not recorded is a KeyError: record again, or name it as `lacking`."""
 
-    def __init__(self, calls):
+    def __init__(self, calls, lacking=()):
         self._calls = calls
+        self._lacking = lacking
 
     def __getattr__(self, name):
         def call(*arguments):
+            if name in self._lacking:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
             if "error" in (entry := self._calls[_key(name, arguments)]):
                 raise pynvml.NVMLError(entry["error"])
             targets = (target for target in map(_target, arguments) if target is not None)

@@ -1,11 +1,12 @@
-"""For a machine with a real NVIDIA GPU: `make test-gpu`. It only reads, and needs neither root nor a cluster.
+"""For a machine with a real NVIDIA GPU: `make test-gpu`, as root. It needs no cluster, and changes no setting.
 
-DRAPLUGIN_DRIVER_ROOT and DRAPLUGIN_HOST_ROOT apply as they do to the driver.
+DRAPLUGIN_DRIVER_ROOT and DRAPLUGIN_CDI_HOOK apply as they do to the driver.
 """
 
+import ctypes.util
 import json
 import os
-import stat
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,69 +17,122 @@ from draplugin.claims.folder import Folder
 from draplugin.demo.node import StandInNode
 from draplugin.driver.devices import semver
 from draplugin.driver.report import read_report
-from draplugin.gpu.files import TRIPLET
+from draplugin.gpu.device_nodes import UVM, majors
+from draplugin.gpu.files import FileFinder
+from draplugin.gpu.pci import gpus_on_bus
 from draplugin.gpu.root import Root
+from tests.gpu import container, record
+from tests.harness.tools import REPO
 from tests.waiting import eventually
 
-HOST = Root(Path(os.environ.get("DRAPLUGIN_HOST_ROOT", "/")))
+HOST = Root(Path("/"))
+# The directory that has nvidia-smi in its bin, such as /usr/local/nvidia.
+_PREFIX = Path(shutil.which("nvidia-smi") or "/usr/bin/nvidia-smi").parents[1]
+DRIVER_ROOT = os.environ.get("DRAPLUGIN_DRIVER_ROOT") or str(_PREFIX if _PREFIX.name == "nvidia" else "/")
+RESULTS = Path(os.environ.get("GPU_RESULTS") or REPO / "gpu-results")
+# The machine's own Python, which may have PyTorch.
+PYTHON = shutil.which(os.environ.get("WORKLOAD_PYTHON", "python3"))
 
 
-@pytest.fixture(scope="module")
-def node():
+@pytest.fixture(scope="module", params=["none", "hook"])
+def node(request):
+    assert os.geteuid() == 0, "mounting a container's files needs root"
+    assert shutil.which("nvidia-smi") or DRIVER_ROOT != "/", "there is no nvidia-smi: set DRAPLUGIN_DRIVER_ROOT"
+    loaded = majors(HOST)
+    needs_module = UVM not in loaded and ("nvidia" in loaded or any(gpu.driver is None for gpu in gpus_on_bus(HOST)))
+    assert not needs_module, "the driver would load a kernel module: run 'nvidia-modprobe -u -c 0' first"
+    hook = os.environ.get("DRAPLUGIN_CDI_HOOK", "auto") if request.param == "hook" else "none"
     with StandInNode() as node:
-        root = os.environ.get("DRAPLUGIN_DRIVER_ROOT", "/")
-        driver = node.start("serve", f"--host-root={HOST.here}", f"--driver-root={root}", "--cdi-hook=none")
+        driver = node.start("serve", f"--driver-root={DRIVER_ROOT}", f"--cdi-hook={hook}", "--poll-seconds=1")
         eventually(lambda: node.offered() or "WARNING offering no GPUs" in driver.log, "discovery")
         assert node.offered(), driver.log
+        if request.param == "hook" and "hooks" not in spec_of(node, next(iter(node.offered())))["containerEdits"]:
+            pytest.skip("this machine has no nvidia-cdi-hook")
         yield node
+        print(driver.log)
+
+
+def spec_of(node, device):
+    claim = node.allocate(device, device)
+    assert node.kubelet.prepare(claim)[claim.uid].error == ""
+    spec = json.loads(node.files_of(claim)[-1].read_text())
+    node.kubelet.unprepare(claim)
+    return spec
 
 
 @pytest.fixture(scope="module")
-def edits(node):
-    claim = node.allocate("all", *node.offered())
-    assert node.kubelet.prepare(claim)[claim.uid].error == ""
-    spec = json.loads(node.files_of(claim)[-1].read_text())
-    nodes = [node for device in spec["devices"] for node in device["containerEdits"]["deviceNodes"]]
-    return spec["containerEdits"] | {"deviceNodes": spec["containerEdits"]["deviceNodes"] + nodes}
+def specs(node):
+    return {device: spec_of(node, device) for device in node.offered()}
 
 
 @pytest.fixture
-def as_in_a_container(edits, tmp_path):
-    """Runs a command with the spec's libraries ahead of the machine's, and the spec's programs."""
-    for mount in edits["mounts"]:
-        if mount["containerPath"].startswith((f"/usr/lib/{TRIPLET}/", "/usr/bin/")):
-            (tmp_path / Path(mount["containerPath"]).name).symlink_to(HOST.local(mount["hostPath"]))
-    environment = {"LD_LIBRARY_PATH": str(tmp_path), "PATH": str(tmp_path)}
-    return lambda *command: subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+def spec(specs):
+    return next(iter(specs.values()))
 
 
-def test_every_file_of_the_spec_is_there(edits):
-    assert [mount for mount in edits["mounts"] if not HOST.local(mount["hostPath"]).exists()] == []
-    for node in edits["deviceNodes"]:
-        status = HOST.local(node["hostPath"]).stat()
-        assert stat.S_ISCHR(status.st_mode)
-        assert status.st_rdev == os.makedev(node["major"], node["minor"])
+def output(spec, *command, keep=()):
+    done = container.run(spec, *command, keep=[*keep, *filter(os.path.isdir, sys.path)])
+    assert done.returncode == 0, done.stdout
+    return done.stdout
 
 
-def test_the_slice_agrees_with_nvidia_smi(node, as_in_a_container):
-    query = "--query-gpu=uuid,name,driver_version,compute_cap"
-    rows = (row.split(", ") for row in as_in_a_container("nvidia-smi", query, "--format=csv,noheader").splitlines())
-    listed = {(uuid, name, semver(driver), semver(capability)) for uuid, name, driver, capability in rows}
-    keys = ("uuid", "productName", "driverVersion", "cudaComputeCapability")
-    offered = {
-        tuple(*zip(*(d["attributes"][key].values() for key in keys), strict=True)) for d in node.offered().values()
-    }
-    assert offered <= listed
+def test_without_a_spec_the_container_has_nothing_of_nvidias():
+    empty = {"containerEdits": {}, "devices": []}
+    seen = json.loads(output(empty, sys.executable, "tests/nvidia/vendor_libraries.py"))
+    assert "ok" not in seen["loaded"].values()
+    assert output(empty, "sh", "-c", "command -v nvidia-smi; ls /dev | grep nvidia; true") == ""
 
 
-def test_cuda_starts_with_the_specs_libraries(as_in_a_container):
-    assert (
-        as_in_a_container(sys.executable, "-c", "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))") == "0\n"
-    )
+def test_the_selftests_kernel_computes_on_each_gpu_and_sees_no_other(node, specs):
+    for name, device in node.offered().items():
+        attributes = {key: value.get("string") for key, value in device["attributes"].items()}
+        only = [f"--uuid={attributes['uuid']}"] if attributes["type"] == "gpu" else []
+        said = output(specs[name], sys.executable, "-m", "draplugin", "selftest", "--here", *only)
+        assert "a kernel computed 262144 correct values" in said
+        print(name, said)
 
 
-def test_health_is_known_and_xids_are_listened_for(node):
+def test_the_slice_agrees_with_nvidia_smi(node, specs):
+    keys = ("productName", "driverVersion", "cudaComputeCapability")
+    for name, device in node.offered().items():
+        query = ("--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader")
+        product, driver, capability = output(specs[name], "nvidia-smi", *query).strip().split(", ")
+        offered = [value for key in keys for value in device["attributes"][key].values()]
+        assert offered == [product, semver(driver), semver(capability)]
+
+
+@pytest.mark.parametrize(("workload", "module"), [("pytorch", "torch"), ("triton", "torch, triton")])
+def test_python_workloads(spec, workload, module):
+    script = f"import sys, {module}; print(sys.prefix, sys.base_prefix, sep='\\n')"
+    found = subprocess.run([PYTHON, "-c", script], capture_output=True, text=True)
+    if found.returncode:
+        pytest.skip(f"{PYTHON} cannot import {module}")
+    output(spec, PYTHON, "tests/gpu/workloads.py", workload, keep=found.stdout.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("workload", "loader", "vendor"),
+    [("opencl", "OpenCL", "libnvidia-opencl"), ("vulkan", "vulkan", "libGLX_nvidia"), ("egl", "EGL", "libEGL_nvidia")],
+)
+def test_each_loader_finds_the_gpu(spec, workload, loader, vendor):
+    if not (ctypes.util.find_library(loader) and vendor in str(spec)):
+        pytest.skip(f"this machine lacks lib{loader} or {vendor}")
+    output(spec, sys.executable, "tests/gpu/workloads.py", workload)
+
+
+def test_health_is_polled_and_xids_are_listened_for(node):
     report = eventually(lambda: read_report(Folder(node.paths.state)), "the driver's report")
-    assert report.gpus
+    assert (report.mode, report.why) == ("Normal", "")
     assert [gpu for gpu in report.gpus if gpu.health not in ("Healthy", "Degraded")] == []
     assert "only polled" not in node.processes[0].log
+
+
+def test_nvmls_answers_are_recorded_and_play_back():
+    library = FileFinder(HOST, DRIVER_ROOT).nvml()
+    done = subprocess.run([sys.executable, "-m", "tests.gpu.record", library], cwd=REPO, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    inventory, readings = record.ask(record.Player(json.loads(done.stdout)))
+    RESULTS.mkdir(exist_ok=True)
+    product = inventory.gpus[0].product.removeprefix("NVIDIA ").lower().replace(" ", "-")
+    (RESULTS / f"{product}-{inventory.driver_version}.json").write_text(done.stdout)
+    assert [readings[gpu.uuid]["failure"] for gpu in inventory.gpus] == [None] * len(inventory.gpus)

@@ -51,7 +51,7 @@ class Cluster:
             self._power_on()
             eventually(lambda: self.path("/run/containerd/containerd.sock").exists(), "containerd")
             for archive in archives:
-                self.run("ctr", "-n", "k8s.io", "images", "import", "--no-unpack", archive)
+                self._import(archive)
             self._wait_for_node()
         except BaseException:
             print(self.logs(), file=sys.stderr)
@@ -62,6 +62,14 @@ class Cluster:
     def __exit__(self, *_):
         self._power_off()
         shutil.rmtree(self.home)
+
+    def _import(self, archive):
+        self.run("ctr", "-n", "k8s.io", "images", "import", "--no-unpack", archive)
+
+    def load(self, *names):
+        """For the images that a cluster does not have from the start."""
+        for name in set(names) - set(self.run("ctr", "-n", "k8s.io", "images", "list", "-q").split()):
+            self._import(images.directory_of(name) / "image.tar")
 
     def _power_on(self):
         self._cgroups = cgroups.create(self.home.name)

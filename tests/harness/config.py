@@ -10,6 +10,8 @@ NODE = "node1"
 NODE_ADDRESS = "10.77.0.1"
 API_ADDRESS = "10.96.0.1"
 POD_SUBNET = "10.78.0.0/22"
+# The handler of a RuntimeClass that runs pods with runc 1.1.
+OLD_RUNC = "old-runc"
 
 # Off by default in the versions that are tested, with the minor version that brought each.
 _GATES = {
@@ -106,6 +108,10 @@ disable_apparmor = true
 disable_hugetlb_controller = true
 cni.bin_dir = {json.dumps(str(tools.runtime() / "lib/cni"))}
 cni.conf_dir = {json.dumps(str(home / "cni"))}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
+runc.runtime_type = "io.containerd.runc.v2"
+{OLD_RUNC}.runtime_type = "io.containerd.runc.v2"
+{OLD_RUNC}.options.BinaryName = {json.dumps(str(tools.old_runc()))}
 """)
 
 

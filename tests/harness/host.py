@@ -11,8 +11,8 @@ def why_not():
         return "they need Linux"
     if os.geteuid() != 0:
         return "they need root"
-    if not (shutil.which("apt-get") or all(map(shutil.which, ("ip", "mmdebstrap", "buildah")))):
-        return "they need apt-get, or else iproute2, mmdebstrap and buildah"
+    if not (shutil.which("apt-get") or all(map(shutil.which, ("ip", "mmdebstrap", "buildah", "gcc")))):
+        return "they need apt-get, or else iproute2, mmdebstrap, buildah and gcc"
     probe = "unshare --mount --net --pid --uts --cgroup --fork mount -t tmpfs tmpfs /run"
     if subprocess.run(probe, shell=True, capture_output=True).returncode:
         return "this machine does not allow new mount, network, PID and cgroup namespaces"

@@ -7,6 +7,7 @@ import ssl
 import sys
 from pathlib import Path
 
+from tests.harness import nvidia
 from tests.harness.tools import (
     CACHE,
     DEBIAN,
@@ -22,6 +23,13 @@ DRIVER = "localhost/draplugin:test"
 # Debian with Python and nothing of NVIDIA's: the Dockerfile's base, and a plain image for workloads.
 PLAIN = "localhost/debian-python:test"
 BUSYBOX = "localhost/busybox:test"
+# The rest are loaded only by the tests that use them.
+WITH_HOOK = "localhost/draplugin:with-hook"
+RELEASED = "localhost/draplugin:released"
+RELEASED_COMMIT = "982c95b"
+# The plain image with the X libraries that NVIDIA's Vulkan driver links to, and an old libcuda in the loader's cache.
+WORKLOAD = "localhost/workload:test"
+_TOOLKIT = "localhost/toolkit:test"
 
 
 def buildah(*arguments):
@@ -68,9 +76,37 @@ def _busybox(directory):
     _save(BUSYBOX, directory)
 
 
+def _build(name, context, directory, *arguments):
+    flags = (f"--build-arg={argument}" for argument in (f"BASE={PLAIN}", *arguments))
+    buildah("bud", "--layers", "--pull-never", *flags, "-t", name, context)
+    _save(name, directory)
+
+
 def _driver(directory):
-    buildah("bud", "--layers", "--pull-never", "--build-arg", f"BASE={PLAIN}", "-t", DRIVER, REPO)
-    _save(DRIVER, directory)
+    _build(DRIVER, REPO, directory, "TOOLKIT=none")
+
+
+def _with_hook(directory):
+    (programs := directory / "tree/artifacts/rpm/usr/bin").mkdir(parents=True)
+    (directory / "tree/licenses").mkdir()
+    shutil.copy(nvidia.HOOK, programs / "nvidia-cdi-hook")
+    _from_tree(_TOOLKIT, directory / "tree")
+    _build(WITH_HOOK, REPO, directory, f"TOOLKIT={_TOOLKIT}")
+
+
+def _released(directory):
+    run("git", "-C", REPO, "archive", f"--output={directory}/source.tar", RELEASED_COMMIT)
+    shutil.unpack_archive(directory / "source.tar", directory / "source")
+    _build(RELEASED, directory / "source", directory)
+
+
+def _workload(directory):
+    run("mmdebstrap", "--variant=apt", "--include=python3,libxext6", DEBIAN, tree := directory / "tree")
+    nvidia.compile_library(os.devnull, tree / "usr/local/cuda/compat/libcuda.so.470.1", "libcuda.so.1")
+    # As vLLM's image does.
+    run("chroot", tree, "/sbin/ldconfig", "/usr/local/cuda/compat")
+    _from_tree(WORKLOAD, tree)
+    _save(WORKLOAD, directory)
 
 
 def _source_digest():
@@ -86,13 +122,29 @@ def _source_digest():
     return digest.hexdigest()[:12]
 
 
-def archives():
+def _of_this_source(kind, digest, build):
+    built = cached(f"image-{kind}-{digest}", build)
+    # A few are kept, since another checkout may be about to load one.
+    for old in sorted(CACHE.glob(f"image-{kind}-*/"), key=os.path.getmtime)[:-3]:
+        if old != built:
+            shutil.rmtree(old)
+    return built
+
+
+def directory_of(name):
+    """It has image.tar, and for a release its source too."""
     system_packages()
     with exclusively("images"):
-        built = [cached("image-busybox", _busybox), cached("image-plain", _plain)]
-        built.append(cached(f"image-driver-{_source_digest()}", _driver))
-        # A few are kept, since another checkout may be about to load one.
-        for old in sorted(CACHE.glob("image-driver-*/"), key=os.path.getmtime)[:-3]:
-            if old not in built:
-                shutil.rmtree(old)
-    return [directory / "image.tar" for directory in built]
+        plain = cached("image-plain", _plain)
+        return {
+            PLAIN: lambda: plain,
+            BUSYBOX: lambda: cached("image-busybox", _busybox),
+            DRIVER: lambda: _of_this_source("driver", _source_digest(), _driver),
+            WITH_HOOK: lambda: _of_this_source("hook", _source_digest() + nvidia.digest(nvidia.HOOK), _with_hook),
+            RELEASED: lambda: cached(f"image-{RELEASED_COMMIT}", _released),
+            WORKLOAD: lambda: cached("image-workload", _workload),
+        }[name]()
+
+
+def archives():
+    return [directory_of(name) / "image.tar" for name in (BUSYBOX, PLAIN, DRIVER)]

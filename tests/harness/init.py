@@ -45,6 +45,9 @@ def wall_in(home):
         copy = Path("/run", name.replace("/", "."))
         copy.write_text(Path("/proc/sys", name).read_text())
         sh("mount --bind", copy, f"/proc/sys/{name}")
+    # Kernel modules are the whole machine's.
+    if (modprobe := Path("/sbin/modprobe")).exists():
+        sh("mount --bind /bin/false", modprobe)
     sh("mount --make-rshared /")
 
 

@@ -71,7 +71,7 @@ def linters():
 
 
 def system_packages():
-    wanted = {"ip": "iproute2", "mmdebstrap": "mmdebstrap", "buildah": "buildah"}
+    wanted = {"ip": "iproute2", "mmdebstrap": "mmdebstrap", "buildah": "buildah", "gcc": "build-essential"}
     with exclusively("apt"):
         if missing := [package for program, package in wanted.items() if not shutil.which(program)]:
             run("apt-get", "update")
@@ -79,21 +79,26 @@ def system_packages():
             run("apt-get", "install", "-y", "debian-archive-keyring", *missing, env=environment)
 
 
-def _from_debian(name, packages, programs):
+def _from_debian(name, packages, programs, release=DEBIAN):
     def unpack(directory):
         system_packages()
-        run("mmdebstrap", "--variant=extract", f"--include={packages}", DEBIAN, directory / "all")
+        run("mmdebstrap", "--variant=extract", f"--include={packages}", release, directory / "all")
         for program in programs:
-            shutil.copy(directory / "all/usr/bin" / program, directory)
+            shutil.copy(next(directory.glob(f"all/usr/*bin/{program}")), directory)
         shutil.rmtree(directory / "all")
 
-    return cached(f"{DEBIAN}-{name}", unpack)
+    return cached(f"{release}-{name}", unpack)
 
 
 def debian_programs():
     """Unpacked, not installed: older distributions have a containerd with no CDI."""
     programs = ("containerd", "containerd-shim-runc-v2", "ctr", "etcd", "busybox")
     return _from_debian("programs", "containerd,etcd-server,busybox-static", programs)
+
+
+def old_runc():
+    """Debian 12's, which is 1.1."""
+    return _from_debian("runc", "runc", ("runc",), "bookworm") / "runc"
 
 
 def prometheus():

@@ -16,12 +16,8 @@ from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.scanner import scan
-from tests.fast.helpers import QUICK, free_port, probe, says, taints
+from tests.fast.helpers import QUICK, free_port, mode_becomes, probe, says, taints
 from tests.waiting import eventually
-
-
-def mode_becomes(node, mode):
-    return eventually(lambda: (report := node.report()) and report.mode == mode and report, f"mode {mode}")
 
 
 def workers(driver):
@@ -203,7 +199,7 @@ def test_a_cordon_outlasts_a_reboot_a_fault_does_not_and_clear_forgets_one(node,
     assert "this node has gpu-0, gpu-1, gpu-2, gpu-3" in command("gpu", "cordon", "gpu-9")
     for name in ("gpu-2", "gpu-3"):
         # The second comes while the listener is being replaced for the first.
-        command("fake", "xid", name, "109")
+        command("fake", "xid", name, "119")
         eventually(lambda name=name: taints(node, name), "the taint")
     assert r"fan\x1b[2J" in command("gpu", "list")
     command("gpu", "clear", "3")

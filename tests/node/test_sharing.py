@@ -58,7 +58,7 @@ def test_an_admins_instances_are_published_as_they_change_and_each_has_its_own_h
     claim = node.running("job", large)
     assert nodes(node, claim) == ["/dev/nvidia1", "/dev/nvidia-caps/nvidia-cap147", "/dev/nvidia-caps/nvidia-cap148"]
 
-    command("fake", "xid", "gpu-1", "109", "--instance=1")
+    command("fake", "xid", "gpu-1", "119", "--instance=1")
     eventually(lambda: taints(node, large), "the instance's taint")
     assert taints(node, media) == []
     with node.kubelet.connect() as plugin:
@@ -197,7 +197,7 @@ def test_with_no_taints_a_failed_instance_leaves_with_what_overlaps_it(node, com
     node.driver(*DYNAMIC, gpus=1, devices=PER_GPU)
     node.running("job", LARGE)
     eventually(
-        lambda: command("fake", "xid", "gpu-0", "109", "--instance=1") or LARGE not in node.offered(), "it to go"
+        lambda: command("fake", "xid", "gpu-0", "119", "--instance=1") or LARGE not in node.offered(), "it to go"
     )
     assert [name for name in node.offered() if name[-1] in "456" or "7g" in name or name == "gpu-0"] == []
     assert SMALL in node.offered()

@@ -134,6 +134,10 @@ spec:
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubeletDir | quote }}}
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
+            {{- if $isDriver }}
+            # NVML looks here for nvidia-persistenced. The driver keeps a link to the node's socket in it.
+            - {name: persistenced, mountPath: /run/nvidia-persistenced}
+            {{- end }}
             {{- if and $isDriver (not $fake) }}
             # The whole host, since a mount of the driver root alone goes stale when a driver container restarts.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
@@ -147,6 +151,7 @@ spec:
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: {{ $cdiDir | quote }}, type: DirectoryOrCreate}}
         {{- if $isDriver }}
+        - {name: persistenced, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: host, hostPath: {path: {{ gt $fake 0 | ternary "/proc" "/" }}, type: Directory}}
         {{- end }}
 {{- end }}

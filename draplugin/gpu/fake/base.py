@@ -40,6 +40,8 @@ class FakeBase:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
         if gpus[handle].lost:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        if not gpus[handle].is_listed:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         if "failing-queries" in gpus[handle].faults:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
         if "reset-required" in gpus[handle].faults:
@@ -56,6 +58,11 @@ class FakeBase:
         if not supported:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return fault in self._gpu(handle).faults
+
+    def _since(self, release: int, error: int = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND) -> None:
+        """For what came with this major version of the driver."""
+        if int(self._state().driver_version.partition(".")[0]) < release:
+            raise pynvml.NVMLError(error)
 
     def _model(self, handle: int) -> Model:
         return MODELS[self._gpu(handle).model]

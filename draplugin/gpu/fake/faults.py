@@ -8,8 +8,9 @@ from typing import Any
 
 from draplugin.errors import Problem
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, powered_on
+from draplugin.gpu.fake.kernel import show_kernel_state
 from draplugin.gpu.fake.mig import place
-from draplugin.gpu.fake.models import MODELS
+from draplugin.gpu.fake.models import MODELS, Shape
 from draplugin.kubelet.locks import try_lock
 from draplugin.timing import wait_until
 
@@ -22,9 +23,21 @@ FAULTS = (
     "remap-failed",
     "retirement-pending",
     "nvlink-down",
+    "nvlinks-down",
+    # Fabric Manager has not answered yet, or has answered with an error.
     "fabric-down",
+    "fabric-failed",
     "thermal",
     "power-brake",
+    # With these three it is on the PCI bus, and NVML does not list it.
+    "init-failed",
+    "vfio",
+    "unbound",
+    # These four are in how the node is set up.
+    "no-device-node",
+    "no-access",
+    "vgpu",
+    "mig-profiles-unreadable",
     # These three show only when a MIG instance is created or destroyed.
     "mig-in-use",
     "mig-fails-halfway",
@@ -49,6 +62,7 @@ def lose(hardware: FakeHardware, uuid: str) -> None:
 
 def add_fault(hardware: FakeHardware, uuid: str, fault: str) -> None:
     hardware.change_gpu(uuid, lambda gpu: {"faults": [*gpu.faults, fault]})
+    show_kernel_state(hardware)
 
 
 def hang(hardware: FakeHardware) -> None:
@@ -62,17 +76,29 @@ def partition(hardware: FakeHardware, uuid: str, profile_names: Sequence[str]) -
         profiles = {profile.name: profile.shape for profile in MODELS[gpu.model].mig_profiles}
         for name in (name for name in profile_names if name not in profiles):
             raise Problem(f"{name!r} is not a MIG profile of this GPU, which has {', '.join(profiles) or 'none'}")
-        gpu = dataclasses.replace(gpu, instances=())
-        for name in sorted(profile_names, key=lambda name: -profiles[name].size):
-            shape = profiles[name]
-            instance = next(filter(None, (place(gpu, shape, start) for start in shape.starts)), None)
-            if instance is None:
-                raise Problem(f"there is no room for {name}")
-            whole = dataclasses.replace(instance, computes=[shape.compute_slices])
-            gpu = dataclasses.replace(gpu, instances=(*gpu.instances, whole))
-        return {"mig_mode": bool(profile_names), "instances": gpu.instances, "mig_changed_at": time.time()}
+        shapes = sorted(map(profiles.__getitem__, profile_names), key=lambda shape: (-shape.size, shape.id))
+        if (full := _with_instances(dataclasses.replace(gpu, instances=()), shapes)) is None:
+            raise Problem(f"there is no room for {' '.join(profile_names)} together")
+        return {"mig_mode": bool(profile_names), "instances": full.instances, "mig_changed_at": time.time()}
 
     hardware.change_gpu(uuid, partitioned)
+
+
+def _with_instances(gpu: FakeGpu, shapes: Sequence[Shape]) -> FakeGpu | None:
+    """Tries every placement, since the first that is free for one instance can leave no room for another."""
+    if not shapes:
+        return gpu
+    shape, *rest = shapes
+    # The largest profile has all of the GPU's compute slices.
+    profiles = {profile.shape.id: profile.shape for profile in MODELS[gpu.model].mig_profiles}
+    taken = sum(profiles[each.profile].compute_slices for each in gpu.instances)
+    if taken + sum(each.compute_slices for each in shapes) > max(each.compute_slices for each in profiles.values()):
+        return None
+    for instance in filter(None, (place(gpu, shape, start) for start in shape.starts)):
+        whole = dataclasses.replace(instance, computes=[shape.compute_slices])
+        if full := _with_instances(dataclasses.replace(gpu, instances=(*gpu.instances, whole)), rest):
+            return full
+    return None
 
 
 def repair(hardware: FakeHardware, uuids: Collection[str]) -> list[str]:
@@ -87,6 +113,7 @@ def repair(hardware: FakeHardware, uuids: Collection[str]) -> list[str]:
         )
 
     hardware.change(lambda state: dataclasses.replace(state, hangs=False, gpus=tuple(map(mended, state.gpus))))
+    show_kernel_state(hardware)
     return blocked
 
 

@@ -42,6 +42,15 @@ class FakeGpu:
     xids: Sequence[tuple[float, int, int | None]] = ()
     resets: int = 0
 
+    @property
+    def address(self) -> str:
+        return f"0000:{self.bus:02x}:00.0"
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether NVML counts it."""
+        return {"init-failed", "vfio", "unbound"}.isdisjoint(self.faults)
+
 
 @dataclass(frozen=True)
 class FakeState:

@@ -81,6 +81,7 @@ class FakeMig(FakeBase):
     def nvmlDeviceSetMigMode(self, device: int, mode: int) -> Any:
         if self.nvmlDeviceGetMigMode(device)[0] == mode:
             return pynvml.NVML_SUCCESS
+        _unless(not self._has(device, "vgpu"), pynvml.NVML_ERROR_NOT_SUPPORTED)
         if self._model(device).architecture == "AMPERE":
             return pynvml.NVML_ERROR_RESET_REQUIRED
         alone = try_lock(self._opened[device])
@@ -91,13 +92,14 @@ class FakeMig(FakeBase):
         return pynvml.NVML_SUCCESS
 
     def nvmlDeviceGetGpuInstanceProfileInfo(self, device: int, profile: int) -> Any:
+        _unless(not self._has(device, "mig-profiles-unreadable"), pynvml.NVML_ERROR_NO_PERMISSION)
         for each in self._model(device).mig_profiles:
             if each.shape.kind == profile:
                 info = pynvml.c_nvmlGpuInstanceProfileInfo_v2_t()
                 info.id, info.sliceCount, info.name = each.shape.id, each.shape.compute_slices, f"MIG {each.name}"
                 info.memorySizeMB, info.multiprocessorCount = each.memory_mib, each.multiprocessors
                 info.copyEngineCount, info.decoderCount = each.copy_engines, each.decoders
-                info.jpegCount, info.ofaCount = each.jpeg_engines, each.ofa_engines
+                info.jpegCount, info.ofaCount, info.encoderCount = each.jpeg_engines, each.ofa_engines, each.encoders
                 return info
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
@@ -112,6 +114,7 @@ class FakeMig(FakeBase):
 
     def nvmlDeviceCreateGpuInstanceWithPlacement(self, device: int, profileId: int, placement: Any) -> MigHandle:
         gpu, wanted = self._in_mig_mode(device), placement._obj
+        _unless("vgpu" not in gpu.faults, pynvml.NVML_ERROR_NOT_SUPPORTED)
         shape = _profile(gpu, profileId).shape
         _unless(wanted.start in shape.starts and wanted.size == shape.size, pynvml.NVML_ERROR_INVALID_ARGUMENT)
         if (instance := place(gpu, shape, wanted.start)) is None:

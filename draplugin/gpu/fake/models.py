@@ -38,6 +38,7 @@ class Profile:
     decoders: int
     jpeg_engines: int
     ofa_engines: int
+    encoders: int = 0
 
 
 def _profiles(gigabytes: str, mebibytes: str, multiprocessors: str, *, ampere: bool = False) -> tuple[Profile, ...]:
@@ -57,14 +58,27 @@ def _profiles(gigabytes: str, mebibytes: str, multiprocessors: str, *, ampere: b
     )
 
 
+def _rtx_profile(kind: int, number: int, name: str, media_engines: int, ofa_engines: int = 0) -> Profile:
+    """The RTX PRO 6000 has four compute slices, and three memory slices to each."""
+    slices = int(name[0])
+    memory, multiprocessors = {1: (24192, 46), 2: (48512, 94), 4: (97408, 188)}[slices]
+    shape = Shape(kind, number, slices, 3 * slices, tuple(range(0, 12, 3 * slices)), media="+me" in name)
+    return Profile(
+        shape, name, memory, multiprocessors, slices, media_engines, media_engines, ofa_engines, media_engines
+    )
+
+
 @dataclass(frozen=True)
 class Model:
     product: str
+    # 0 if it shares the host's.
     memory_mib: int
     # As in NVML's constant: NVML_DEVICE_ARCH_<architecture>.
     architecture: str
     compute_capability: tuple[int, int]
     mig_profiles: tuple[Profile, ...] = ()
+    # The models that have none have nodes in /dev/dri instead.
+    nvlinks: int = 0
 
 
 _A100_40 = _profiles("5 5 10 10 20 20 40", "4864 4864 9856 9856 19968 19968 40192", "14 14 14 28 42 56 98", ampere=True)
@@ -74,13 +88,28 @@ _A100_80 = _profiles(
 _H100 = _profiles("10 10 20 20 40 40 80", "9984 9984 20096 20096 40448 40448 81152", "16 16 26 32 60 64 132")
 _H200 = _profiles("18 18 35 35 71 71 141", "16384 16384 33280 33280 71424 71424 143360", "16 16 26 32 60 64 132")
 _B200 = _profiles("23 23 45 45 90 90 180", "22272 22272 45312 45312 91392 91392 182784", "16 16 30 36 72 72 148")
+_RTX_PRO_6000 = (
+    _rtx_profile(0, 14, "1g.24gb", 1),
+    _rtx_profile(7, 21, "1g.24gb+me", 1, 1),
+    _rtx_profile(10, 47, "1g.24gb+gfx", 1),
+    _rtx_profile(15, 65, "1g.24gb+me.all", 4, 1),
+    _rtx_profile(13, 67, "1g.24gb-me", 0),
+    _rtx_profile(1, 5, "2g.48gb", 2),
+    _rtx_profile(11, 35, "2g.48gb+gfx", 2),
+    _rtx_profile(16, 64, "2g.48gb+me.all", 4, 1),
+    _rtx_profile(14, 66, "2g.48gb-me", 0),
+    _rtx_profile(3, 0, "4g.96gb", 4, 1),
+    _rtx_profile(12, 32, "4g.96gb+gfx", 4, 1),
+)
 
 MODELS = {
     "t4": Model("Tesla T4", 15360, "TURING", (7, 5)),
     "l4": Model("NVIDIA L4", 23034, "ADA", (8, 9)),
-    "a100-40": Model("NVIDIA A100-SXM4-40GB", 40960, "AMPERE", (8, 0), _A100_40),
-    "a100-80": Model("NVIDIA A100-SXM4-80GB", 81920, "AMPERE", (8, 0), _A100_80),
-    "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), _H100),
-    "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), _H200),
-    "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), _B200),
+    "a100-40": Model("NVIDIA A100-SXM4-40GB", 40960, "AMPERE", (8, 0), _A100_40, nvlinks=12),
+    "a100-80": Model("NVIDIA A100-SXM4-80GB", 81920, "AMPERE", (8, 0), _A100_80, nvlinks=12),
+    "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), _H100, nvlinks=12),
+    "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), _H200, nvlinks=12),
+    "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), _B200, nvlinks=12),
+    "rtx-pro-6000": Model("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, "BLACKWELL", (12, 0), _RTX_PRO_6000),
+    "gb10": Model("NVIDIA GB10", 0, "BLACKWELL", (12, 1)),
 }

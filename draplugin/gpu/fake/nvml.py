@@ -9,6 +9,7 @@ from typing import Any
 import pynvml
 
 from draplugin.gpu.fake.mig import FakeMig, MigHandle
+from draplugin.gpu.files import PERSISTENCED_SOCKET
 
 _SLOWDOWNS = {
     "thermal": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
@@ -17,7 +18,6 @@ _SLOWDOWNS = {
 _EVENT_TYPES = (
     pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError | pynvml.nvmlEventMigConfigChange
 )
-_NVLINKS = 12
 
 
 @dataclass
@@ -48,18 +48,23 @@ class FakeNvml(FakeMig):
         return self._state().cuda_version
 
     def nvmlDeviceGetCount(self) -> int:
-        return 0 if self._state().gpus_hidden else len(self._state().gpus)
+        return 0 if self._state().gpus_hidden else sum(gpu.is_listed for gpu in self._state().gpus)
 
     def nvmlDeviceGetHandleByIndex(self, index: int) -> int:
-        self._gpu(index)
-        if index not in self._opened:
+        listed = [handle for handle, gpu in enumerate(self._state().gpus) if gpu.is_listed]
+        return self._handle(listed[index] if 0 <= index < len(listed) else -1)
+
+    def _handle(self, handle: int) -> int:
+        if self._has(handle, "no-access"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        if handle not in self._opened:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-        return index
+        return handle
 
     def _find(self, wanted: str) -> int:
         for index, gpu in enumerate(self._state().gpus):
-            if wanted in (gpu.uuid, f"0000:{gpu.bus:02x}:00.0"):
-                return self.nvmlDeviceGetHandleByIndex(index)
+            if wanted in (gpu.uuid, gpu.address):
+                return self._handle(index)
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
     def nvmlDeviceGetHandleByPciBusId(self, pciBusId: str) -> int:
@@ -88,7 +93,8 @@ class FakeNvml(FakeMig):
         return self._model(handle).compute_capability
 
     def nvmlDeviceGetMemoryInfo(self, handle: int) -> Any:
-        total = self._model(handle).memory_mib << 20
+        if not (total := self._model(handle).memory_mib << 20):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return pynvml.c_nvmlMemory_t(total=total, free=total, used=0)
 
     def nvmlDeviceGetPciInfo(self, handle: int) -> Any:
@@ -96,8 +102,13 @@ class FakeNvml(FakeMig):
         return pynvml.nvmlPciInfo_t(bus=bus, busId=f"00000000:{bus:02X}:00.0")
 
     def nvmlDeviceGetAddressingMode(self, device: int) -> Any:
-        self._gpu(device)
-        return pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM
+        self._since(580)
+        has_memory = self._model(device).memory_mib
+        return pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM if has_memory else pynvml.NVML_DEVICE_ADDRESSING_MODE_ATS
+
+    def nvmlDeviceGetVirtualizationMode(self, handle: int) -> Any:
+        is_vgpu = self._has(handle, "vgpu")
+        return pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU if is_vgpu else pynvml.NVML_GPU_VIRTUALIZATION_MODE_NONE
 
     def nvmlDeviceGetPerformanceState(self, handle: int) -> Any:
         self._gpu(handle)
@@ -119,17 +130,34 @@ class FakeNvml(FakeMig):
         return int(self._has(device, "retirement-pending", supported=self._model(device).architecture == "TURING"))
 
     def nvmlDeviceGetNvLinkState(self, device: int, link: int) -> int:
-        down = self._has(device, "nvlink-down", supported=bool(self._model(device).mig_profiles) and link < _NVLINKS)
-        return int(not (down and link == 0))
+        one_down = self._has(device, "nvlink-down", supported=link < self._model(device).nvlinks)
+        # MIG mode switches the links off.
+        all_down = self._has(device, "nvlinks-down") or self._gpu(device).mig_mode
+        return int(not (all_down or (one_down and link == 0)))
 
-    def nvmlDeviceGetGpuFabricInfoV(self, device: int, gpuFabricInfo: Any) -> Any:
-        down = self._has(device, "fabric-down", supported=self._model(device).architecture in ("HOPPER", "BLACKWELL"))
-        states = (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS)
-        gpuFabricInfo._obj.state = states[down]
+    def nvmlDeviceGetGpuFabricInfo(self, device: int, gpuFabricInfo: Any) -> Any:
+        model, info = self._model(device), gpuFabricInfo._obj
+        has_fabric = bool(model.nvlinks) and model.architecture != "AMPERE"
+        # MIG mode keeps a GPU from asking Fabric Manager.
+        if self._has(device, "fabric-down", supported=has_fabric) or self._gpu(device).mig_mode:
+            info.state = pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS
+        else:
+            info.state = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+            info.status = pynvml.NVML_ERROR_UNKNOWN * self._has(device, "fabric-failed")
         return pynvml.NVML_SUCCESS
 
-    def nvmlDeviceGetCurrentClocksEventReasons(self, handle: int) -> int:
+    def nvmlDeviceGetGpuFabricInfoV(self, device: int, gpuFabricInfo: Any) -> Any:
+        self._since(550)
+        if isinstance(gpuFabricInfo._obj, pynvml.c_nvmlGpuFabricInfo_v3_t):
+            self._since(580, pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
+        return self.nvmlDeviceGetGpuFabricInfo(device, gpuFabricInfo)
+
+    def nvmlDeviceGetCurrentClocksThrottleReasons(self, handle: int) -> int:
         return sum(bit for fault, bit in _SLOWDOWNS.items() if self._has(handle, fault))
+
+    def nvmlDeviceGetCurrentClocksEventReasons(self, handle: int) -> int:
+        self._since(535)
+        return self.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
 
     def nvmlDeviceGetTotalEccErrors(self, handle: int, errorType: int, counterType: int) -> int:
         return sum(xid == 48 for _, xid, _ in self._gpu(handle).xids)
@@ -140,7 +168,9 @@ class FakeNvml(FakeMig):
 
     def nvmlDeviceGetPersistenceMode(self, handle: int) -> Any:
         self._gpu(handle)
-        return pynvml.NVML_FEATURE_ENABLED
+        # Where the node runs nvidia-persistenced, NVML asks it, and says "off" if it cannot be reached.
+        has_daemon = (self._hardware.root / PERSISTENCED_SOCKET.lstrip("/")).exists()
+        return int(not has_daemon or os.path.exists(f"/var{PERSISTENCED_SOCKET}"))
 
     def nvmlEventSetCreate(self) -> _EventSet:
         return _EventSet()

@@ -1,6 +1,6 @@
 """The checks, in the order in which they are shown."""
 
-from draplugin.ops.doctor import admission, features, install, nodes
+from draplugin.ops.doctor import admission, features, gpus, install, nodes
 from draplugin.ops.doctor.facts import Check, Facts, Result
 
 # With the resources from whose absence each would draw a wrong conclusion.
@@ -18,6 +18,8 @@ _CHECKS = (
     ("install", install.our_pods, ("nodes", "daemonsets", "pods")),
     ("shim", install.claims_without_shim, ("nodes", "resourceclaims", "resourceslices", "pods")),
 )
+# These have nothing to say until a driver has published its GPUs.
+_REPORTED = (gpus.left_out, gpus.cdi_hook)
 
 
 def examine(facts: Facts) -> list[Check]:
@@ -28,4 +30,4 @@ def examine(facts: Facts) -> list[Check]:
             checks.append(Check(name, Result.UNKNOWN, f"you may not list the cluster's {', '.join(unread)}", fix))
         else:
             checks += list(check(facts)) or [Check(name, Result.UNKNOWN, "no node to look at", "kubectl get nodes")]
-    return checks
+    return checks + [found for check in _REPORTED for found in check(facts)]

@@ -7,6 +7,7 @@ affinities and constraints between devices: where the count finds enough, the an
 import re
 from collections.abc import Iterator
 
+from draplugin.ops.devices import Device
 from draplugin.ops.objects import blocking, condition, is_ready, labels_of, some
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.case import Case, draplugin, missing_claims, node_down, unhealthy_gpus
@@ -148,6 +149,10 @@ def _obstacle(case: Case, want: Want, candidates: list[Candidate], lacking: int)
         case Code.GPU_CORDONED:
             detail = f"{asks} {faults}. End the cordon:"
             return Cause(Code.GPU_CORDONED, detail, draplugin(f"gpu uncordon {where}", device.driver))
+    if _is_withheld(device):
+        return Cause(
+            Code.DEVICE_TAINTED, f"{asks} {faults}. Its state is shown by:", draplugin("status", device.driver)
+        )
     detail = f"{asks} {faults}. Remove the taint's cause, or tolerate it in the claim; it is shown by:"
     return Cause(Code.DEVICE_TAINTED, detail, "kubectl describe resourceslices")
 
@@ -160,4 +165,11 @@ def _fault(candidate: Candidate) -> str:
             return f"{name} is unhealthy ({device.reason})"
         case Code.GPU_CORDONED:
             return f"{name} is cordoned ({device.cordon or 'no reason given'})"
+    if _is_withheld(device):
+        return f"{name} is withheld ({device.reason})"
     return f"{name} has the taint {some(t['key'] for t in device.taints)}" if device.taints else f"{name} is withdrawn"
+
+
+def _is_withheld(device: Device) -> bool:
+    """By our driver, which says why: it awaits its fabric, say, or is in MIG mode with no instance."""
+    return bool(device.reason) and (not device.published or any(t["key"].endswith("/starting") for t in device.taints))

@@ -87,7 +87,7 @@ class Recovery:
         uuids = {name: device["attributes"]["uuid"]["string"] for name, device in install.devices().items()}
         eventually(lambda: pod_health(pod) == {name: "Healthy"})
         began = time.time()
-        faults.raise_xid(install.hardware, uuids.pop(name), 109)
+        faults.raise_xid(install.hardware, uuids.pop(name), 119)
         self.note("XID to slice", 1, seconds_until(install.tainted, began))
         self.note("XID to pod status", 1, seconds_until(lambda: pod_health(pod) == {name: "Unhealthy"}, began))
         other, uuid = uuids.popitem()

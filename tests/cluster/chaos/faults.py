@@ -77,7 +77,7 @@ class Faults:
         hardware, index = self.install.hardware, self.dice.randrange(len(self.install.hardware.read().gpus))
         uuid = hardware.read().gpus[index].uuid
         if self.dice.random() < 0.3:
-            gpu_faults.raise_xid(hardware, uuid, self.dice.choice([13, 79, 109]))
+            gpu_faults.raise_xid(hardware, uuid, self.dice.choice([13, 79, 119]))
         else:
             gpu_faults.add_fault(hardware, uuid, self.dice.choice(gpu_faults.FAULTS))
         self._linger()

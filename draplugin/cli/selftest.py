@@ -1,0 +1,148 @@
+"""Find out whether CUDA works here: claim each free GPU in a pod, run a small kernel on it, and check the result.
+
+The pods run the driver's own image, with no privileges. GPUs that are held, cordoned or unhealthy are skipped. On fake
+GPUs it checks only devices and files. It removes all that it creates, also on Ctrl-C.
+
+It exits with 0 if a GPU passed and none failed, with 3 if one failed, with 4 if there was none to test, and with 1 if
+it could not do its work.
+
+  draplugin selftest
+  draplugin selftest --node gpu-node-1
+  draplugin selftest -l nvidia.com/gpu.product=NVIDIA-H200 -o json
+"""
+
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from draplugin.cli.looking import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, for_this_cluster
+from draplugin.cli.options import add_cluster_arguments, between, driver_name, object_name, option
+from draplugin.cli.output import add_output_argument, say, say_json, say_table
+from draplugin.cluster.api import Api
+from draplugin.errors import Problem
+from draplugin.logs import printable
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.objects import name_of
+from draplugin.ops.selftest.container import check_container
+from draplugin.ops.selftest.manifests import TERMINATION_LOG, Manifests
+from draplugin.ops.selftest.plan import Result, Row, Target, plan
+from draplugin.ops.selftest.run import Selftest, new_labels
+from draplugin.ops.status import naturally
+from draplugin.ops.survey import OURS, Lister, Survey
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--node", type=node_names, action="extend", help="may be repeated (default: every GPU node)")
+    where.add_argument("-l", "--selector", type=str.strip, help="the nodes with these labels, as for kubectl")
+    where.add_argument("--here", action="store_true", help="test the GPUs of this container, with no cluster")
+    parser.add_argument("--uuid", type=str.strip, help="with --here: the one GPU that the container should have")
+    option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
+    parser.add_argument("--image", type=str.strip, help="draplugin's image (default: that of each node's driver)")
+    parser.add_argument("--parallel", type=between(1, 1000), default=32, metavar="PODS", help="at once (default: 32)")
+    add_cluster_arguments(parser, "where the pods run (default: the driver's namespace)")
+    add_output_argument(parser)
+
+
+def node_names(text: str) -> list[str]:
+    return [object_name(name.strip().removeprefix("node/")) for name in text.split(",")]
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.here:
+        return _here(arguments.uuid)
+    if arguments.uuid:
+        raise Problem("--uuid goes only with --here: to test a node's GPUs, give --node")
+    api = Api(arguments.kubeconfig, arguments.context)
+    survey = _survey(api, arguments.selector)
+    planned = [each for node in _nodes(survey, arguments) for each in plan(survey, arguments.driver_name, node)]
+    rows = [each for each in planned if isinstance(each, Row)]
+    if targets := [each for each in planned if isinstance(each, Target)]:
+        rows += _test(api, targets, arguments)
+    rows.sort(key=lambda row: (naturally(row.node), naturally(row.gpu or "")))
+    counts = Counter(row.result for row in rows)
+    if arguments.output == "json":
+        say_json({"driver_name": arguments.driver_name, "gpus": list(map(asdict, rows))})
+    else:
+        say_table(("NODE", "GPU", "PRODUCT", "RESULT", "DETAIL"), (list(asdict(row).values()) for row in rows))
+        say()
+        say(", ".join(f"{counts[result]} {result}" for result in Result))
+    return FOUND_TROUBLE if counts[Result.FAILED] else ALL_IS_WELL if counts[Result.PASSED] else DOES_NOT_KNOW
+
+
+def _here(uuid: str | None) -> int:
+    try:
+        status, detail = ALL_IS_WELL, check_container(uuid)
+    except Problem as problem:
+        status, detail = FOUND_TROUBLE, str(problem)
+    say(detail)
+    # The kubelet copies this into the pod's status.
+    if (report := Path(TERMINATION_LOG)).exists():
+        with suppress(OSError):
+            report.write_text(detail)
+    return status
+
+
+def _survey(api: Api, labels: str | None) -> Survey:
+    lister = Lister(api)
+    survey = Survey(
+        nodes=lister.core("nodes", None, {"labelSelector": labels} if labels else None),
+        slices=lister.dra("resourceslices"),
+        claims=lister.dra("resourceclaims"),
+        classes=lister.dra("deviceclasses"),
+        our_pods=lister.core("pods", None, OURS),
+    )
+    if lister.forbidden:
+        raise Problem(f"you may not list the cluster's {', '.join(sorted(lister.forbidden))}: ask for that permission")
+    return survey
+
+
+def _nodes(survey: Survey, arguments: Namespace) -> list[str]:
+    for name in (name for name in arguments.node or () if name not in survey.node):
+        raise Problem(f"there is no node {name}: see 'kubectl get nodes'")
+    ours = {node for driver, node, _ in survey.parts if driver == arguments.driver_name}
+    if nodes := arguments.node or [name_of(node) for node in survey.nodes if name_of(node) in ours]:
+        return list(dict.fromkeys(nodes))
+    which = f"no node with the labels {arguments.selector}" if arguments.selector else "no node"
+    raise Problem(f"{which} has a draplugin for {arguments.driver_name}: see 'draplugin doctor'")
+
+
+def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
+    namespace = arguments.namespace or targets[0].driver_pod["metadata"]["namespace"]
+    manifests = Manifests(
+        driver_name=arguments.driver_name,
+        resource_api=api.resource_api(),
+        labels=new_labels(),
+        seconds=arguments.timeout,
+        image=arguments.image,
+        is_openshift=api.find("/apis/security.openshift.io") is not None,
+    )
+    selftest = Selftest(api, namespace, manifests, arguments.parallel)
+    rows: list[Row] = []
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDING_SIGNALS}
+    try:
+        _progress(f"GPUs to test: {len(targets)}, with pods in namespace {namespace}.")
+        for row in selftest.run(targets):
+            rows.append(row)
+            _progress(f"[{len(rows)}/{len(targets)}] {row.node} {row.gpu}: {row.result}")
+    finally:
+        # A second Ctrl-C ends this too. The Jobs then remove themselves, a few minutes later.
+        _progress("Removing the pods and claims.")
+        if not selftest.clean_up():
+            _progress(
+                f"Some have not gone yet. To remove them: {for_this_cluster(selftest.cleanup_command, arguments)}"
+            )
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return rows
+
+
+def _progress(line: str) -> None:
+    with suppress(OSError):  # A terminal that has closed must not stop the clean-up.
+        print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,96 @@
+"""Compares NVML's GPUs with those on the PCI bus. NVML passes over a GPU that it cannot start, without a word."""
+
+import os
+import re
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from draplugin.gpu.identifiers import identifiers
+from draplugin.gpu.inventory import Inventory
+from draplugin.gpu.root import Root
+
+# In place of a GPU's UUID or address, where it is not known which GPU is meant.
+ANY_GPU = "*"
+_NVIDIA = "0x10de"
+# VGA and 3D controllers. An NVSwitch is a bridge.
+_GPU_CLASSES = ("0x0300", "0x0302")
+
+
+@dataclass(frozen=True)
+class PciGpu:
+    address: str
+    # The kernel driver that is bound to it.
+    driver: str | None
+    # These two are known once NVIDIA's kernel module has seen it.
+    uuid: str | None = None
+    minor: str | None = None
+
+
+@dataclass(frozen=True)
+class Absences:
+    """The GPUs that NVML does not list. Both maps are by UUID or PCI address, and give the reason."""
+
+    troubles: list[str] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    # Those that are absent because of how the node is set up, and so may be in perfect health.
+    set_up_faults: dict[str, str] = field(default_factory=dict)
+
+
+def gpus_on_bus(host: Root) -> list[PciGpu]:
+    gpus = []
+    for address in host.names_in("/sys/bus/pci/devices"):
+        device = host.local(f"/sys/bus/pci/devices/{address}")
+        is_gpu = _text(device / "vendor") == _NVIDIA and _text(device / "class").startswith(_GPU_CLASSES)
+        # A virtual function is a part of a GPU, for a virtual machine.
+        if is_gpu and not os.path.lexists(device / "physfn"):
+            driver = (device / "driver").readlink().name if (device / "driver").is_symlink() else None
+            information = _text(host.local(f"/proc/driver/nvidia/gpus/{address}/information"))
+            uuid, minor = (re.search(line, information) for line in (r"(GPU-[-0-9a-f]{36})", r"Minor:\s*(\d+)"))
+            gpus.append(PciGpu(address, driver, uuid and uuid[1], minor and minor[1]))
+    return gpus
+
+
+def find_absences(inventory: Inventory, bus: list[PciGpu], excluded: Set[str], own_dev: Path) -> Absences:
+    """`own_dev` is the /dev in which NVML opens GPUs."""
+    unmatched = set(excluded).difference(*map(identifiers, inventory.gpus))
+    found = Absences(passed_over={uuid: f"{uuid} is excluded" for uuid in sorted(unmatched) if uuid.startswith("GPU-")})
+    if inventory.denied:
+        found.set_up_faults[ANY_GPU] = inventory.denied[0]
+    listed = {gpu.pci_bus_id for gpu in inventory.gpus}
+    if not bus or not listed <= {gpu.address for gpu in bus}:
+        # A sandbox hides the bus. A GPU that does not answer is then likely one of the excluded that are absent.
+        found.troubles.extend(inventory.left_out if len(inventory.left_out) > len(unmatched) else ())
+        return found
+    for index, gpu in enumerate(bus):
+        if gpu.address in listed:
+            continue
+        if {gpu.address, gpu.uuid, str(index)} & unmatched:
+            found.passed_over[gpu.address] = f"{gpu.address} is excluded"
+        elif gpu.driver and re.search("vfio|pci-stub", gpu.driver):
+            found.passed_over[gpu.address] = f"{gpu.address} is bound to {gpu.driver}"
+        elif fault := _set_up_fault(gpu, own_dev):
+            found.set_up_faults[gpu.address] = fault
+            found.troubles.append(fault)
+        else:
+            found.troubles.append(f"the GPU at {gpu.address} is on the PCI bus, and NVML does not list it: see dmesg")
+    found.troubles.extend(inventory.left_out if found.troubles else ())
+    return found
+
+
+def _set_up_fault(gpu: PciGpu, own_dev: Path) -> str | None:
+    if gpu.driver != "nvidia":
+        return f"the GPU at {gpu.address} is bound to {gpu.driver or 'no driver'}: bind it to nvidia, or exclude it"
+    if gpu.minor and not (own_dev / f"nvidia{gpu.minor}").exists():
+        return (
+            f"/dev/nvidia{gpu.minor} is missing, so NVML cannot open the GPU at {gpu.address}: "
+            "create it on the node, and restart the driver's pod"
+        )
+    return None
+
+
+def _text(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text(errors="replace").strip()
+    return ""

@@ -1,0 +1,41 @@
+"""What the drivers report of their nodes: GPUs that are left out, and whether containers get NVIDIA's hook."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from draplugin.cluster.api import Object
+from draplugin.ops.doctor.facts import Check, Facts, Result, by_node
+from draplugin.ops.objects import name_of, some
+
+
+def left_out(facts: Facts) -> Iterator[Check]:
+    check, driver = partial(Check, "gpus"), facts.plan.driver_name
+
+    def judge(node: Object) -> Check:
+        if reasons := facts.survey.left_out(driver, name_of(node)):
+            return check(Result.WARN, some(reasons, "; "), "draplugin status")
+        return check(Result.OK, "no GPU is left out because of how the node is set up")
+
+    return by_node(_reporting(facts), judge)
+
+
+def cdi_hook(facts: Facts) -> Iterator[Check]:
+    check = partial(Check, "cdi-hook")
+
+    def judge(node: Object) -> Check:
+        note = facts.survey.node_note(facts.plan.driver_name, name_of(node))
+        if facts.setting("FAKE_GPUS"):
+            return check(Result.OK, "the GPUs are fake, and need no hook")
+        if note.get("cdiHook"):
+            return check(Result.OK, f"containers are set up by {note['cdiHook']}")
+        detail = (
+            f"no nvidia-cdi-hook is used ({note.get('whyNoCdiHook')}), so 'ldconfig -p' in a container lists no "
+            "libcuda, and an image's own copy can win over the node's"
+        )
+        return check(Result.WARN, detail, "set cdiHook=auto, and use an image that was built with the default TOOLKIT")
+
+    return by_node(_reporting(facts), judge)
+
+
+def _reporting(facts: Facts) -> list[Object]:
+    return [node for node in facts.gpu_nodes if facts.survey.node_note(facts.plan.driver_name, name_of(node))]

@@ -1,0 +1,1 @@
+"""`draplugin selftest`: claims each free GPU in a pod, and runs a kernel on it."""

@@ -1,0 +1,85 @@
+"""The Job and the claim that test one GPU. Both remove themselves, even if the command is killed."""
+
+import json
+from dataclasses import dataclass
+
+from draplugin.cluster.api import Object
+from draplugin.ops.selftest.plan import Target
+
+TERMINATION_LOG = "/dev/termination-log"
+# Long enough for the command to read the result.
+_LINGER_SECONDS = 60
+_NOBODY = 65534
+
+
+@dataclass(frozen=True)
+class Manifests:
+    driver_name: str
+    resource_api: str
+    # On all that this run creates.
+    labels: dict[str, str]
+    seconds: int
+    # In place of the driver's.
+    image: str | None = None
+    # OpenShift chooses a pod's user itself, and refuses one that names its own.
+    is_openshift: bool = False
+
+    def job(self, name: str, target: Target) -> Object:
+        driver = target.driver_pod["spec"]
+        container = {
+            "name": "selftest",
+            "image": self.image or driver["containers"][0]["image"],
+            "imagePullPolicy": driver["containers"][0].get("imagePullPolicy", "IfNotPresent"),
+            "command": ["draplugin", "selftest", "--here", *([] if target.is_mig else [f"--uuid={target.uuid}"])],
+            "resources": {"claims": [{"name": "gpu"}], "requests": {"cpu": "10m", "memory": "32Mi"}},
+            "terminationMessagePath": TERMINATION_LOG,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            # No more than the least trusted workload has.
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": True,
+                "runAsNonRoot": True,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            }
+            | ({} if self.is_openshift else {"runAsUser": _NOBODY}),
+        }
+        on_its_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [target.node]}]}
+        pod = {
+            "affinity": {
+                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_its_node]}}
+            },
+            "automountServiceAccountToken": False,
+            "containers": [container],
+            "enableServiceLinks": False,
+            "imagePullSecrets": driver.get("imagePullSecrets") or [],
+            "resourceClaims": [{"name": "gpu", "resourceClaimName": name}],
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 1,
+            # A node is often tested while it is cordoned.
+            "tolerations": [{"operator": "Exists"}],
+        }
+        return {
+            "metadata": {"name": name, "labels": self.labels},
+            "spec": {
+                "activeDeadlineSeconds": self.seconds + _LINGER_SECONDS,
+                "backoffLimit": 0,
+                "ttlSecondsAfterFinished": _LINGER_SECONDS,
+                "template": {"metadata": {"labels": self.labels}, "spec": pod},
+            },
+        }
+
+    def claim(self, job: Object, target: Target) -> Object:
+        expression = f"device.attributes['{self.driver_name}'].{target.attribute} == {json.dumps(target.uuid)}"
+        # An instance that is made on demand has no UUID, and reading an attribute that is missing fails the claim.
+        guard = f"'{target.attribute}' in device.attributes['{self.driver_name}']"
+        wanted = {
+            "deviceClassName": target.device_class,
+            "selectors": [{"cel": {"expression": f"{guard} && {expression}"}}],
+        }
+        request = {"name": "gpu"} | (wanted if self.resource_api.endswith("/v1beta1") else {"exactly": wanted})
+        owner = {"apiVersion": "batch/v1", "kind": "Job"} | {key: job["metadata"][key] for key in ("name", "uid")}
+        return {
+            "metadata": {"name": job["metadata"]["name"], "labels": self.labels, "ownerReferences": [owner]},
+            "spec": {"devices": {"requests": [request]}},
+        }
