@@ -29,13 +29,16 @@ def start(workloads, name, container, **options):
     return Pod(workloads, name).wait_until_running()
 
 
-def confined_pod(workloads, name):
+def confined_pod(workloads, name, *, has_old_libcuda=True):
     directories = {"tests": nvidia.SOURCES, "triton": nvidia.triton()}
     container = {
         "securityContext": {"runAsUser": 1000, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}},
         "volumeMounts": [{"name": each, "mountPath": f"/opt/{each}", "readOnly": True} for each in directories],
     }
     volumes = [{"name": each, "hostPath": {"path": str(path)}} for each, path in directories.items()]
+    if not has_old_libcuda:
+        container["volumeMounts"].append({"name": "empty", "mountPath": "/usr/local/cuda/compat"})
+        volumes.append({"name": "empty", "emptyDir": {}})
     return start(workloads, name, container, image=images.WORKLOAD, volumes=volumes)
 
 
@@ -90,8 +93,10 @@ def test_with_the_images_hook_a_pod_loads_them_also_after_an_uninstall(cluster, 
 def test_with_no_hook_a_pod_loads_them_and_doctor_warns(cluster, chart, workloads, real_libcuda):
     cluster.load(images.WORKLOAD)
     chart.install(*REAL, f"nvidiaDriverRoot={nvidia.driver_root()}", "cdiHook=none")
-    pod = confined_pod(workloads, "no-hook")
+    pod = confined_pod(workloads, "no-hook", has_old_libcuda=False)
     assert libcuda_of(pod) == real_libcuda
+    # This is what the warning is about.
+    assert "/usr/local/cuda/compat/libcuda.so.1" in confined_pod(workloads, "old").run("/sbin/ldconfig -p")
     check = checks(cluster)[1]["cdi-hook"]
     assert (check["result"], "cdiHook is none" in check["detail"]) == ("warn", True)
 

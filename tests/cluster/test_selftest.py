@@ -18,7 +18,7 @@ def results(body):
 def test_each_free_gpu_and_instance_is_tested_on_a_cordoned_node_and_nothing_is_left(cluster, chart, workloads):
     assert "kubectl draplugin selftest" in chart.install("fakeGpus.count=4")
     workloads.running(workloads.only("gpu-1"))
-    chart.on_node("fake", "xid", "gpu-2", "79")
+    chart.on_node("fake", "xid", "gpu-2", "119")
     chart.on_node("fake", "mig", "gpu-3", "3g.40gb", "3g.40gb")
     eventually(lambda: len(chart.offered()) == 4 and "gpu-3" not in chart.offered(), "the fault and the instances")
     cluster.run("kubectl", "cordon", "node1")
@@ -30,7 +30,7 @@ def test_each_free_gpu_and_instance_is_tested_on_a_cordoned_node_and_nothing_is_
     )
     for name in ("gpu-0", "gpu-3-mig-3g40gb-9-0", "gpu-3-mig-3g40gb-9-4"):
         assert "the GPU is fake: its devices and files are there, and nothing was computed" in rows[name]
-    assert ("held by default/pod-" in rows["gpu-1"], "XID 79" in rows["gpu-2"]) == (True, True)
+    assert ("held by default/pod-" in rows["gpu-1"], "XID 119" in rows["gpu-2"]) == (True, True)
     assert leftovers(cluster) == 0
 
 

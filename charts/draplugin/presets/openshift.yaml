@@ -6,6 +6,7 @@
 nvidiaDriverRoot: /run/nvidia/driver
 
 driver:
-  # As in gpu-operator.yaml. Before Operator 26.7 no node has the label: add --set driver.nodeSelector=null.
+  # As in gpu-operator.yaml. Before Operator 26.7, and in its gpuCluster mode, no node has the label:
+  # add --set driver.nodeSelector=null.
   nodeSelector:
     nvidia.com/gpu.deploy.client: "true"

@@ -55,8 +55,8 @@ def plan(survey: Survey, driver: str, node: str) -> Iterator[Target | Row]:
     else:
         for unit in sorted(_units(devices), key=lambda device: naturally(device.name)):
             yield _target(survey, unit, devices, part.pod)
-        for trouble in survey.troubles_on(driver, node):
-            yield Row(node, None, None, Result.SKIPPED, trouble)
+        if troubles := survey.troubles_on(driver, node):
+            yield Row(node, None, None, Result.SKIPPED, "; ".join(troubles))
 
 
 def _units(devices: list[Device]) -> list[Device]:
