@@ -56,7 +56,7 @@ def test_after_a_boot_uvm_is_loaded_once_and_the_hosts_node_is_not_needed(node):
     assert (uvm["major"], "hostPath" in uvm, machine.host.find("/dev/nvidia-uvm")) == (62, False, None)
 
 
-@pytest.mark.parametrize(("fault", "expected"), [("unbound", ["nvidia"]), ("vfio", [])])
+@pytest.mark.parametrize(("fault", "expected"), [("unbound", ["nvidia", "nvidia-uvm"]), ("vfio", [])])
 def test_the_main_module_is_loaded_only_for_a_gpu_that_no_driver_has(node, fault, expected):
     faults.add_fault(node.hardware, node.plug_in(1).gpus[0].uuid, fault)
     (node.hardware.root / "proc/devices").write_text("Character devices:\n")
