@@ -1,7 +1,8 @@
 """Find out whether CUDA works here: claim each free GPU in a pod, run a small kernel on it, and check the result.
 
-The pods run the driver's own image, with no privileges. GPUs that are held, cordoned or unhealthy are skipped. On fake
-GPUs it checks only devices and files. It removes all that it creates, also on Ctrl-C.
+The pods run the driver's own image, with no privileges. GPUs that are held or cordoned are skipped, and those that are
+unhealthy or missing fail. On fake GPUs it checks only devices and files. It removes all that it creates, also
+on Ctrl-C.
 
 It exits with 0 if a GPU passed and none failed, with 3 if one failed, with 4 if there was none to test, and with 1 if
 it could not do its work.
@@ -15,6 +16,7 @@ import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +28,7 @@ from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.objects import name_of
+from draplugin.ops.doctor.facts import has_gpu_label
 from draplugin.ops.selftest.container import check_container
 from draplugin.ops.selftest.manifests import TERMINATION_LOG, Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target, plan
@@ -56,12 +58,14 @@ def node_names(text: str) -> list[str]:
 
 def run(arguments: Namespace) -> int:
     if arguments.here:
-        return _here(arguments.uuid)
+        return _here(arguments.uuid, arguments.output)
     if arguments.uuid:
         raise Problem("--uuid goes only with --here: to test a node's GPUs, give --node")
+    if not arguments.timeout:
+        raise Problem("--timeout is 0, which gives no pod the time to start")
     api = Api(arguments.kubeconfig, arguments.context)
     survey = _survey(api, arguments.selector)
-    planned = [each for node in _nodes(survey, arguments) for each in plan(survey, arguments.driver_name, node)]
+    planned = list(_plan(survey, arguments))
     rows = [each for each in planned if isinstance(each, Row)]
     if targets := [each for each in planned if isinstance(each, Target)]:
         rows += _test(api, targets, arguments)
@@ -76,12 +80,15 @@ def run(arguments: Namespace) -> int:
     return FOUND_TROUBLE if counts[Result.FAILED] else ALL_IS_WELL if counts[Result.PASSED] else DOES_NOT_KNOW
 
 
-def _here(uuid: str | None) -> int:
+def _here(uuid: str | None, output: str) -> int:
     try:
         status, detail = ALL_IS_WELL, check_container(uuid)
     except Problem as problem:
         status, detail = FOUND_TROUBLE, str(problem)
-    say(detail)
+    if output == "json":
+        say_json({"result": Result.FAILED if status else Result.PASSED, "detail": detail})
+    else:
+        say(detail)
     # The kubelet copies this into the pod's status.
     if (report := Path(TERMINATION_LOG)).exists():
         with suppress(OSError):
@@ -103,14 +110,21 @@ def _survey(api: Api, labels: str | None) -> Survey:
     return survey
 
 
-def _nodes(survey: Survey, arguments: Namespace) -> list[str]:
+def _plan(survey: Survey, arguments: Namespace) -> Iterator[Target | Row]:
+    driver = arguments.driver_name
     for name in (name for name in arguments.node or () if name not in survey.node):
         raise Problem(f"there is no node {name}: see 'kubectl get nodes'")
-    ours = {node for driver, node, _ in survey.parts if driver == arguments.driver_name}
-    if nodes := arguments.node or [name_of(node) for node in survey.nodes if name_of(node) in ours]:
-        return list(dict.fromkeys(nodes))
-    which = f"no node with the labels {arguments.selector}" if arguments.selector else "no node"
-    raise Problem(f"{which} has a draplugin for {arguments.driver_name}: see 'draplugin doctor'")
+    with_gpus = [
+        name for name, node in survey.node.items() if has_gpu_label(node) or survey.part(driver, name, "driver").pod
+    ]
+    names = arguments.node or (list(survey.node) if arguments.selector else with_gpus)
+    if not names:
+        which = f"has the labels {arguments.selector}" if arguments.selector else f"has a draplugin for {driver}"
+        raise Problem(f"no node {which}: see 'draplugin doctor'")
+    for name in dict.fromkeys(names):
+        # Unless it was asked for, a GPU node with no driver of ours may be another plugin's.
+        is_expected = bool(arguments.node or (arguments.selector and name in with_gpus))
+        yield from plan(survey, driver, name, is_expected=is_expected)
 
 
 def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:

@@ -61,14 +61,11 @@ def _inventory(nvml: Any) -> Inventory:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             gpus.append(_describe(nvml, index, handle))
         except pynvml.NVMLError as error:
-            if error.value in SET_UP_ERRORS:
-                fix = "check its /dev/nvidia* file, and that the driver runs privileged"
-                denied.append(f"NVML may not open the GPU at index {index} ({error}): {fix}")
-            else:
-                left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
+            left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
+            denied += [index] if error.value in SET_UP_ERRORS else []
     cuda = nvml.nvmlSystemGetCudaDriverVersion()
     cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
-    return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), (*left_out, *denied), tuple(denied))
+    return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), tuple(left_out), tuple(denied))
 
 
 def _describe(nvml: Any, index: int, handle: object) -> Gpu:

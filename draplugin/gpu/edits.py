@@ -7,7 +7,7 @@ directories that the loader searches without a cache.
 
 from collections.abc import Iterable
 from itertools import filterfalse
-from posixpath import basename, dirname, isabs, join, relpath
+from posixpath import basename, dirname, isabs, join, normpath, relpath
 from typing import Any
 
 from draplugin.claims.cdi import HOOK_ENV, Edits
@@ -46,14 +46,21 @@ def device_edits(nodes: list[DeviceNode], hook: str | None = None) -> Edits:
 
 
 def _library_mounts(files: DriverFiles) -> list[Mount]:
-    # An absolute alias is never a link, since it may lie in one of the pod's volumes.
     mounts = (
         Mount(library.on_host, join(directory, name))
         for directory in ([_LIBRARY_DIR] if files.hook else _SEARCHED_DIRS)
         for library in files.libraries
-        for name in (basename(library.on_host), *(filter(isabs, library.aliases) if files.hook else library.aliases))
+        for name in (
+            basename(library.on_host),
+            *(filter(_needs_mount, library.aliases) if files.hook else library.aliases),
+        )
     )
     return list(dict.fromkeys(mounts))
+
+
+def _needs_mount(alias: str) -> bool:
+    """A path elsewhere may lie in one of the pod's volumes, so it is never a link. A mount on a link fails the hook."""
+    return isabs(alias) and dirname(normpath(alias)) not in (_LIBRARY_DIR, _LIBRARY_DIR.removeprefix("/usr"))
 
 
 def _commands(files: DriverFiles) -> list[list[str]]:

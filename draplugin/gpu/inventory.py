@@ -94,8 +94,8 @@ class Inventory:
     gpus: tuple[Gpu, ...]
     # One line for each GPU that is there but does not answer.
     left_out: tuple[str, ...]
-    # Those lines that are about a GPU which this process may not open.
-    denied: tuple[str, ...] = ()
+    # The indices of those among them that this process may not open.
+    denied: tuple[int, ...] = ()
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:

@@ -83,8 +83,8 @@ class Nvml:
         command = [str(nvidia_smi), "compute-policy", "-i", gpu.uuid, "--set-timeslice", str(level)]
         self.run_program("nvidia-smi", command, os.environ | {"LD_PRELOAD": str(library)})
 
-    def run_program(self, name: str, command: list[str], environment: dict[str, str]) -> None:
-        """For a program that calls into the kernel module, and so can hang as NVML does."""
+    def run_program(self, name: str, command: list[str], environment: dict[str, str]) -> str:
+        """The output of a program that calls into the kernel module, and so can hang as NVML does."""
         self.check_not_stuck()
         try:
             self._worker = worker = subprocess.Popen(
@@ -100,6 +100,7 @@ class Nvml:
             raise Problem(f"{name} did not answer in {self._deadline:g} s") from None
         if worker.returncode:
             raise Refused(f"{name} ended with status {worker.returncode}: {output[-300:]}")
+        return output
 
     def check_not_stuck(self) -> None:
         if self._worker and self.is_running():

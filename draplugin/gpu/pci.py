@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from draplugin.gpu.root import Root
 
 # In place of a GPU's UUID or address, where it is not known which GPU is meant.
 ANY_GPU = "*"
+_DENIED = "check its /dev/nvidia* file, and that the driver runs privileged"
 _NVIDIA = "0x10de"
 # VGA and 3D controllers. An NVSwitch is a bridge.
 _GPU_CLASSES = ("0x0300", "0x0302")
@@ -23,9 +24,6 @@ class PciGpu:
     address: str
     # The kernel driver that is bound to it.
     driver: str | None
-    # These two are known once NVIDIA's kernel module has seen it.
-    uuid: str | None = None
-    minor: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,48 +44,55 @@ def gpus_on_bus(host: Root) -> list[PciGpu]:
         # A virtual function is a part of a GPU, for a virtual machine.
         if is_gpu and not os.path.lexists(device / "physfn"):
             driver = (device / "driver").readlink().name if (device / "driver").is_symlink() else None
-            information = _text(host.local(f"/proc/driver/nvidia/gpus/{address}/information"))
-            uuid, minor = (re.search(line, information) for line in (r"(GPU-[-0-9a-f]{36})", r"Minor:\s*(\d+)"))
-            gpus.append(PciGpu(address, driver, uuid and uuid[1], minor and minor[1]))
+            gpus.append(PciGpu(address, driver))
     return gpus
 
 
-def find_absences(inventory: Inventory, bus: list[PciGpu], excluded: Set[str], own_dev: Path) -> Absences:
-    """`own_dev` is the /dev in which NVML opens GPUs."""
+def find_absences(
+    inventory: Inventory, bus: list[PciGpu], excluded: Set[str], own_dev: Path, information: Callable[[str], str]
+) -> Absences:
+    """`own_dev` is where NVML opens GPUs. `information` gives what the kernel module says of the GPU at an address."""
     unmatched = set(excluded).difference(*map(identifiers, inventory.gpus))
     found = Absences(passed_over={uuid: f"{uuid} is excluded" for uuid in sorted(unmatched) if uuid.startswith("GPU-")})
-    if inventory.denied:
-        found.set_up_faults[ANY_GPU] = inventory.denied[0]
     listed = {gpu.pci_bus_id for gpu in inventory.gpus}
     if not bus or not listed <= {gpu.address for gpu in bus}:
         # A sandbox hides the bus. A GPU that does not answer is then likely one of the excluded that are absent.
         found.troubles.extend(inventory.left_out if len(inventory.left_out) > len(unmatched) else ())
+        if inventory.denied and len(inventory.denied) == len(inventory.left_out):
+            found.set_up_faults[ANY_GPU] = f"NVML may not open it: {_DENIED}"
         return found
+    # NVML numbers the GPUs that it counts in the order of their addresses.
+    denied = [
+        gpu for index, gpu in enumerate(each for each in bus if each.driver == "nvidia") if index in inventory.denied
+    ]
+    unexplained = []
     for index, gpu in enumerate(bus):
         if gpu.address in listed:
             continue
-        if {gpu.address, gpu.uuid, str(index)} & unmatched:
+        said = information(gpu.address) if gpu.driver == "nvidia" else ""
+        if {gpu.address, str(index), *re.findall(r"GPU-[-0-9a-f]{36}", said)} & unmatched:
             found.passed_over[gpu.address] = f"{gpu.address} is excluded"
         elif gpu.driver and re.search("vfio|pci-stub", gpu.driver):
             found.passed_over[gpu.address] = f"{gpu.address} is bound to {gpu.driver}"
-        elif fault := _set_up_fault(gpu, own_dev):
+        elif fault := _set_up_fault(gpu, said, own_dev, is_denied=gpu in denied):
             found.set_up_faults[gpu.address] = fault
-            found.troubles.append(fault)
         else:
-            found.troubles.append(f"the GPU at {gpu.address} is on the PCI bus, and NVML does not list it: see dmesg")
-    found.troubles.extend(inventory.left_out if found.troubles else ())
+            unexplained.append(f"the GPU at {gpu.address} is on the PCI bus, and NVML does not list it: see dmesg")
+    found.troubles.extend([*found.set_up_faults.values(), *unexplained, *(inventory.left_out if unexplained else ())])
     return found
 
 
-def _set_up_fault(gpu: PciGpu, own_dev: Path) -> str | None:
+def _set_up_fault(gpu: PciGpu, information: str, own_dev: Path, *, is_denied: bool) -> str | None:
+    if gpu.driver is None:
+        return f"the GPU at {gpu.address} is bound to no driver: bind it to nvidia, or see dmesg for why that failed"
     if gpu.driver != "nvidia":
-        return f"the GPU at {gpu.address} is bound to {gpu.driver or 'no driver'}: bind it to nvidia, or exclude it"
-    if gpu.minor and not (own_dev / f"nvidia{gpu.minor}").exists():
+        return f"the GPU at {gpu.address} is bound to {gpu.driver}: bind it to nvidia, or exclude it"
+    if (minor := re.search(r"Minor:\s*(\d+)", information)) and not (own_dev / f"nvidia{minor[1]}").exists():
         return (
-            f"/dev/nvidia{gpu.minor} is missing, so NVML cannot open the GPU at {gpu.address}: "
+            f"/dev/nvidia{minor[1]} is missing, so NVML cannot open the GPU at {gpu.address}: "
             "create it on the node, and restart the driver's pod"
         )
-    return None
+    return f"NVML may not open the GPU at {gpu.address}: {_DENIED}" if is_denied else None
 
 
 def _text(file: Path) -> str:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from draplugin.claims.cdi import Edits
@@ -119,7 +120,8 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
             return replace(previous, troubles=(str(problem),))
         return Scan(troubles=(str(problem),), stamps=finder.stamps)
     link_socket(finder.persistenced_socket())
-    absent = find_absences(inventory, gpus_on_bus(machine.host), machine.excluded, machine.own_dev)
+    bus = gpus_on_bus(machine.host)
+    absent = find_absences(inventory, bus, machine.excluded, machine.own_dev, partial(_information, machine))
     gpus, troubles, passed_over, set_up_faults = [], absent.troubles, absent.passed_over, absent.set_up_faults
     for gpu in map(as_the_admin_has_it, inventory.gpus):
         if identifiers(gpu) & machine.excluded:
@@ -167,6 +169,15 @@ def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[P
         except Problem as problem:
             problems.append(problem)
     raise problems[0]
+
+
+def _information(machine: Machine, address: str) -> str:
+    """Reading this file takes the kernel module's locks, which a failed GPU may hold for ever."""
+    file = machine.host.local(f"/proc/driver/nvidia/gpus/{address}/information")
+    try:
+        return machine.worker("read information").run_program("cat", ["cat", str(file)], {})
+    except Problem:
+        return ""
 
 
 def _lacks_main_module(host: Root) -> bool:

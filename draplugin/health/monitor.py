@@ -38,7 +38,7 @@ _GRACE_SECONDS = 10
 _SILENT = "NVML has stopped answering; see whether nvidia-smi works on the node"
 _NO_ACCESS = "NVML may not open it; check its /dev/nvidia* file, and that the driver runs privileged"
 # Cards that are linked in pairs by bridges, so that one may rightly have fewer NVLinks than another.
-_BRIDGED = re.compile(r"PCIe|NVL|RTX|Quadro|TITAN|\bA[34]0\b", re.IGNORECASE)
+_BRIDGED = re.compile(r"PCIe|NVL|RTX|Quadro|TITAN|Active|\bA[34]0\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Monitor:
         self._boot_id = boot_id
         self._inputs = inputs
         self._on_change = on_change
-        self._scan_again = on_mig_change
+        self._scan_again = on_mig_change  # It serves for a GPU that NVML no longer lists, too.
         self._mig_instances: dict[str, list[int] | None] = {}
         # By UUID, those of the latest scan.
         self._gpus: dict[str, Gpu] = {}

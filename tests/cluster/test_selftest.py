@@ -25,7 +25,7 @@ def test_each_free_gpu_and_instance_is_tested_on_a_cordoned_node_and_nothing_is_
     status, output = cluster.attempt("draplugin", "selftest", "--node", "Node1")
     cluster.run("kubectl", "uncordon", "node1")
     rows = {line.split()[1]: line for line in output.splitlines() if line.startswith("node1")}
-    assert (status, "[3/3] node1" in output, output.splitlines()[-1]) == (0, True, "3 passed, 0 failed, 2 skipped"), (
+    assert (status, "[3/3] node1" in output, output.splitlines()[-1]) == (3, True, "3 passed, 1 failed, 1 skipped"), (
         output
     )
     for name in ("gpu-0", "gpu-3-mig-3g40gb-9-0", "gpu-3-mig-3g40gb-9-4"):
@@ -37,7 +37,7 @@ def test_each_free_gpu_and_instance_is_tested_on_a_cordoned_node_and_nothing_is_
 def test_it_names_what_keeps_a_test_from_running(cluster, chart):
     chart.install("fakeGpus.count=1")
     assert "there is no node elsewhere" in cluster.attempt("draplugin", "selftest", "--node=elsewhere")[1]
-    assert "no node with the labels a=b" in cluster.attempt("draplugin", "selftest", "-l", "a=b")[1]
+    assert "no node has the labels a=b" in cluster.attempt("draplugin", "selftest", "-l", "a=b")[1]
     status, body = ask(cluster, "selftest", "-l", "kubernetes.io/os=linux", "--image=localhost/typo")
     assert (status, results(body), "ErrImageNeverPull" in body["gpus"][0]["detail"]) == (3, {"gpu-0": "failed"}, True)
 

@@ -111,3 +111,12 @@ def test_a_damaged_copy_is_noticed_and_replaced(host, shipped):
     assert copy in host.finder.stamps
     copy.write_text("damaged")
     assert used(host.edits(shipped=shipped)) == (str(copy), NEWEST)
+
+
+@pytest.mark.parametrize(("directory", "mounted"), [(LIB, False), (LIB[4:], False), (f"{LIB}/", False), ("/opt", True)])
+def test_a_path_in_a_vendor_file_is_never_mounted_where_the_hook_makes_a_link(host, directory, mounted):
+    hook_with(host.root.local("/usr/bin/nvidia-cdi-hook"), OLDEST)
+    host.add("/etc/OpenCL/vendors/nvidia.icd", f"{directory}/libcuda.so.1\n".encode())
+    edits = host.edits()
+    assert [path for path in mounts(edits) if path.endswith("libcuda.so.1")] == ["/opt/libcuda.so.1"] * mounted
+    assert f"libcuda.so.{VERSION}::{LIB}/libcuda.so.1" in edits["hooks"][0]["args"]

@@ -27,11 +27,11 @@ def test_only_free_gpus_are_claimed_and_the_rest_say_why_not():
     assert planned(slices=[found], claims=claims) == [
         ("gpu-0", o.DRIVER, "uuid"),
         ("gpu-1", "skipped", "held by team/trainer"),
-        ("gpu-2", "skipped", "Unhealthy: XID 79"),
+        ("gpu-2", "failed", "Unhealthy: XID 79"),
         ("gpu-3", "skipped", "cordoned (fan)"),
         ("gpu-4", "skipped", "it has the taint admin/repair"),
         ("gpu-10", o.DRIVER, "uuid"),
-        (None, "skipped", "one is missing"),
+        (None, "failed", "one is missing"),
     ]
 
 
@@ -63,6 +63,11 @@ def test_a_partitioned_gpu_is_tested_as_it_is_offered():
 def test_a_node_on_which_no_pod_could_get_a_gpu_fails(changes, detail):
     ((_, result, said),) = planned(**changes)
     assert (result, detail in said) == ("failed", True)
+
+
+def test_a_node_with_no_driver_always_has_a_row():
+    rows = [next(plan(o.survey(our_pods=[]), o.DRIVER, "n1", is_expected=each)) for each in (True, False)]
+    assert [row.result for row in rows] == ["failed", "skipped"]
 
 
 def pod(**state):

@@ -94,6 +94,14 @@ def test_one_that_is_excluded_or_bound_to_vfio_is_not_missed_even_if_it_was_know
     assert node.report().mode == "Normal"
 
 
+def test_a_gpu_that_nvml_may_not_open_does_not_hide_the_loss_of_another(node):
+    node.driver(*QUICK, gpus=3).kill()
+    with_fault(node, 3, "no-access")
+    faults.lose(node.hardware, node.hardware.read().gpus[2].uuid)
+    node.driver(*QUICK, gpus=3, devices=1)
+    assert [gpu.health for gpu in mode_becomes(node, "Partial").gpus] == ["Healthy", "Unknown", "Unhealthy"]
+
+
 def test_a_known_gpu_that_nvml_no_longer_lists_is_lost(node, command):
     driver = node.driver(*QUICK, gpus=2)
     command("fake", "fault", "gpu-1", "init-failed")

@@ -32,7 +32,10 @@ def cdi_hook(facts: Facts) -> Iterator[Check]:
             f"no nvidia-cdi-hook is used ({note.get('whyNoCdiHook')}), so 'ldconfig -p' in a container lists no "
             "libcuda, and an image's own copy can win over the node's"
         )
-        return check(Result.WARN, detail, "set cdiHook=auto, and use an image that was built with the default TOOLKIT")
+        fix = (
+            "the image's hook needs cdiHook=auto, the default TOOLKIT, /sbin/ldconfig, and a kubeletDir without noexec"
+        )
+        return check(Result.WARN, detail, fix)
 
     return by_node(_reporting(facts), judge)
 

@@ -45,10 +45,15 @@ class Target:
         return Row(self.node, self.name, self.product, result, detail)
 
 
-def plan(survey: Survey, driver: str, node: str) -> Iterator[Target | Row]:
-    """A target for each free GPU or static MIG instance, and a row for each that cannot be tested."""
+def plan(survey: Survey, driver: str, node: str, *, is_expected: bool = True) -> Iterator[Target | Row]:
+    """A target for each free GPU or static MIG instance, and a row for each that cannot be tested.
+
+    A node with no driver fails if it `is_expected` to have one.
+    """
     part, devices = survey.part(driver, node, "driver"), survey.devices_on(driver, node)
-    if not is_ready(survey.node[node]):
+    if part.pod is None and not is_expected:
+        yield Row(node, None, None, Result.SKIPPED, f"it has no draplugin for {driver}")
+    elif not is_ready(survey.node[node]):
         yield Row(node, None, None, Result.FAILED, "the node is not Ready")
     elif not (part.pod and part.is_running and survey.slices_on(driver, node)):
         yield Row(node, None, None, Result.FAILED, f"it offers no GPUs, and its driver is {part.label}: run 'doctor'")
@@ -56,7 +61,7 @@ def plan(survey: Survey, driver: str, node: str) -> Iterator[Target | Row]:
         for unit in sorted(_units(devices), key=lambda device: naturally(device.name)):
             yield _target(survey, unit, devices, part.pod)
         if troubles := survey.troubles_on(driver, node):
-            yield Row(node, None, None, Result.SKIPPED, "; ".join(troubles))
+            yield Row(node, None, None, Result.FAILED, "; ".join(troubles))
 
 
 def _units(devices: list[Device]) -> list[Device]:
@@ -72,6 +77,8 @@ def _target(survey: Survey, unit: Device, devices: list[Device], driver_pod: Obj
     parts = [each for each in devices if each.parent == unit.name and each.attribute("type") != "monitor"]
     offered = unit if unit.published else next((each for each in parts if each.published), unit)
     node, product, is_mig = unit.node or unit.pool, offered.attribute("productName"), offered.parent is not None
+    if offered.health == "Unhealthy":
+        return Row(node, unit.name, product, Result.FAILED, _why_withheld(offered))
     if holders := [str(holder) for each in (unit, *parts) for holder in each.holders if not holder.is_admin]:
         return Row(node, unit.name, product, Result.SKIPPED, f"held by {some(holders)}")
     if not offered.published or blocking(offered.taints, []):
