@@ -1,6 +1,7 @@
 PYTHON ?= python3
 IMAGE ?= draplugin:dev
 K8S ?= 1.34.3
+CONTAINERD ?= 1
 K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
 # Cluster tests mostly wait, so several clusters run side by side even on two cores.
 CLUSTERS ?= 4
@@ -41,11 +42,12 @@ test: check
 
 test-cluster: .venv/dev.stamp
 	@if $(BIN)/python -m tests.harness.host; then \
-		$(BIN)/pytest -q -n $(CLUSTERS) --dist worksteal --k8s $(K8S) tests/cluster; \
+		$(BIN)/pytest -q -n $(CLUSTERS) --dist worksteal --k8s $(K8S) --containerd $(CONTAINERD) tests/cluster; \
 	else test -z "$(REQUIRE_CLUSTER)"; fi
 
 test-matrix:
 	@for version in $(K8S_VERSIONS); do $(MAKE) test-cluster K8S=$$version REQUIRE_CLUSTER=1 || exit; done
+	@$(MAKE) test-cluster CONTAINERD=2 REQUIRE_CLUSTER=1
 
 test-gpu:
 	@PYTHON=$(PYTHON) hack/test-gpu.sh $(GPU_TESTS)

@@ -24,3 +24,4 @@ def command(node, capsys):
 
 def pytest_addoption(parser):
     parser.addoption("--k8s", default="1.34.3", help="the Kubernetes version of the tests on a real cluster")
+    parser.addoption("--containerd", default="1", help="its containerd: 1, 2, or a directory with the programs")

@@ -14,8 +14,9 @@ FAILED = pytest.StashKey[bool]()
 
 
 class Stage:
-    def __init__(self, version):
+    def __init__(self, version, containerd):
         self._version = version
+        self._containerd = containerd
         self._stack = ExitStack()
         self.cluster = None
 
@@ -23,7 +24,9 @@ class Stage:
         if self.cluster and self.cluster.all_gates != all_gates:
             self.tear_down()
         if self.cluster is None:
-            self.cluster = self._stack.enter_context(Cluster(self._version, all_gates=all_gates))
+            self.cluster = self._stack.enter_context(
+                Cluster(self._version, all_gates=all_gates, containerd=self._containerd)
+            )
             self.install, self.workloads = Install(self.cluster), Workloads(self.cluster)
             self.has_plain_install = False
 
@@ -57,7 +60,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def _stage(pytestconfig):
-    stage = Stage(pytestconfig.getoption("--k8s"))
+    stage = Stage(pytestconfig.getoption("--k8s"), pytestconfig.getoption("--containerd"))
     yield stage
     stage.tear_down()
 

@@ -26,14 +26,17 @@ _KINDS = (
 
 
 class Install:
-    def __init__(self, cluster):
+    """Whatever concerns one node is about the first, unless another is given."""
+
+    def __init__(self, cluster, node=None):
         self.cluster = cluster
-        self.state = cluster.path(f"{cluster.kubelet_dir}/plugins/gpu.nvidia.com/draplugin")
+        self.node = node = node or cluster
+        self.state = node.path(f"{cluster.kubelet_dir}/plugins/gpu.nvidia.com/draplugin")
         for part in IMAGES:
             self._tag(part)
 
     def _tag(self, part):
-        self.cluster.run("ctr", "-n", "k8s.io", "images", "tag", "--force", images.DRIVER, IMAGES[part])
+        self.node.run("ctr", "-n", "k8s.io", "images", "tag", "--force", images.DRIVER, IMAGES[part])
 
     def values(self, *settings):
         image = "image.repository=localhost/draplugin,image.tag=driver,image.pullPolicy=Never,shim.image.tag=shim"
@@ -71,7 +74,7 @@ class Install:
             status, part = daemonset["status"], daemonset["metadata"]["labels"]["app.kubernetes.io/component"]
             return (
                 status.get("observedGeneration") == daemonset["metadata"]["generation"]
-                and status.get("updatedNumberScheduled") == 1
+                and status.get("updatedNumberScheduled") == status["desiredNumberScheduled"]
                 and [is_ready(pod) and "deletionTimestamp" not in pod["metadata"] for pod in self.pods(part)] == [True]
                 and self.pids(part)
             )
@@ -82,11 +85,13 @@ class Install:
 
     def pods(self, part=None):
         label = f"app.kubernetes.io/component%3D{part}" if part else "app.kubernetes.io/name%3Ddraplugin"
-        return self.cluster.items(f"/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={label}")
+        pods = self.cluster.items(f"/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={label}")
+        others = {node.name for node in self.cluster.nodes} - {self.node.name}
+        return [pod for pod in pods if pod["spec"].get("nodeName") not in others]
 
     def log(self, part=None):
         """From the node's disk, where it is even when the API server is not."""
-        files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/{part or '*'}/*.log")
+        files = self.node.path("/var/log/pods").glob(f"{NAMESPACE}_*/{part or '*'}/*.log")
         return "".join(tools.read_if_there(file) for file in sorted(files))
 
     def _current_pod(self, part):
@@ -94,7 +99,7 @@ class Install:
 
     def current_log(self, part):
         pod = self._current_pod(part)
-        files = self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_{pod['metadata']['name']}_*/{part}/*.log")
+        files = self.node.path("/var/log/pods").glob(f"{NAMESPACE}_{pod['metadata']['name']}_*/{part}/*.log")
         return "".join(map(tools.read_if_there, sorted(files)[-1:]))
 
     def seconds_to(self, part, text):
@@ -103,14 +108,14 @@ class Install:
         status = eventually(
             lambda: self._current_pod(part)["status"].get("containerStatuses", [{}])[0].get("containerID")
         )
-        started = self.cluster.path(f"{TASKS}/{status.removeprefix('containerd://')}/init.pid").stat().st_mtime
+        started = self.node.path(f"{TASKS}/{status.removeprefix('containerd://')}/init.pid").stat().st_mtime
         return datetime.fromisoformat(line.split()[0]).timestamp() - started
 
     def usage(self, part):
         """Of the process and its workers."""
         (pid,) = self.pids(part)
-        children = self.cluster.attempt("pgrep", "-P", pid)[1].split()
-        places = [self.cluster.path(f"/proc/{each}") for each in (pid, *children)]
+        children = self.node.attempt("pgrep", "-P", pid)[1].split()
+        places = [self.node.path(f"/proc/{each}") for each in (pid, *children)]
         tasks = [task for place in places for task in (place / "task").iterdir()]
         ticks = sum(int(n) for place in places for n in (place / "stat").read_text().rpartition(")")[2].split()[11:15])
         return {
@@ -130,7 +135,9 @@ class Install:
         eventually(lambda: self.log(part).count(text) >= times, f"the {part or 'pods'} to say {text!r}")
 
     def slices(self):
-        return self.cluster.items(f"/apis/{self.cluster.resource_api}/resourceslices")
+        others = {node.name for node in self.cluster.nodes} - {self.node.name}
+        slices = self.cluster.items(f"/apis/{self.cluster.resource_api}/resourceslices")
+        return [each for each in slices if each["spec"].get("nodeName") not in others]
 
     def devices(self):
         return {d["name"]: d for s in self.slices() if s["spec"]["driver"] == "gpu.nvidia.com" for d in devices_of(s)}
@@ -142,7 +149,7 @@ class Install:
         return [name for name, device in self.devices().items() if device.get("taints")]
 
     def on_node(self, *arguments):
-        return self.cluster.run("draplugin", *arguments, f"--kubelet-dir={self.cluster.kubelet_dir}")
+        return self.node.run("draplugin", *arguments, f"--kubelet-dir={self.cluster.kubelet_dir}")
 
     def repair(self):
         eventually(lambda: not self.on_node("fake", "repair"), "the driver to let go of the GPUs")
@@ -161,15 +168,15 @@ class Install:
 
     def pids(self, part):
         """As the node numbers them; the search sees only the cluster's own PID namespace."""
-        return self.cluster.attempt("pgrep", "-f", f"^/opt/draplugin/.* {COMMANDS.get(part, part)}$")[1].split()
+        return self.node.attempt("pgrep", "-f", f"^/opt/draplugin/.* {COMMANDS.get(part, part)}$")[1].split()
 
     def signal(self, name, *parts):
-        self.cluster.run("kill", f"-{name}", *(pid for part in parts for pid in self.pids(part)))
+        self.node.run("kill", f"-{name}", *(pid for part in parts for pid in self.pids(part)))
 
     @contextmanager
     def kept_down(self, *parts):
         """Killed, and unable to come back because the image cannot be had."""
-        self.cluster.run("ctr", "-n", "k8s.io", "images", "rm", *(IMAGES[part] for part in parts))
+        self.node.run("ctr", "-n", "k8s.io", "images", "rm", *(IMAGES[part] for part in parts))
         self.signal("KILL", *parts)
         try:
             yield
@@ -191,8 +198,8 @@ class Install:
 
     def files(self):
         """Sockets, links, locks, holds, records and specs."""
-        registry = self.cluster.path(f"{self.cluster.kubelet_dir}/plugins_registry")
-        specs = self.cluster.path("/run/cdi").glob("*")
+        registry = self.node.path(f"{self.cluster.kubelet_dir}/plugins_registry")
+        specs = self.node.path("/run/cdi").glob("*")
         return [*registry.glob("draplugin-*"), *self.state.glob("run/*"), *self.state.glob("claims/*"), *specs]
 
     def wait_until_nothing_is_left(self):

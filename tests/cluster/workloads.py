@@ -15,6 +15,11 @@ UNTIL_STOPPED = "trap exit TERM; sleep 9999 & wait"
 KUBELETS_OWN_FAULT = "no relationship found between node"
 
 
+def on(node):
+    """For a pod that must run there."""
+    return {"nodeSelector": {"kubernetes.io/hostname": node.name}}
+
+
 class Workloads:
     def __init__(self, cluster):
         self.cluster = cluster
@@ -83,7 +88,7 @@ class Workloads:
 
     def failed_calls(self):
         """What the kubelet has logged about prepares and unprepares that failed."""
-        lines = (self.cluster.home / "kubelet.log").read_text(errors="replace").splitlines()
+        lines = "".join(tools.read_if_there(node.home / "kubelet.log") for node in self.cluster.nodes).splitlines()
         failure = re.compile("Failed to prepare dynamic resources|Error syncing pod.*(Unprepare|DRA driver)")
         return [line for line in lines if failure.search(line) and KUBELETS_OWN_FAULT not in line]
 
@@ -153,7 +158,8 @@ class Pod:
         return self.run("ls /dev | grep 'nvidia[0-9]' || true", container).split()
 
     def log(self):
-        files = self.cluster.path("/var/log/pods").glob(f"{self.namespace}_{self.name}_*/main/*.log")
+        logs = f"{self.namespace}_{self.name}_*/main/*.log"
+        files = (file for node in self.cluster.nodes for file in node.path("/var/log/pods").glob(logs))
         return "".join(map(tools.read_if_there, sorted(files)))
 
     def delete(self, query=""):
@@ -162,8 +168,8 @@ class Pod:
         return self
 
     def files(self):
-        claims = self.cluster.path(f"{self.cluster.kubelet_dir}/plugins/gpu.nvidia.com/draplugin/claims")
-        directories = (claims, self.cluster.path("/run/cdi"))
+        places = (f"{self.cluster.kubelet_dir}/plugins/gpu.nvidia.com/draplugin/claims", "/run/cdi")
+        directories = [node.path(place) for node in self.cluster.nodes for place in places]
         return [file for uid in self._claim_uids for directory in directories for file in directory.glob(f"*{uid}*")]
 
     def goes(self):

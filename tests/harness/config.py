@@ -5,11 +5,10 @@ import secrets
 
 from tests.harness import images, tools
 
-NODE = "node1"
-# These exist only inside the cluster's network namespace.
-NODE_ADDRESS = "10.77.0.1"
+# This and the addresses below exist only inside the cluster's network namespaces.
 API_ADDRESS = "10.96.0.1"
-POD_SUBNET = "10.78.0.0/22"
+_MOST_NODES = 8
+_ON_EVERY_NODE = ("containerd", "kubelet")
 # The handler of a RuntimeClass that runs pods with runc 1.1.
 OLD_RUNC = "old-runc"
 
@@ -25,16 +24,30 @@ _GATES = {
 }
 
 
+def node_name(number):
+    return f"node{number}"
+
+
+def address(number):
+    return f"10.77.0.{number}"
+
+
+def pod_subnet(number):
+    return f"10.78.{4 * (number - 1)}.0/22"
+
+
 def gates(minor, everything):
     usual = ["DRAPrioritizedList"] if minor == 33 else []
     return usual + [gate for gate, since in _GATES.items() if everything and minor >= since]
 
 
-def write(home, kubelet_dir, gates):
+def write(home, number, control_plane, kubelet_dir, gates):
+    """`control_plane` is the home of the first node."""
     (home / "var").mkdir()
     (home / "var/run").symlink_to("/run")
-    _credentials(home)
-    _runtime(home)
+    if number == 1:
+        _credentials(home)
+    _runtime(home, number)
     _json(
         home / "kubelet.json",
         apiVersion="kubelet.config.k8s.io/v1beta1",
@@ -58,7 +71,8 @@ def write(home, kubelet_dir, gates):
     claims = {"group": "resource.k8s.io", "resources": ["resourceclaims"]}
     baseline = rule | {"users": ["admin"], "verbs": ["get"], "resources": [claims]}
     _json(home / "audit.json", apiVersion="audit.k8s.io/v1", kind="Policy", rules=[rule, baseline])
-    _json(home / "daemons.json", **_daemons(home, kubelet_dir, gates))
+    daemons = _daemons(number, control_plane, kubelet_dir, gates)
+    _json(home / "daemons.json", **{name: daemons[name] for name in (daemons if number == 1 else _ON_EVERY_NODE)})
 
 
 def _json(path, **body):
@@ -75,7 +89,7 @@ def _credentials(home):
     lines = []
     for file, user, group in [
         ("admin", "admin", "system:masters"),
-        ("node", f"system:node:{NODE}", "system:nodes"),
+        *((name, f"system:node:{name}", "system:nodes") for name in map(node_name, range(1, _MOST_NODES + 1))),
     ]:
         token = secrets.token_hex(16)
         lines.append(f"{token},{user},{file},{group}\n")
@@ -92,8 +106,8 @@ def _credentials(home):
     (home / "tokens.csv").write_text("".join(lines))
 
 
-def _runtime(home):
-    addresses = {"type": "host-local", "subnet": POD_SUBNET, "routes": [{"dst": "0.0.0.0/0"}]}
+def _runtime(home, number):
+    addresses = {"type": "host-local", "subnet": pod_subnet(number), "routes": [{"dst": "0.0.0.0/0"}]}
     bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "ipam": addresses}
     _json(home / "cni/pods.conflist", cniVersion="1.0.0", name="pods", plugins=[bridge])
     (home / "containerd.toml").write_text(f"""
@@ -115,7 +129,7 @@ runc.runtime_type = "io.containerd.runc.v2"
 """)
 
 
-def _daemons(home, kubelet_dir, gates):
+def _daemons(number, control_plane, kubelet_dir, gates):
     features = "--feature-gates=" + ",".join(f"{gate}=true" for gate in ("DynamicResourceAllocation", *gates))
     # Each of these gives up if the API server is not there yet; waiting for it is cheaper than restarting.
     after_api = [
@@ -133,7 +147,7 @@ def _daemons(home, kubelet_dir, gates):
             features,
             "--runtime-config=api/all=true",
             "--etcd-servers=http://127.0.0.1:2379",
-            f"--advertise-address={NODE_ADDRESS}",
+            f"--advertise-address={address(1)}",
             "--secure-port=443",
             f"--service-cluster-ip-range={API_ADDRESS}/24",
             "--allow-privileged",
@@ -163,9 +177,9 @@ def _daemons(home, kubelet_dir, gates):
             "kubelet",
             features,
             "--config=kubelet.json",
-            "--kubeconfig=node.conf",
+            f"--kubeconfig={control_plane}/{node_name(number)}.conf",
             f"--root-dir={kubelet_dir}",
-            f"--node-ip={NODE_ADDRESS}",
+            f"--node-ip={address(number)}",
             "-v=2",
         ],
         # Lets a test outside the network namespace reach the API without starting kubectl each time.

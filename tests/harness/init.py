@@ -1,4 +1,4 @@
-"""The first process of a test cluster. It walls the node in, and keeps its daemons running.
+"""The first process of a test node. It walls the node in, and keeps its daemons running.
 
 It runs in new mount, network, PID, UTS and cgroup namespaces, with no route out. Killing it ends everything.
 """
@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 from tests.harness import cgroups
-from tests.harness.config import API_ADDRESS, NODE, NODE_ADDRESS
 
 # The kubelet sets these for the whole machine, so it is given copies.
 SYSCTLS = (
@@ -29,22 +28,18 @@ def sh(line, *paths):
     subprocess.run([*shlex.split(line), *paths], check=True)
 
 
-def wall_in(home):
-    Path("/proc/sys/kernel/hostname").write_text(NODE)
+def wall_in(home, name):
+    Path("/proc/sys/kernel/hostname").write_text(name)
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     sh("ip link set lo up")
-    sh("ip link add node0 type bridge")
-    sh(f"ip address add {NODE_ADDRESS}/24 dev node0")
-    sh("ip link set node0 up")
-    sh("ip route add default dev node0")
-    # The API server listens on its Service's own address, so no kube-proxy is needed.
-    sh(f"ip address add {API_ADDRESS}/32 dev lo")
     sh("mount -t tmpfs tmpfs /run")
     sh("mount --bind", home / "var", "/var")
     mount_cgroups()
-    for name in SYSCTLS:
-        copy = Path("/run", name.replace("/", "."))
-        copy.write_text(Path("/proc/sys", name).read_text())
-        sh("mount --bind", copy, f"/proc/sys/{name}")
+    for sysctl in SYSCTLS:
+        copy = Path("/run", sysctl.replace("/", "."))
+        copy.write_text(Path("/proc/sys", sysctl).read_text())
+        sh("mount --bind", copy, f"/proc/sys/{sysctl}")
+    sh("mount --bind", home / "boot_id", "/proc/sys/kernel/random/boot_id")
     # Kernel modules are the whole machine's.
     if (modprobe := Path("/sbin/modprobe")).exists():
         sh("mount --bind /bin/false", modprobe)
@@ -96,5 +91,5 @@ if __name__ == "__main__":
     if os.getpid() != 1:
         sys.exit("This must be the first process of its own namespaces.")
     os.chdir(sys.argv[1])
-    wall_in(Path.cwd())
+    wall_in(Path.cwd(), sys.argv[2])
     supervise(Path.cwd())

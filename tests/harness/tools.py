@@ -96,6 +96,15 @@ def debian_programs():
     return _from_debian("programs", "containerd,etcd-server,busybox-static", programs)
 
 
+def containerd(choice):
+    """The directory with its programs, for 1 (Debian 13's 1.7), 2 (Debian 14's) or such a directory."""
+    if choice == "2":
+        return _from_debian("containerd", "containerd", ("containerd", "containerd-shim-runc-v2", "ctr"), "forky")
+    if choice != "1" and not Path(choice, "containerd").exists():
+        raise ValueError(f"{choice!r} is not 1, 2 or a directory with containerd in it")
+    return debian_programs() if choice == "1" else Path(choice).absolute()
+
+
 def old_runc():
     """Debian 12's, which is 1.1."""
     return _from_debian("runc", "runc", ("runc",), "bookworm") / "runc"

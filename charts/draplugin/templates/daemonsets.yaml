@@ -73,6 +73,8 @@ spec:
             - {name: DRAPLUGIN_LOG_FORMAT, value: {{ $values.logFormat | default "text" | quote }}}
             {{- if $isDriver }}
             - {name: DRAPLUGIN_HOST_ROOT, value: /host}
+            # A node that is itself a container, as in kind, shows a boot ID of its own there.
+            - {name: DRAPLUGIN_BOOT_ID_FILE, value: /host/proc/sys/kernel/random/boot_id}
             - {name: DRAPLUGIN_DYNAMIC_MIG, value: {{ $values.dynamicMig | default false | quote }}}
             - {name: DRAPLUGIN_CONSUMABLE_SHARES, value: {{ $values.consumableShares | default "" | quote }}}
             - {name: DRAPLUGIN_EXCLUDE_GPUS, value: {{ $values.excludeGpus | default list | join "," | quote }}}

@@ -1,6 +1,5 @@
 """What chaos does to a node. Each fault ends by itself, and leaves the chart installed."""
 
-import dataclasses
 import time
 
 from draplugin.gpu.fake import faults as gpu_faults
@@ -54,9 +53,7 @@ class Faults:
         self._restart("apiserver")
 
     def do_reboot(self):
-        # Fake hardware that sees another boot ID loses its MIG instances and time slices.
-        hardware = self.install.hardware
-        self.cluster.reboot(lambda: hardware.change(lambda state: dataclasses.replace(state, boot_id="before")))
+        self.cluster.reboot()
         for part in ("driver", "shim"):
             eventually(lambda part=part: self.install.pids(part), f"the {part} to start after the reboot", seconds=400)
 
