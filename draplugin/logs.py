@@ -72,11 +72,18 @@ class _NeverWaits(logging.Handler):
             time.sleep(_GATHER_SECONDS)
             self._news.clear()
             finished = self._finished
-            if lines := [self.format(self._backlog.popleft()) + "\n" for _ in range(len(self._backlog))]:
-                with suppress(OSError):
+            if lines := [self._line(self._backlog.popleft()) + "\n" for _ in range(len(self._backlog))]:
+                with suppress(Exception):  # There is nowhere left to report it, and this thread must go on.
                     self._sink("".join(lines).encode(errors="replace"))
             if finished:
                 return
+
+    def _line(self, record: logging.LogRecord) -> str:
+        try:
+            return self.format(record)
+        except Exception as error:
+            message = f"cannot format the log line of {record.pathname}:{record.lineno} ({type(error).__name__})"
+            return self.format(logging.makeLogRecord({"msg": message, "levelname": "ERROR"}))
 
     def _finish(self) -> None:
         self._finished = True
@@ -97,7 +104,11 @@ def configure(process: str, *, as_json: bool = False) -> None:
 
 
 def also_write(process: str, write: Callable[[bytes], object]) -> None:
-    logging.root.addHandler(_NeverWaits(JsonLine(process), write))
+    """A process that asks again, as a hook that serves twice does, gets no second copy of each line."""
+    if not any(handler.name == process for handler in logging.root.handlers):
+        handler = _NeverWaits(JsonLine(process), write)
+        handler.name = process
+        logging.root.addHandler(handler)
 
 
 class Notice:

@@ -8,7 +8,7 @@ RESOURCE_API_VERSIONS = ("v1", "v1beta2", "v1beta1")
 # On the slices that we publish.
 OUR_LABEL = {"app.kubernetes.io/managed-by": "draplugin"}
 # On a node's first slice, as JSON: {"gpu-0": {"uuid": ..., "health": ..., "reason": ..., "cordon": null}, ...}.
-# It also has the GPUs that have left the slice, and "notOffered" where a GPU's MIG set-up gives no device.
+# It also has the GPUs that have left the slice, and "notOffered" with the reason for a healthy one.
 GPUS_ANNOTATION = "draplugin/gpus"
 # Beside it: {"troubles": [why some GPU is left out, ...], "cdiHook": its path or null, "whyNoCdiHook": ...}.
 NODE_ANNOTATION = "draplugin/node"

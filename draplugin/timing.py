@@ -5,7 +5,9 @@ import os
 import random
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from draplugin.errors import Problem
 from draplugin.logs import Notice
@@ -13,6 +15,7 @@ from draplugin.logs import Notice
 log = logging.getLogger(__name__)
 
 _TICK_NANOSECONDS = 20_000_000
+_LONGEST_FAILING_STEP_SECONDS = 60
 
 
 class Deadline:
@@ -49,6 +52,29 @@ class Backoff:
         self._delay = self._first
 
 
+@dataclass(frozen=True)
+class _Failures:
+    """An unbroken run of failed steps."""
+
+    message: str
+    first: float
+    last: float
+    # A step that watches or listens does not return while it works, so a run also ends if no failure follows by then.
+    expires: float
+
+
+_loops: weakref.WeakSet["Loop"] = weakref.WeakSet()
+_loops_lock = threading.Lock()
+
+
+def why_failing(seconds: float) -> str | None:
+    """Of any loop of this process that has done nothing but fail for longer than this."""
+    with _loops_lock:
+        runs = [loop.failures for loop in _loops]
+    now = time.monotonic()
+    return next((run.message for run in runs if run and run.last - run.first > seconds and now < run.expires), None)
+
+
 class Loop:
     """Repeats `step` in a thread. A step returns the seconds until the next; one that fails is retried."""
 
@@ -56,11 +82,15 @@ class Loop:
         self._doing = doing
         self._step = step
         self._backoff = Backoff(longest_retry)
+        self._longest_retry = longest_retry
+        self.failures: _Failures | None = None
         self._woken = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name=doing, daemon=True)
 
     def start(self) -> None:
+        with _loops_lock:
+            _loops.add(self)
         self._thread.start()
 
     def wake(self) -> None:
@@ -71,21 +101,30 @@ class Loop:
         self._stopped = True
         self.wake()
         self._thread.join()
+        self.failures = None
 
     def _run(self) -> None:
         failure = Notice(log)
         while not self._stopped:
+            began = time.monotonic()
             try:
                 delay = self._step()
             except Exception as error:
                 expected = isinstance(error, Problem | OSError)
                 failure.say(f"{self._doing} failed, and will be retried: {error}", traceback=not expected)
+                self._note_failure(f"{self._doing} keeps failing: {error}", began)
                 delay = self._backoff.next()
             else:
+                self.failures = None
                 failure.say(None)
                 self._backoff.reset()
             if self._woken.wait(delay):
                 self._woken.clear()
+
+    def _note_failure(self, message: str, began: float) -> None:
+        now, run = time.monotonic(), self.failures
+        next_within = self._longest_retry + 2 * min(now - began, _LONGEST_FAILING_STEP_SECONDS) + 1
+        self.failures = _Failures(message, run.first if run and now < run.expires else now, now, now + next_within)
 
 
 class Due:

@@ -20,6 +20,9 @@ spec:
             deviceClassName: gpu.nvidia.com
             allocationMode: All
             adminAccess: true
+            # Or one unhealthy or cordoned GPU would keep the pod Pending.
+            tolerations:
+              - operator: Exists
 ---
 apiVersion: v1
 kind: Pod

@@ -115,9 +115,11 @@ shim:
 # The retirer removes the shim, and then itself, once an uninstall no longer needs them.
 retirer:
   nodeSelector: {}
+  # Not every taint: it would then come straight back to a node that is being drained.
   tolerations:
-    - operator: Exists
-      effect: NoSchedule
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+    - {key: CriticalAddonsOnly, operator: Exists}
+    - {key: nvidia.com/gpu, operator: Exists}
   resources:
     requests:
       cpu: 5m

@@ -5,7 +5,7 @@ Its name follows from the claim's UID alone, so a release can remove it without 
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,11 +45,7 @@ class Specs:
         return f"{self._kind}={uid}-{device}"
 
     def render(self, uid: str, common: Edits, devices: Mapping[Grant, Edits]) -> bytes:
-        # A claim can be granted one device twice. Then the grant that holds it counts.
-        named = {
-            grant.device: edits | _terms(grant)
-            for grant, edits in sorted(devices.items(), key=lambda item: not item[0].admin_access)
-        }
+        named = {name: devices[grant] | _terms(grant) for grant, name in spec_names(devices).items()}
         spec = {
             "cdiVersion": _VERSION,
             "kind": self._kind,
@@ -69,7 +65,9 @@ class Specs:
         """What the spec gives away, without the request names; empty if there is no usable spec."""
         try:
             return tuple(
-                _grant(device["name"].removeprefix(f"{uid}-"), device["containerEdits"].get("env", []))
+                _grant(
+                    device["name"].removeprefix(f"{uid}-").partition("_")[0], device["containerEdits"].get("env", [])
+                )
                 for device in json.loads(self._read(uid))["devices"]
             )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -102,6 +100,17 @@ class Specs:
         except OSError:
             return b""
 
+    def has(self, uid: str) -> bool:
+        return os.path.lexists(self.folder.path / self._name(uid))
+
+    def device_nodes(self, uid: str) -> set[str]:
+        """The paths that the spec's devices have in a container."""
+        try:
+            devices = json.loads(self._read(uid))["devices"]
+            return {str(node["path"]) for device in devices for node in device["containerEdits"]["deviceNodes"]}
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return set()
+
     def uids(self) -> set[str]:
         return set(filter(is_uid, self.folder.names(self._prefix, _SUFFIX)))
 
@@ -110,6 +119,18 @@ class Specs:
 
     def remove_unfinished(self) -> None:
         self.folder.remove_unfinished(self._prefix)
+
+
+def spec_names(grants: Iterable[Grant]) -> dict[Grant, str]:
+    """What each is called in the spec: gpu-0, and gpu-0_2 if the claim has that device again on other terms."""
+    terms: dict[str, list[Edits]] = {}
+    names = {}
+    for grant in sorted(grants, key=lambda grant: grant.admin_access):
+        if _terms(grant) not in (seen := terms.setdefault(grant.device, [])):
+            seen.append(_terms(grant))
+        number = seen.index(_terms(grant)) + 1
+        names[grant] = grant.device if number == 1 else f"{grant.device}_{number}"
+    return names
 
 
 def _terms(grant: Grant) -> Edits:

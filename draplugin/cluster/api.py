@@ -8,11 +8,12 @@ import json
 import os
 import random
 import ssl
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import urllib3
 
@@ -25,6 +26,10 @@ Query = Mapping[str, str]
 
 _TIMEOUT_SECONDS = 10
 _PAGE_SIZE = 500
+_JSON, _PROTOBUF = "application/json", "application/vnd.kubernetes.protobuf"
+_TRIES_WHEN_THROTTLED = 8
+_LONGEST_PAUSE_SECONDS = 10
+_UNAUTHORIZED = "the API server refuses this pod's token (401): if its ServiceAccount was made anew, delete the pod"
 
 
 class ApiError(Problem):
@@ -34,8 +39,20 @@ class ApiError(Problem):
         self.status = status
 
 
+class _UnlessTimedOut(urllib3.Retry):
+    """A second wait would double the time that the caller has allowed."""
+
+    def increment(self, *arguments: Any, **options: Any) -> Self:
+        if isinstance(error := options.get("error"), urllib3.exceptions.TimeoutError):
+            raise error
+        return super().increment(*arguments, **options)
+
+
 class Api:
-    def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
+    def __init__(
+        self, kubeconfig: Path | None = None, context: str | None = None, *, waits_out_throttling: bool = True
+    ) -> None:
+        """A caller with retries and deadlines of its own wants to hear of a 429 at once."""
         # This import takes a second, and registering with the kubelet should not wait for it.
         from kubernetes import client, config
 
@@ -50,7 +67,7 @@ class Api:
             where = kubeconfig or "the default kubeconfig"
             raise Problem(f"cannot use {where} ({error}): check --kubeconfig") from error
         # Once, for a kept connection that has gone stale. Callers do the rest, with their own deadlines.
-        settings.retries = urllib3.Retry(total=1, respect_retry_after_header=False)
+        settings.retries = _UnlessTimedOut(total=1, respect_retry_after_header=False)
         settings.connection_pool_maxsize = 32
         settings.keep_alive = True
         self._client = client.ApiClient(settings)
@@ -62,11 +79,15 @@ class Api:
         self._client.user_agent = f"draplugin/{__version__}"
         self._failures = (urllib3.exceptions.HTTPError, client.ApiException, OSError, ValueError)
         self._resource_version: str | None = None
+        self._tries = _TRIES_WHEN_THROTTLED if waits_out_throttling else 1
+        # Set while the latest answer was 401.
+        self.why_unauthorized: str | None = None
+        self.on_authorization_change: Callable[[], None] = lambda: None
 
-    def resource_api(self) -> str:
+    def resource_api(self, seconds: float = _TIMEOUT_SECONDS) -> str:
         """The group and version to use, such as resource.k8s.io/v1."""
         if self._resource_version is None:
-            group = self.find("/apis/resource.k8s.io") or {"versions": []}
+            group = self.find("/apis/resource.k8s.io", seconds) or {"versions": []}
             served = {entry["version"] for entry in group["versions"]}
             self._resource_version = next((name for name in RESOURCE_API_VERSIONS if name in served), None)
         if self._resource_version is None:
@@ -94,6 +115,11 @@ class Api:
     ) -> Object:
         with self._errors():
             return dict(json.loads(self._send(method, path, query, body, seconds).data))
+
+    def protobuf(self, method: str, path: str, body: bytes | None = None) -> bytes:
+        """For the rare object that JSON cannot carry unchanged."""
+        with self._errors():
+            return self._send(method, path, None, body, _TIMEOUT_SECONDS, _PROTOBUF).data
 
     def find(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> Object | None:
         with unless_gone():
@@ -142,18 +168,35 @@ class Api:
                 raise ApiError(f"the connection to pod {namespace}/{pod} ended before the command did") from error
 
     def _send(
-        self, method: str, path: str, query: Query | None, body: Object | None, timeout: object
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        body: Object | bytes | None,
+        timeout: object,
+        encoding: str = _JSON,
     ) -> urllib3.BaseHTTPResponse:
-        content_type = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        content_type = "application/strategic-merge-patch+json" if method == "PATCH" else encoding
         request = self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json, */*", "Content-Type": content_type},
+            header_params={"Accept": f"{encoding}, */*", "Content-Type": content_type},
             body=body,
             auth_settings=["BearerToken"],
         )
-        response: urllib3.BaseHTTPResponse = self._client.call_api(*request, _request_timeout=timeout).response
+        for tries_left in reversed(range(self._tries)):
+            response: urllib3.BaseHTTPResponse = self._client.call_api(*request, _request_timeout=timeout).response
+            # To an eviction, 429 is a PodDisruptionBudget's answer.
+            if response.status != HTTPStatus.TOO_MANY_REQUESTS or not tries_left or path.endswith("/eviction"):
+                break
+            response.drain_conn()
+            asked = response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked) if asked.isdecimal() else 1, _LONGEST_PAUSE_SECONDS))
+        refusal = _UNAUTHORIZED if response.status == HTTPStatus.UNAUTHORIZED else None
+        if refusal != self.why_unauthorized:
+            self.why_unauthorized = refusal
+            self.on_authorization_change()
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(f"the API server answered {response.status}: {_message(response)}", response.status)
         return response

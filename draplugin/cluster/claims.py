@@ -38,7 +38,7 @@ class ClaimReader:
 
     def allocation(self, claim: Claim, seconds: float) -> Allocation:
         claim.check()
-        path = f"/apis/{self.api.resource_api()}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
+        path = f"/apis/{self.api.resource_api(seconds)}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
         return self._parse(claim, self.api.find(path, seconds))
 
     def _parse(self, claim: Claim, found: Object | None) -> Allocation:

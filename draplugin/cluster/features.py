@@ -3,12 +3,16 @@
 With a gate off, a write succeeds and the field is gone. So each is tried in a dry run, and only when it is needed.
 """
 
+import logging
 import time
 from collections.abc import Callable
 from enum import StrEnum
 from http import HTTPStatus
 
 from draplugin.cluster.api import ApiError, Object
+from draplugin.logs import Notice
+
+log = logging.getLogger(__name__)
 
 _REMEMBER_SECONDS = 600
 
@@ -41,6 +45,7 @@ class Features:
     def __init__(self, dry_run: Callable[[Object], Object]) -> None:
         self._dry_run = dry_run
         self._known: dict[Feature, tuple[bool, float]] = {}
+        self._refusal = Notice(log)
 
     def has(self, feature: Feature) -> bool:
         if feature not in self._known or time.monotonic() > self._known[feature][1]:
@@ -54,6 +59,9 @@ class Features:
         try:
             return optional_fields(self._dry_run(spec)) == optional_fields(spec)
         except ApiError as error:
-            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+            if error.status == HTTPStatus.BAD_REQUEST:
+                # So answers a server that has a webhook with side effects on slices.
+                self._refusal.say(f"doing without taints, shares and dynamic MIG, since a dry run fails: {error}")
+            elif error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise
             return False

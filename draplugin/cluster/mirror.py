@@ -57,7 +57,9 @@ class Mirror:
         """The version that it got to; None if the server has forgotten it."""
         for event in self._api.watch(path, self._query | {"resourceVersion": version}):
             if event["type"] == "ERROR":
-                return None
+                if (code := event["object"].get("code")) == HTTPStatus.GONE:
+                    return None
+                raise ApiError(f"the API server ended a watch with {code}: {event['object'].get('message')}", code)
             metadata = event["object"]["metadata"]
             version = metadata["resourceVersion"]
             if event["type"] == "DELETED":

@@ -8,6 +8,7 @@ from http import HTTPStatus
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.api import Api, ApiError, Object
+from draplugin.cluster.claim_status import set_conditions
 
 _MAX_MESSAGE = 1024
 
@@ -82,7 +83,18 @@ class Notices:
                 }
                 entries[key] = entry | {"conditions": _with_condition(entry.get("conditions") or [], wanted[key[2]])}
         if (after := list(entries.values())) != before:
-            self.api.request("PUT", f"{self._path(claim)}/status", found | {"status": status | {"devices": after}})
+            self._write_devices(claim, found["metadata"]["resourceVersion"], after, wanted)
+
+    def _write_devices(self, claim: Claim, version: str, devices: list[Object], wanted: Mapping[str, Object]) -> None:
+        patch = {"metadata": {"resourceVersion": version}, "status": {"devices": devices}}
+        try:
+            self.api.request("PATCH", f"{self._path(claim)}/status", patch)
+        except ApiError as error:
+            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise
+            here = (self.driver_name, self.node_name)
+            ours = [each for each in devices if (each["driver"], each["pool"]) == here and each["device"] in wanted]
+            set_conditions(self.api, self._path(claim), ours, next(iter(wanted.values()))["type"])
 
     def _path(self, claim: Claim) -> str:
         claim.check()

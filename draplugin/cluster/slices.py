@@ -63,6 +63,21 @@ class SliceWriter:
                 raise
             return False
 
+    def take_out(self, observed: list[Object], must_go: Callable[[Object], bool]) -> None:
+        """For when `converge` fails: these devices leave by the smallest change, or else with their whole slice."""
+        for found in observed:
+            if not (going := {device["name"] for device in devices_of(found) if must_go(device)}):
+                continue
+            name, rest = found["metadata"]["name"], [d for d in found["spec"]["devices"] if d["name"] not in going]
+            try:
+                self._api.request("PUT", self._path(name), found | {"spec": found["spec"] | {"devices": rest}})
+                log.warning("took %s out of ResourceSlice %s", ", ".join(sorted(going)), name)
+            except ApiError as error:
+                if error.status in (None, HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND, HTTPStatus.TOO_MANY_REQUESTS):
+                    continue  # The next round tries again.
+                self._api.delete(self._path(name), {"uid": found["metadata"]["uid"]})
+                log.warning("deleted ResourceSlice %s, which cannot be changed and has %s", name, min(going))
+
     def _pool(self, node: Object, offer: Offer, current: dict[str, Object]) -> list[Object]:
         notes = {GPUS_ANNOTATION: offer.note, NODE_ANNOTATION: offer.node_note}
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from draplugin.cluster.api import Api, Object
 from draplugin.cluster.mirror import Mirror
+from draplugin.timing import Loop
 
 
 class NodeView:
@@ -18,8 +19,22 @@ class NodeView:
             f"spec.nodeName={node_name}",
             on_change,
         )
+        self._on_change = on_change
+        self._token_check = Loop("checking the pod's token", self._check_token, longest_retry=5)
+        api.on_authorization_change = self._authorization_changed
+
+    def _authorization_changed(self) -> None:
+        self._token_check.wake()
+        self._on_change()
+
+    def _check_token(self) -> float:
+        """A watch outlives its token, so only a new request shows whether the kubelet has brought a good one."""
+        if self.api.why_unauthorized:
+            self.api.find("/apis/resource.k8s.io")
+        return 3600
 
     def start(self) -> None:
+        self._token_check.start()
         self._nodes.start()
         self._slices.start()
 
@@ -34,7 +49,7 @@ class NodeView:
 
     @property
     def failure(self) -> str | None:
-        return self._slices.failure or self._nodes.failure
+        return self.api.why_unauthorized or self._slices.failure or self._nodes.failure
 
     def why_incomplete(self) -> str | None:
         if self._nodes.objects is None or self._slices.objects is None:

@@ -133,7 +133,8 @@ class StandInApiServer:
         if method == "DELETE":
             self.remove(resource, item)
         if method == "PATCH":
-            return 200, self.put(resource, item | body)
+            merged = {key: item.get(key, {}) | value for key, value in body.items()}
+            return 200, self.put(resource, item | merged)
         return 200, item
 
 

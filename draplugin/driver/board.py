@@ -1,7 +1,7 @@
 """The state of the node at one moment: each GPU by name, and the driver's mode. All that is told comes from here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from draplugin.claims.model import DeviceHealth
@@ -36,7 +36,7 @@ class DeviceState:
     verdict: Finding
     # The operator's reason; None if it is not cordoned.
     cordon: str | None
-    # Why its MIG set-up leaves the GPU, or a part of it, with no device to offer.
+    # Why the GPU, or a part of it, has no device on offer, other than for its health or a cordon.
     not_offered: str = ""
 
     @property
@@ -57,6 +57,11 @@ class Board:
     instances: Mapping[str, DeviceState]
     mode: Mode
     why: str
+    # By name, why a GPU or a device is not offered although it is well: someone has it, and the scheduler cannot tell.
+    withheld: Mapping[str, str] = field(default_factory=dict)
+
+    def is_withheld(self, name: str) -> bool:
+        return name in self.withheld or gpu_of(name) in self.withheld
 
     def find(self, name: str) -> DeviceState | None:
         gpu = next((gpu for gpu in self.gpus if gpu.name == gpu_of(name)), None)
@@ -72,10 +77,12 @@ def draw_board(
     rival: str | None,
     api_failure: str | None,
     dynamic_mig: bool = False,
+    withheld: Mapping[str, str] | None = None,
 ) -> Board:
     scan, verdicts = judgement.scan, judgement.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
     idle = {uuid: why_not_offered(each.gpu, dynamic_mig=dynamic_mig) for uuid, each in usable.items()}
+    idle |= {names[gpu_of(name)]: why for name, why in (withheld or {}).items() if gpu_of(name) in names}
     gpus = [
         DeviceState(
             name, uuid, usable.get(uuid), verdicts[uuid], judgement.orders.cordons.get(uuid), idle.get(uuid, "")
@@ -92,7 +99,7 @@ def draw_board(
             if own and _GRAVITY.index(own.health) > _GRAVITY.index(gpu.verdict.health):
                 instances[name] = replace(gpu, name=name, verdict=own, not_offered="")
     mode = _mode(scan, [*gpus, *instances.values()], rival, api_failure)
-    return Board(scan, judgement.orders, catalog, changes, stuck, gpus, instances, *mode)
+    return Board(scan, judgement.orders, catalog, changes, stuck, gpus, instances, *mode, withheld or {})
 
 
 def _mode(scan: Scan, gpus: list[DeviceState], rival: str | None, api_failure: str | None) -> tuple[Mode, str]:

@@ -103,8 +103,10 @@ class Driver:
             term.wake()
 
     def _why_not_ready(self) -> str | None:
+        if self._view and self._view.api.why_unauthorized:
+            return self._view.api.why_unauthorized
         if term := self._term:
-            return term.publisher.why_none
+            return term.publisher.why_none or self._endpoint.why_not_working()
         # One that has made way is ready on its sibling's account. Which pod is the newer is not ours to know:
         # the old one's process may have restarted since, and a rollout must not wait for that.
         if self._succeeded and self._view and any(map(is_labelled_ours, self._view.slices)):
@@ -115,7 +117,9 @@ class Driver:
         scan = self._scanner.latest
         if scan is None or not scan.gpus:
             return "; ".join(scan.troubles) if scan else "waiting for NVML"
-        return self._view.why_incomplete() if self._view else "waiting for the API server"
+        if self._view is None:
+            return "waiting for the API server"
+        return self._view.api.why_unauthorized or self._view.why_incomplete()
 
     def _round(self) -> float:
         if not self._due.is_due() and self._foreign == self._endpoint.front.foreign:
@@ -129,12 +133,15 @@ class Driver:
     def _take_or_leave_the_duty(self) -> float:
         self._take_orders()
         if self._view is None:
-            view = NodeView(Api(self._settings.kubeconfig), self._settings.node_name, self._wake)
+            view = NodeView(
+                Api(self._settings.kubeconfig, waits_out_throttling=False), self._settings.node_name, self._wake
+            )
             view.start()
             self._view = view
         siblings = self._endpoint.siblings
         unfit = self._why_unfit()
         siblings.set(Flag.FIT, not unfit)
+        siblings.set(Flag.UNAUTHORIZED, bool(self._view.api.why_unauthorized))
         # The newest driver takes over, but only once it is fit: a broken rollout leaves the old one at work.
         self._succeeded = any(other.has(Flag.FIT) and (unfit or other > siblings.me) for other in siblings.staying())
         if self._succeeded:

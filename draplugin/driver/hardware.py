@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from draplugin.claims.holds import OpenHold, Released
 from draplugin.claims.model import Grant
 from draplugin.driver.catalog import Catalog, Device, gpu_of
 from draplugin.driver.holders import Holders
@@ -32,8 +33,14 @@ class Stuck:
 
 class Hardware:
     def __init__(
-        self, machine: Machine, holders: Holders, bystanders: Bystanders, on_change: Callable[[], None]
+        self,
+        machine: Machine,
+        holders: Holders,
+        bystanders: Bystanders,
+        on_change: Callable[[], None],
+        has_container: Callable[[str], bool] = lambda device: False,
     ) -> None:
+        self._has_container = has_container
         self._machine = machine
         self._holders = holders
         self._bystanders = bystanders
@@ -49,19 +56,22 @@ class Hardware:
     def changes(self) -> dict[str, Changes]:
         return {uuid: each.made for uuid, (_, each) in list(self._changers.items()) if each.made}
 
-    def set_up(self, scan: Scan, catalog: Catalog, grant: Grant, seconds: float) -> None:
+    def set_up(self, scan: Scan, catalog: Catalog, grant: Grant, seconds: float, hold: OpenHold | None = None) -> None:
         """The device must be reserved. For a plain claim on an untouched GPU this makes no NVML call."""
         device = catalog.devices[grant.device]
         gpu = device.usable.gpu
         if grant.admin_access or device.static:
             return
         with self._alone_on(gpu, seconds) as changer:
+            # Once the claim is released, the GPU may be another's. That one's set-up needs this lock, so it comes last.
+            if hold and hold.is_gone():
+                raise Released
             changer.check_not_stuck()
             try:
                 self._undo(scan, catalog, gpu_of(device.name), gpu, changer)
             except Problem:
                 # What an earlier claim left matters only if it is in the way.
-                left = {ours.device for ours in changer.surplus(self._holders.is_held)}
+                left = {ours.device for ours in changer.surplus(self._is_in_use)}
                 if device.profile is None or left & {device.name, *catalog.overlapping(device.name)}:
                     raise
             if device.profile:
@@ -101,7 +111,7 @@ class Hardware:
                 stuck.pop(gpu.uuid, None)
             except Problem as problem:
                 changer, since = self._changer(gpu.uuid)[1], earlier.since if earlier else now
-                left = frozenset(ours.device for ours in changer.surplus(self._holders.is_held))
+                left = frozenset(ours.device for ours in changer.surplus(self._is_in_use))
                 stuck[gpu.uuid] = Stuck(changer.made, left, since, now + min(1 + now - since, _LONGEST_RETRY_SECONDS))
                 failures += [] if earlier else [problem]
         self.stuck = stuck
@@ -110,9 +120,17 @@ class Hardware:
         if failures:
             raise failures[0]
 
+    def _is_in_use(self, device: str) -> bool:
+        return self._holders.is_held(device) or self._has_container(device)
+
+    def has_instance(self, device: Device) -> bool:
+        """For a dynamic one. A reset takes it away, and its ID then goes to the next instance that anyone makes."""
+        ours = self._changer(device.usable.gpu.uuid)[1].made.instance(device.name)
+        return bool(ours and ours.ids and all(each.id != ours.ids[0] for each in device.usable.gpu.mig.instances))
+
     def _undo(self, scan: Scan, catalog: Catalog, name: str, gpu: Gpu, changer: Changer) -> None:
         if changer.made:
-            is_held = self._holders.is_held
+            is_held = self._is_in_use
             mig_mode = changer.made.mig_mode and any(is_held(d.name) for d in catalog.by_gpu[name] if d.profile)
             changer.undo(scan, gpu, is_held, mig_mode=mig_mode, time_slice=is_held(name))
 

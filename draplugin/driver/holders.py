@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from draplugin.claims.checkpoint import Checkpoint
@@ -41,8 +42,12 @@ def _holding(record: Record) -> list[Grant]:
 
 
 class Holders:
-    def __init__(self, checkpoint: Checkpoint, ledger: dict[str, Entry]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, ledger: dict[str, Entry], restore_hold: Callable[[str], bool] = lambda uid: False
+    ) -> None:
+        """`restore_hold` is asked about a claim whose hold has gone, and says whether it is held all the same."""
         self._checkpoint = checkpoint
+        self._restore_hold = restore_hold
         self._records: dict[str, Record] = {}
         self._by_device: dict[str, dict[_Terms, set[str]]] = {}
         self._grants: Counter[str] = Counter()
@@ -93,9 +98,27 @@ class Holders:
 
     def is_held(self, device: str) -> bool:
         with self._lock:
-            return any(
-                self._checkpoint.holds.has(uid) for uids in self._by_device.get(device, {}).values() for uid in uids
-            )
+            return any(self._has_hold(uid) for uids in self._by_device.get(device, {}).values() for uid in uids)
+
+    def has_hold(self, uid: str) -> bool:
+        with self._lock:
+            return self._has_hold(uid)
+
+    def _has_hold(self, uid: str) -> bool:
+        if self._checkpoint.holds.has(uid):
+            return True
+        if not self._restore_hold(uid):
+            return False
+        if (record := self._records.get(uid)) and (stamp := self._checkpoint.holds.stamp(uid)):
+            log.warning("the hold of claim %s was removed, and the kubelet still has it prepared", record.claim)
+            self._records[uid] = replace(record, hold=record.hold and stamp)
+        return True
+
+    def correct(self, record: Record) -> None:
+        """For what the API says of a claim that was pieced together."""
+        with self._lock:
+            self._drop(record.claim.uid)
+            self._add(record)
 
     def take(self, record: Record, overlapping: Callable[[str], list[str]], room: Callable[[str], Room]) -> None:
         """Reserve all of the record's devices, or none."""
@@ -128,7 +151,7 @@ class Holders:
             self._checkpoint.forget(uid)
 
     def _make_way(self, uid: str, device: str, terms: _Terms, grant: Grant) -> None:
-        if not self._checkpoint.holds.has(uid):
+        if not self._has_hold(uid):
             self._forget(uid)
             return
         self.contested.add(uid)
@@ -156,7 +179,7 @@ class Holders:
         if fits():
             return
         others = set().union(*self._by_device.get(grant.device, {}).values()) - {uid}
-        for released in (other for other in others if not self._checkpoint.holds.has(other)):
+        for released in (other for other in others if not self._has_hold(other)):
             self._forget(released)
         if (others := others & self._records.keys()) and not fits():
             self.contested |= others

@@ -56,8 +56,11 @@ class Offering:
                     for d in devices
                     if self._is_shown(d) and (d.static or not (d.profile or in_pieces))
                 ]
+        # Scheduler 1.34 looks no further in a slice than its first shared device that is full (kubernetes#133705).
+        shared = [{"devices": [device]} for device in plain if "allowMultipleAllocations" in device]
+        plain = [device for device in plain if "allowMultipleAllocations" not in device]
         chunks = [{"devices": plain[at : at + _DEVICES_PER_SLICE]} for at in range(0, len(plain), _DEVICES_PER_SLICE)]
-        return Offer([*chunks, *partitioned] or [{}], self._note(), self._node_note())
+        return Offer([*chunks, *shared, *partitioned] or [{}], self._note(), self._node_note())
 
     def _note(self) -> str:
         states = [*self.board.gpus, *self.board.instances.values()]
@@ -95,6 +98,8 @@ class Offering:
         return facts.can_be_partitioned
 
     def _is_shown(self, device: Device) -> bool:
+        if self.board.is_withheld(device.name):
+            return False
         return not self.taints.of(self.board.find(device.name)) or self.has(Feature.TAINTS)
 
     def _describe(self, device: Device, capacities: dict[str, int] | None = None) -> Object:
@@ -121,7 +126,7 @@ class Offering:
         totals = _counters_of(devices[0]) if devices else {}
         # The scheduler forgets the counters of an allocated device that has left, so what overlaps it leaves too.
         out = {device.name for device in devices if not self._is_shown(device)}
-        blocked = out & self.board.instances.keys()
+        blocked = out & (self.board.instances.keys() | self.board.withheld.keys())
         if stuck := self.board.stuck.get(gpu.uuid):
             blocked |= stuck.instances & self.board.catalog.devices.keys()
             out |= {gpu.name, *blocked}

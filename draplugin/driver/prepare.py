@@ -8,18 +8,19 @@ import dataclasses
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from draplugin.claims.cdi import spec_names
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.holds import OpenHold, Released
 from draplugin.claims.model import Claim, Grant, PreparedDevice
 from draplugin.claims.records import PIECED_TOGETHER, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import Allocation
-from draplugin.driver.catalog import Catalog
+from draplugin.driver.catalog import Catalog, gpu_of
 from draplugin.driver.config import configured
 from draplugin.driver.devices import capacities_of
 from draplugin.driver.hardware import Hardware
@@ -56,6 +57,8 @@ class Preparer:
     shares: int | None = None
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
+    # By GPU UUID, who holds it through another install.
+    held_elsewhere: Callable[[], Mapping[str, str]] = dict
 
     def prepare(self, claim: Claim, deadline: Deadline) -> tuple[PreparedDevice, ...]:
         claim.check()
@@ -83,7 +86,8 @@ class Preparer:
                 self._prepare_anew(record := Record(claim, grants, self.boot_id, hold.stamp), scan, hold, deadline)
                 self.stragglers.note(record, allocation.pods.keys())
         log.info("prepared claim %s with %s", claim, ", ".join(grant.device for grant in grants))
-        return tuple(self._answer(claim, grant) for grant in grants)
+        names = spec_names(grants)
+        return tuple(self._answer(claim, grant, names[grant]) for grant in grants)
 
     def restore(self, uid: str, scan: Scan) -> None:
         """Put a prepared claim's files right: a container restarts from its spec, with no new prepare."""
@@ -92,7 +96,11 @@ class Preparer:
             if record and record.hold in (hold.stamp, PIECED_TOGETHER):
                 if not self.checkpoint.records.matches(record):
                     self._write_record(record)
-                self._write_spec(uid, self._spec(uid, record.grants, scan), hold)
+                if not self._is_anothers_now(record, scan):
+                    self._write_spec(uid, self._spec(uid, record.grants, scan), hold)
+                elif self.checkpoint.specs.has(uid):
+                    self.checkpoint.specs.remove(uid)
+                    log.warning("claim %s has lost its device, so its containers cannot restart", record.claim)
 
     def secure_hooks(self, uid: str) -> None:
         """Unlike `restore`, this works with NVML down or the claim's GPU lost."""
@@ -116,6 +124,8 @@ class Preparer:
             in_the_way = [other for device in held for other in (device, *catalog.overlapping(device))]
             self._once_free(record.claim, partial(self.stragglers.check, record.claim, in_the_way), 0.5, hold, deadline)
             self._write_record(record)
+            # After the record, so that of two installs that prepare at once, at least one sees the other.
+            self._once_free(record.claim, partial(self._check_not_held_elsewhere, held, catalog), 0.5, hold, deadline)
             self._equip(record.claim, record.grants, scan, hold, deadline)
         except Problem:
             if not may_be_in_use:
@@ -129,14 +139,44 @@ class Preparer:
         for grant in grants:
             self._once_free(
                 claim,
-                partial(self.hardware.set_up, scan, catalog, grant, deadline.remaining() / 2),
+                partial(self.hardware.set_up, scan, catalog, grant, deadline.remaining() / 2, hold),
                 0.5,
                 hold,
                 deadline,
             )
         if was_changed or self.hardware.changes():
             scan = self.scan(deadline)  # A change of MIG mode can change the GPU's minor.
+            self._restore_neighbours(claim.uid, grants, scan)
         self._write_spec(claim.uid, self._spec(claim.uid, grants, scan), hold)
+
+    def _check_not_held_elsewhere(self, devices: list[str], catalog: Catalog) -> None:
+        others = self.held_elsewhere()
+        for device in devices:
+            if holder := others.get(catalog.devices[device].usable.gpu.uuid):
+                raise Busy(f"{gpu_of(device)} is still held by {holder}: it is free once its pods have stopped")
+
+    def _is_anothers_now(self, record: Record, scan: Scan) -> bool:
+        """Whether its spec, which cannot be renewed, may name a GPU or a MIG instance that is not the claim's."""
+        catalog = self.catalog(scan)
+        for grant in record.grants:
+            if device := catalog.devices.get(grant.device):
+                if device.is_dynamic and not grant.admin_access and not self.hardware.has_instance(device):
+                    return True
+            elif gpu_of(grant.device) in catalog.gpus and not grant.admin_access:
+                return True  # The GPU has been partitioned anew.
+        if record.devices <= catalog.devices.keys():
+            return False
+        own = set(map(gpu_of, record.devices))
+        others = {f"/dev/{usable.node.name}" for name, usable in catalog.gpus.items() if name not in own}
+        return not others.isdisjoint(self.checkpoint.specs.device_nodes(record.claim.uid))
+
+    def _restore_neighbours(self, uid: str, grants: tuple[Grant, ...], scan: Scan) -> None:
+        """A new MIG instance may have the ID of one that another claim lost in a reset."""
+        gpus = {gpu_of(grant.device) for grant in grants if gpu_of(grant.device) != grant.device}
+        for other in self.holders.records() if gpus else ():
+            if other.claim.uid != uid and gpus & set(map(gpu_of, other.devices)):
+                with suppress(Problem):
+                    self.restore(other.claim.uid, scan)
 
     def _check_known(self, grants: tuple[Grant, ...], scan: Scan) -> None:
         catalog = self.catalog(scan)
@@ -199,10 +239,10 @@ class Preparer:
             self.holders.forget(uid)
             raise Released
 
-    def _answer(self, claim: Claim, grant: Grant) -> PreparedDevice:
+    def _answer(self, claim: Claim, grant: Grant, name_in_spec: str) -> PreparedDevice:
         # Pods name the request, never the subrequest that satisfied it.
         request = grant.request.partition("/")[0]
-        cdi_id = self.checkpoint.specs.device_id(claim.uid, grant.device)
+        cdi_id = self.checkpoint.specs.device_id(claim.uid, name_in_spec)
         return PreparedDevice((request,), self.node_name, grant.device, (cdi_id,), grant.share)
 
 

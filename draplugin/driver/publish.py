@@ -4,8 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from http import HTTPStatus
 
-from draplugin.cluster.api import Object
+from draplugin.cluster.api import ApiError, Object
 from draplugin.cluster.features import Feature, Features
 from draplugin.cluster.slices import Offer, SliceWriter, is_labelled_ours
 from draplugin.cluster.view import NodeView
@@ -79,10 +80,24 @@ class Publisher:
             reason = board.why if board and not self._leaving else "the driver is leaving this node"
             self._offering_none(reason, logging.WARNING)
             return self._converge(node, observed, lambda _: Offer([], ""))
-        self._names.save()
-        if (delay := self._converge(node, observed, partial(self._offer, board))) == _AT_REST_SECONDS:
+        try:
+            self._names.save()
+            delay = self._converge(node, observed, partial(self._offer, board))
+        except (ApiError, OSError) as error:
+            # A server that is down or throttles us would take no other write either.
+            if not isinstance(error, ApiError) or error.status not in (None, HTTPStatus.TOO_MANY_REQUESTS):
+                self._writer.take_out(observed, partial(self._is_wrongly_offered, board))
+            raise
+        if delay == _AT_REST_SECONDS:
             self._offering_none(None, logging.INFO)
         return delay
+
+    def _is_wrongly_offered(self, board: Board, device: Object) -> bool:
+        name, has = device["name"], {taint["key"] for taint in device.get("taints") or []}
+        if name not in board.catalog.devices or board.is_withheld(name):
+            return True
+        is_monitor = board.catalog.devices[name].is_monitor
+        return not is_monitor and any(taint["key"] not in has for taint in self._taints.of(board.find(name)))
 
     def _converge(self, node: Object, observed: list[Object], offer: Callable[[Features], Offer]) -> float:
         if not self._writer.converge(node, observed, offer):

@@ -10,8 +10,12 @@ from draplugin.gpu.inventory import Gpu
 from draplugin.gpu.scanner import Scan
 from draplugin.kubelet.front import Front
 
-# Not all of nvidia.com/*: NVIDIA's network operator names its resources there too.
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(p?gpu($|[.-])|mig-)")
+# Not all of nvidia.com/*: NVIDIA's network operator names its resources there too. The rest are device plugins that
+# share NVIDIA's GPUs: Volcano's, Koordinator's, Alibaba's and Tencent's.
+_GPU_RESOURCE = re.compile(
+    r"nvidia\.com/([pv]?gpu($|[.-])|mig-)|(volcano\.sh|koordinator\.sh|aliyun\.com|alibabacloud\.com)/v?gpu"
+    r"|tencent\.com/vcuda|tke\.cloud\.tencent\.com/qgpu"
+)
 _IDENTIFIERS = ("uuid", "parentUUID", "pciBusID")
 
 

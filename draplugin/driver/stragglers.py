@@ -1,17 +1,29 @@
-"""Keeps a device from a new claim while a container of its last one still runs.
+"""Keeps a device from a new claim, and from being undone, while a container of a released claim still runs.
 
 A release is supposed to mean that none does. But once a minute the kubelet releases the claims of force-deleted
-pods, whatever their containers are doing.
+pods, whatever their containers are doing. And it releases a shared claim when one of its pods is deleted before it
+has started (kubernetes#140212).
 """
 
 import os
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Record
 from draplugin.errors import Busy
+
+_CROWD = 16
+
+
+@dataclass(frozen=True)
+class _User:
+    claim: Claim
+    pod_uids: tuple[str, ...]
+    is_share: bool
 
 
 class Stragglers:
@@ -19,28 +31,46 @@ class Stragglers:
         """`processes` is the host's /proc."""
         self._pods = kubelet_dir / "pods"
         self._processes = processes
-        # By device, the last claim to have it to itself, and the UIDs of that claim's pods.
-        self._last: dict[str, tuple[Claim, tuple[str, ...]]] = {}
+        # By device and claim UID. Each inner dict is replaced and never changed, so any thread may read it.
+        self._users: dict[str, dict[str, _User]] = {}
+        self._lock = threading.Lock()
 
     def note(self, record: Record, pod_uids: Iterable[str]) -> None:
-        for grant in record.grants:
-            if not (grant.admin_access or grant.share):
-                self._last[grant.device] = (record.claim, tuple(filter(is_uid, pod_uids)))
+        pods = tuple(filter(is_uid, pod_uids))
+        for grant in (grant for grant in record.grants if not grant.admin_access):
+            with self._lock:
+                earlier = self._users.get(grant.device, {})
+                # Only a crowd is worth the look at the disk.
+                if len(earlier) >= _CROWD and len(earlier) % _CROWD == 0:
+                    earlier = {uid: user for uid, user in earlier.items() if any(map(self._is_known, user.pod_uids))}
+                self._users[grant.device] = earlier | {record.claim.uid: _User(record.claim, pods, bool(grant.share))}
 
     def check(self, claim: Claim, devices: Iterable[str]) -> None:
         for device in devices:
-            last, pod_uids = self._last.get(device, (claim, ()))
-            if last.uid != claim.uid:
-                if any(map(self._runs, pod_uids)):
+            for user in self._users.get(device, {}).values():
+                if user.claim.uid != claim.uid and not user.is_share and self._still_runs(device, user):
                     raise Busy(
-                        f"{device} is still held by claim {last}: the kubelet has released it, but a container of "
-                        "its force-deleted pod still runs"
+                        f"{device} is still held by claim {user.claim}: the kubelet has released it, but a container "
+                        "of its force-deleted pod still runs"
                     )
-                self._last.pop(device, None)
+
+    def uses(self, device: str) -> bool:
+        """For a device that no claim holds: whether a container still has it."""
+        return any(self._still_runs(device, user) for user in self._users.get(device, {}).values())
+
+    def _still_runs(self, device: str, user: _User) -> bool:
+        if any(map(self._runs, user.pod_uids)):
+            return True
+        with self._lock:
+            self._users[device] = {uid: other for uid, other in self._users[device].items() if other is not user}
+        return False
+
+    def _is_known(self, pod_uid: str) -> bool:
+        return os.path.exists(self._pods / pod_uid)
 
     def _runs(self, pod_uid: str) -> bool:
         """Each container has a file from its pod's directory mounted, for its termination message."""
-        if not os.path.exists(self._pods / pod_uid):
+        if not self._is_known(pod_uid):
             return False
         mark, seen = f"/pods/{pod_uid}/containers/".encode(), set()
         for process in self._processes.glob("[0-9]*"):

@@ -4,11 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from draplugin.claims.holds import Released
 from draplugin.claims.model import Claim
-from draplugin.claims.records import Record
+from draplugin.claims.records import PIECED_TOGETHER, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import NotAllocated
 from draplugin.driver.prepare import Preparer
@@ -36,6 +37,7 @@ class Sweeper:
         self._swept_with: Scan | None = None
         self._next_full_sweep = 0.0
         self._notice = Notice(log)
+        self._corrected: set[str] = set()
         self._unsecured = Notice(log)
         self._due = Due(_FULL_SWEEP_SECONDS, paths.claims)
         self.loop = Loop("sweeping", self._round)
@@ -47,11 +49,13 @@ class Sweeper:
             self.secure_hooks()
             self.free_abandoned(self._checkpoint.holds.uids())
             self._note_pods()
+            self._correct_adopted()
             if scan:
                 self.restore_held(scan)
         elif contested := set(self._holders.contested):
             self._holders.contested -= contested
             self.free_abandoned(contested, contested=True)
+            self._correct_adopted()
         if self._due.is_due():
             self.forget_released()
             self._due.done()
@@ -63,10 +67,23 @@ class Sweeper:
             if entry.grants and (record := self._holders.record(uid)):
                 self._preparer.stragglers.note(record, entry.pod_uids)
 
+    def _correct_adopted(self) -> None:
+        """The kubelet's file does not say which devices are admin access, and those must block nobody."""
+        adopted = {record.claim.uid for record in self._holders.records() if record.hold == PIECED_TOGETHER}
+        self._corrected &= adopted
+        for uid in adopted - self._corrected:
+            with suppress(Problem), self._holders.only_one_on(uid, 0):
+                if (record := self._holders.record(uid)) and record.claim.name and record.hold == PIECED_TOGETHER:
+                    grants = self._preparer.read_allocation(record.claim, _API_SECONDS).grants
+                    admin = {grant.device for grant in grants} - {g.device for g in grants if not g.admin_access}
+                    marked = (replace(g, admin_access=g.admin_access or g.device in admin) for g in record.grants)
+                    self._holders.correct(replace(record, grants=tuple(marked)))
+                    self._corrected.add(uid)
+
     def forget_released(self) -> None:
         for uid in self._checkpoint.unheld() | (self._holders.uids() - self._checkpoint.holds.uids()):
             with suppress(Busy), self._holders.only_one_on(uid, 0):
-                if not self._checkpoint.holds.has(uid):
+                if not self._holders.has_hold(uid):
                     self._holders.forget(uid)
 
     def secure_hooks(self) -> None:

@@ -24,6 +24,7 @@ from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
 from draplugin.driver.naming import Names
 from draplugin.driver.offer import Sharing
+from draplugin.driver.other_installs import held_by_other_installs
 from draplugin.driver.prepare import Preparer
 from draplugin.driver.publish import Publisher
 from draplugin.driver.report import Reporter
@@ -36,7 +37,7 @@ from draplugin.gpu.changer import Bystanders
 from draplugin.gpu.scanner import Machine, Scanner
 from draplugin.health.monitor import HealthSettings, Monitor
 from draplugin.health.orders import Orders
-from draplugin.kubelet.ledger import read_ledger
+from draplugin.kubelet.ledger import read_ledger, restore_hold
 from draplugin.kubelet.server import repeating
 from draplugin.shim.endpoint import Endpoint, NodeSettings
 from draplugin.shim.relay import refuse
@@ -66,7 +67,9 @@ class Term:
         settings, endpoint, scanner, view = place.settings, place.endpoint, place.scanner, place.view
         paths, node_name, state = settings.paths, settings.node_name, Folder(settings.paths.state)
         self._checkpoint = endpoint.checkpoint
-        self.holders = holders = Holders(self._checkpoint, read_ledger(paths) or {})
+        self.holders = holders = Holders(
+            self._checkpoint, read_ledger(paths) or {}, partial(restore_hold, paths, self._checkpoint)
+        )
         self._tidy()
         if shipped_hook := place.machine.shipped_hook:
             with suppress(OSError):
@@ -86,7 +89,10 @@ class Term:
         bystanders = Bystanders(
             self._monitor.hands_off, partial(scanner.look_again, urgently=True), self._monitor.forget_instance
         )
-        self.hardware = Hardware(place.machine, holders, bystanders, self._tell)
+        stragglers = Stragglers(paths.kubelet_dir, place.machine.processes)
+        self.hardware = Hardware(place.machine, holders, bystanders, self._tell, stragglers.uses)
+        self._held_elsewhere = held_by_other_installs(paths)
+        self._left_over_shares = self._shares_from_an_earlier_setting()
         self._drawn: tuple[object, Board] | None = None
         self.publisher = Publisher(
             settings,
@@ -102,7 +108,7 @@ class Term:
         self._preparer = Preparer(
             self._checkpoint,
             holders,
-            Stragglers(paths.kubelet_dir, place.machine.processes),
+            stragglers,
             self.hardware,
             node_name,
             place.boot_id,
@@ -112,6 +118,7 @@ class Term:
             self._rival,
             self._check_health,
             place.sharing.shares if isinstance(place.sharing.shares, int) else None,
+            held_elsewhere=partial(held_by_other_installs, paths),
         )
         notices = Notices(view.api, paths.driver_name, node_name)
         self._loops = (
@@ -120,6 +127,7 @@ class Term:
             Announcer(notices, view, holders, self.board, place.health.node_condition).loop,
             Sweeper(paths, self._preparer, lambda: scanner.latest).loop,
             Loop("undoing the changes of released claims", self._undo, longest_retry=5),
+            Loop("looking for holders that the scheduler does not know of", self._look_for_holders),
         )
         self._calls = 0
         self._call_ended = threading.Condition()
@@ -143,11 +151,38 @@ class Term:
             return None
         scan, drawn = judgement.scan, self._drawn
         dynamic_mig = self._place.sharing.dynamic_mig and Feature.COUNTERS not in self.publisher.missing_features
-        facts = (self.hardware.changes(), self.hardware.stuck, self._rival(scan), self._place.view.failure, dynamic_mig)
+        facts = (
+            self.hardware.changes(),
+            self.hardware.stuck,
+            self._rival(scan),
+            self._place.view.failure,
+            dynamic_mig,
+            self._withheld(self._names.uuids(scan)),
+        )
         if drawn is None or drawn[0] != (judgement, facts):
             board = draw_board(judgement, self._names.uuids(scan), self._names.catalog(scan), *facts)
             self._drawn = drawn = ((judgement, facts), board)
         return drawn[1]
+
+    def _withheld(self, uuids: Mapping[str, str]) -> dict[str, str]:
+        others = self._held_elsewhere
+        withheld = {name: f"it is held by {others[uuid]}" for name, uuid in uuids.items() if uuid in others}
+        why = "is still shared by claims from before consumableShares was turned off"
+        return withheld | {name: f"{name} {why}" for name in self._left_over_shares}
+
+    def _shares_from_an_earlier_setting(self) -> set[str]:
+        """The scheduler overlooks the shares of a device that is no longer offered as shared."""
+        if self._place.sharing.shares:
+            return set()
+        grants = (grant for record in self.holders.records() for grant in record.grants)
+        return {grant.device for grant in grants if grant.share and not grant.admin_access}
+
+    def _look_for_holders(self) -> float:
+        found = held_by_other_installs(self._place.settings.paths), self._shares_from_an_earlier_setting()
+        if found != (self._held_elsewhere, self._left_over_shares):
+            self._held_elsewhere, self._left_over_shares = found
+            self._tell()
+        return 1 if any(found) else 10
 
     def _undo(self) -> float:
         scan = self._place.scanner.latest
@@ -208,4 +243,5 @@ class Term:
 
     def _tidy(self) -> None:
         with suppress(OSError):
+            self._place.endpoint.restore_holds()
             self._checkpoint.tidy()

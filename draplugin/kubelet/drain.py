@@ -62,7 +62,7 @@ def _may_leave(
 
 
 def _pass_the_duty(siblings: Siblings, front: Front) -> bool:
-    heirs = [sibling for sibling in siblings.staying() if siblings.answers(sibling)]
+    heirs = [sibling for sibling in siblings.staying() if not sibling.has(Flag.IN_HOOK) and siblings.answers(sibling)]
     if not heirs:
         return False
 

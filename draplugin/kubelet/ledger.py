@@ -5,10 +5,12 @@ caller needs an answer for when it cannot be read.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import Claim, Grant
+from draplugin.errors import Problem
 from draplugin.paths import NodePaths
 
 
@@ -50,3 +52,18 @@ def owed_claims(paths: NodePaths, checkpoint: Checkpoint) -> list[Claim]:
     if ledger is None:
         return [Claim(uid) for uid in sorted(checkpoint.holds.uids())]
     return [entry.claim for entry in ledger.values()]
+
+
+def restore_hold(paths: NodePaths, checkpoint: Checkpoint, uid: str) -> bool:
+    """For a claim with no hold: whether the hold was lost rather than released. If so, it is made again.
+
+    A release takes the claim's spec too, and the kubelet then stops listing the claim.
+    """
+    if not (checkpoint.specs.has(uid) and (entry := (read_ledger(paths) or {}).get(uid)) and entry.grants):
+        return False
+    with suppress(Problem):
+        checkpoint.hold(uid)
+    if checkpoint.specs.has(uid):
+        return True
+    checkpoint.release(uid)  # A release was between its two steps.
+    return False

@@ -34,8 +34,12 @@ class Flag(StrEnum):
     FIT = "fit"
     # The one driver that prepares and publishes.
     ACTIVE = "active"
+    # A driver whose token the API server refuses. It can neither prepare nor withdraw its slices.
+    UNAUTHORIZED = "unauthorized"
     # It was told to stop, and will once that is safe.
     DRAINING = "draining"
+    # A preStop hook that serves for a frozen process. It ends with that one's container, so nobody may leave it alone.
+    IN_HOOK = "hook"
     # Its preStop hook is running. This one is raised by the hook, and falls when the hook exits.
     WATCHED = "watched"
 

@@ -58,7 +58,7 @@ class Device:
 
     @property
     def not_offered(self) -> str:
-        """Why a GPU's MIG set-up leaves it, or a part of it, with no device."""
+        """Why a GPU, or a part of it, has no device on offer, other than for its health or a cordon."""
         return "" if self.parent else str(self.note.get("notOffered") or "")
 
     @property

@@ -13,6 +13,7 @@ from http.client import HTTPConnection, HTTPException
 from draplugin.cluster.api import Api, Object, unless_gone
 from draplugin.logs import Notice
 from draplugin.ops.kept import Release, label
+from draplugin.ops.parts import Part
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +84,11 @@ def _why_needed(shim: Object | None, pods: list[Object]) -> str | None:
     nodes = {pod["spec"].get("nodeName") for pod in pods}
     if status.get("observedGeneration") is None or len(nodes) < status["desiredNumberScheduled"]:
         return "some nodes have no shim pod to ask"
+    # After a bad upgrade a node also has a pod that will never start. The one that runs knows for both.
+    with_shim = {pod["spec"].get("nodeName") for pod in pods if Part(pod).is_running}
+    to_ask = [pod for pod in pods if Part(pod).is_running or pod["spec"].get("nodeName") not in with_shim]
     with ThreadPoolExecutor(32) as threads:
-        reasons = [reason for reason in threads.map(_ask, pods) if reason]
+        reasons = [reason for reason in threads.map(_ask, to_ask) if reason]
     more = len(reasons) - _MOST_NODES_NAMED
     return "; ".join(reasons[:_MOST_NODES_NAMED]) + (f"; and {more} more nodes" if more > 0 else "") or None
 

@@ -27,7 +27,11 @@ def undo_released(paths: NodePaths, machine: Machine) -> list[str]:
     if active_lock is None:
         raise Problem("a driver is running on this node, and undoes the changes of released claims by itself")
     try:
-        hardware = Hardware(machine, Holders(checkpoint, read_ledger(paths) or {}), Bystanders(), lambda: None)
+        # Holds first: the kubelet lists a claim before it asks for it.
+        held, ledger = checkpoint.holds.uids(), read_ledger(paths)
+        for uid in () if ledger is None else held - ledger.keys():
+            checkpoint.release(uid)  # Another vendor's plugin has unprepared it.
+        hardware = Hardware(machine, Holders(checkpoint, ledger or {}), Bystanders(), lambda: None)
         if hardware.changes():
             if not (found := scan(machine, lambda: True)).gpus:
                 raise Problem("; ".join(found.troubles))

@@ -13,6 +13,7 @@ from draplugin.ops.workloads import Workload, workloads_of
 from draplugin.timing import wait_until
 
 _POLL_SECONDS = 1
+_RETRIES_PER_ROUND = 50
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,13 @@ class Uninstall:
         end = time.monotonic() + self.seconds
         said: dict[Workload, str] = {}
         while remaining and time.monotonic() < end:
-            for workload in remaining:
-                if not workload.terminating and (news := self._try_eviction(workload)) != said.get(workload):
-                    said[workload] = news
+            # Each is tried once, and then those that were refused take turns, longest waiting first.
+            staying = {workload for workload in remaining if not workload.terminating}
+            again = [workload for workload in said if workload in staying][:_RETRIES_PER_ROUND]
+            for workload in (*sorted(staying - said.keys()), *again):
+                earlier = said.pop(workload, None)
+                said[workload] = news = self._try_eviction(workload)
+                if news != earlier:
                     self.say(f"{workload}: {news}")
             time.sleep(_POLL_SECONDS)
             before, uids = len(remaining), {workload.uid for workload in remaining}

@@ -1,5 +1,6 @@
 """What driver and shim have in common: each can stand in front of the kubelet, and each drains."""
 
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,12 +15,13 @@ from draplugin.errors import NotActive
 from draplugin.kubelet.drain import Leaver, drain
 from draplugin.kubelet.front import Front
 from draplugin.kubelet.intercom import Answerer, Health, Prepare
-from draplugin.kubelet.ledger import owed_claims
+from draplugin.kubelet.ledger import owed_claims, restore_hold
 from draplugin.kubelet.siblings import Flag, Role, Siblings
 from draplugin.logs import also_write
 from draplugin.paths import NodePaths
 from draplugin.shim.relay import Relay
-from draplugin.timing import Deadline, Loop
+from draplugin.shim.watchdog import MountedDirectory, Watchdog
+from draplugin.timing import Deadline, Loop, why_failing
 
 _REGISTRATION_SECONDS = 10
 
@@ -60,12 +62,24 @@ class Endpoint:
         self._releases = Loop("finishing releases", self._finish_releases)
         self._started = time.monotonic()
         self._was_registered = False
+        self._is_draining = False
+        self._patience = settings.patience
+        self._registry = MountedDirectory(paths.registry)
+        self._is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and settings.probe_port is not None
 
     def start(self) -> None:
         self._server = Answerer(self.siblings.me.socket, *self._for_siblings)
         self.siblings.set(Flag.STAYING, True)
         self.front.start()
         self._releases.start()
+        if self._is_in_pod:
+            Watchdog(
+                quick_check=self._why_cut_off, full_check=self.why_not_alive, may_exit=self._is_restarted
+            ).loop.start()
+
+    def _is_restarted(self) -> bool:
+        """The kubelet does not restart the container of a pod that is being deleted."""
+        return not (self._is_draining or self.siblings.me.has(Flag.WATCHED))
 
     def _finish_releases(self) -> float:
         self.checkpoint.finish_releases()
@@ -76,10 +90,23 @@ class Endpoint:
 
     def why_not_alive(self) -> str | None:
         """Only what a restart cures."""
-        me = self.siblings.me
-        if not me.socket.exists():
-            return f"{me.socket} was removed"
-        return None if self.siblings.answers(me) and self.front.door_answers() else "calls are not being answered"
+        if trouble := self._why_cut_off():
+            return trouble
+        answers = self.siblings.answers(self.siblings.me) and self.front.door_answers()
+        return None if answers else "calls are not being answered"
+
+    def _why_cut_off(self) -> str | None:
+        socket = self.siblings.me.socket
+        return self._registry.why_stale() if socket.exists() else f"{socket} was removed"
+
+    def why_not_working(self) -> str | None:
+        """For readiness: what keeps going wrong, whether or not a restart would cure it."""
+        return self._registry.why_stale() or why_failing(self._patience)
+
+    def restore_holds(self) -> None:
+        """Call before removing what no hold accounts for."""
+        for uid in self.checkpoint.unheld():
+            restore_hold(self._paths, self.checkpoint, uid)
 
     def why_not_registered(self) -> str | None:
         """None from the first registration on: a later one is over in seconds, and nothing should flap."""
@@ -94,6 +121,7 @@ class Endpoint:
         )
 
     def drain(self, leaver: Leaver) -> None:
+        self._is_draining = True
         self.siblings.set(Flag.DRAINING, True)
         drain(self.siblings, self.front, self.owed, leaver)
         self.front.stop()

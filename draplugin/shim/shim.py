@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 
 
 class Shim:
-    def __init__(self, settings: NodeSettings, *, withdraws: bool = True) -> None:
+    def __init__(self, settings: NodeSettings, *, withdraws: bool = True, in_hook: bool = False) -> None:
         self._settings = settings
         self._withdraws = withdraws
         self._endpoint = Endpoint(settings, Role.SHIM, why_no_driver=self._why_no_driver)
+        self._endpoint.siblings.set(Flag.IN_HOOK, in_hook)
+        self._in_hook = in_hook
         self._last_fit_driver = time.monotonic()
-        self._driver_is_fit = self._driver_is_gone = False
+        self._driver_is_fit = self._driver_is_gone = self._driver_is_refused = False
         self._slices_withdrawn = False
         self._notice = Notice(log)
         self._watch = Loop("watching the driver", self._look_for_driver)
@@ -46,6 +48,9 @@ class Shim:
         stop.wait()
         endpoint.drain(self)
         endpoint.close()
+        if self._in_hook:  # Its process goes on.
+            self._watch.stop()
+            self._cleaner.stop()
 
     def left_alone(self) -> None:
         """Nothing to do: slices go once the driver has been away for long enough, drain or no drain."""
@@ -67,7 +72,8 @@ class Shim:
         )
 
     def _why_not_ready(self) -> str | None:
-        return None if self._endpoint.front.foreign else self._endpoint.why_not_registered()
+        endpoint = self._endpoint
+        return (None if endpoint.front.foreign else endpoint.why_not_registered()) or endpoint.why_not_working()
 
     def _why_needed(self) -> str | None:
         siblings = self._endpoint.siblings
@@ -91,7 +97,12 @@ class Shim:
         gone = not answering and time.monotonic() - self._last_fit_driver >= self._settings.patience
         was_gone, self._driver_is_gone = self._driver_is_gone, gone
         self._notice.say(self._why_no_driver())
-        if answering:
+        was_refused = self._driver_is_refused
+        self._driver_is_refused = bool(answering) and all(driver.has(Flag.UNAUTHORIZED) for driver in answering)
+        if self._driver_is_refused:
+            if not was_refused:
+                self._cleaner.wake()
+        elif answering:
             self._slices_withdrawn = False
         elif gone and not was_gone:
             for frozen in drivers:
@@ -102,7 +113,7 @@ class Shim:
         return min(max(self._settings.patience / 4, 1), 5) if self._driver_is_fit else 0.5
 
     def _stand_in_for_driver(self) -> float:
-        if self._driver_is_gone:
+        if self._driver_is_gone or self._driver_is_refused:
             self._withdraw()
         return 60
 
@@ -121,15 +132,19 @@ class Shim:
         with suppress(OSError):
             if checkpoint.unheld() and (active_lock := lock_folder(checkpoint.folder)) is not None:
                 try:
+                    self._endpoint.restore_holds()
                     checkpoint.tidy()
                 finally:
                     os.close(active_lock)
 
 
-def serve_until_drained(settings: NodeSettings, *, withdraws: bool = True, at_least: float = 0) -> None:
+def serve_until_drained(
+    settings: NodeSettings, *, withdraws: bool = True, at_least: float = 0, in_hook: bool = False
+) -> None:
     """Be a shim that expects no driver, and stays only for as long as it has to."""
     leave = threading.Event()
     timer = threading.Timer(at_least, leave.set)
     timer.daemon = True
     timer.start()
-    Shim(dataclasses.replace(settings, probe_port=None, metrics_port=None, patience=0), withdraws=withdraws).run(leave)
+    settings = dataclasses.replace(settings, probe_port=None, metrics_port=None, patience=0)
+    Shim(settings, withdraws=withdraws, in_hook=in_hook).run(leave)

@@ -22,6 +22,7 @@ def test_actionlint(workflow):
 def test_shellcheck():
     scripts = sorted(tools.REPO.glob("hack/*sh"))
     assert tools.run(tools.linters() / "shellcheck", "--shell=bash", "-x", *scripts, cwd=tools.REPO) == ""
+    assert tools.run(tools.linters() / "shellcheck", "--shell=sh", tools.REPO / "charts/draplugin/supervise.sh") == ""
 
 
 def test_what_the_workflows_call_exists():

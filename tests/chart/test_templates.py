@@ -29,6 +29,7 @@ def test_the_retirer_knows_exactly_what_is_kept(render, release, prefix):
         for item in render(release=release).values()
         if item["metadata"].get("annotations", {}).get("helm.sh/resource-policy") == "keep"
         and item["metadata"]["annotations"]["argocd.argoproj.io/sync-options"] == "Prune=false"
+        and item["metadata"]["annotations"]["kustomize.toolkit.fluxcd.io/prune"] == "disabled"
     }
     assert kept == {"/".join(path.split("/")[-2:]) for path in Release("gpus", prefix).kept}
 

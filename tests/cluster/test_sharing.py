@@ -155,3 +155,15 @@ def test_on_a_gb10_shares_of_the_hosts_memory_add_up(chart, workloads):
     whole = workloads.create()
     eventually(lambda: "cannot allocate all claims" in str(whole.events()), "no room")
     assert part.run("echo $DRAPLUGIN_MEMORY_BYTES") == str(8 << 30)
+
+
+def test_shares_fill_one_gpu_after_another_and_a_monitor_starts_beside_a_tainted_one(chart, workloads):
+    chart.install("fakeGpus.count=3", "consumableShares=2")
+    chart.on_node("fake", "xid", "gpu-2", "119")
+    eventually(lambda: chart.tainted() == ["gpu-2"], "the taint")
+    assert sorted(pod.devices()[0] for pod in workloads.several_running(4)) == ["gpu-0", "gpu-0", "gpu-1", "gpu-1"]
+    workloads.clear()
+    chart.upgrade("fakeGpus.count=3")
+    chart.wait_until_ready()
+    with example(workloads, "admin-access") as (monitor,):
+        assert monitor.gpu_nodes() == ["nvidia0", "nvidia1", "nvidia2"]

@@ -177,6 +177,29 @@ def test_a_pod_that_freezes_in_its_drain_is_stood_in_for_by_its_hook(chart, work
     eventually(lambda: pod.get() is None and not chart.pods(), "the pod, and then the frozen one, to go")
 
 
+def test_the_last_pod_outlives_a_stall_and_two_crashes_during_its_drain(chart, workloads):
+    chart.install("shim.enabled=false")
+    first, second, last = workloads.several_running(3)
+    chart.helm("uninstall", "draplugin")
+    chart.says("driver", "staying until")
+    (driver,) = chart.pids("driver")
+    chart.signal("STOP", "driver")
+    eventually(lambda: chart.in_front() == "shim", "the hook to take over")
+    chart.signal("CONT", "driver")
+    eventually(lambda: chart.in_front() == "driver", "the driver to take the duty back")
+    first.delete().goes()
+    assert chart.pids("driver") == [driver]
+
+    chart.signal("KILL", "driver")
+    second.delete().goes()
+    crashed = chart.pids("drain --stand-in")
+    chart.signal("KILL", "drain --stand-in")
+    eventually(lambda: chart.pids("drain --stand-in") not in ([], crashed), "the next stand-in")
+    last.delete().goes()
+    eventually(lambda: not chart.pods(), "the draining pod to exit")
+    assert (chart.files(), chart.slices()) == ([], [])
+
+
 def test_draplugin_uninstall_shows_the_pods_and_evicts_only_when_told_and_allowed(cluster, install, workloads):
     free, guarded = workloads.running(), workloads.running(labels={"guarded": "yes"})
     budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"

@@ -155,3 +155,16 @@ def taints(node, name):
 
 def mode_becomes(node, mode):
     return eventually(lambda: (report := node.report()) and report.mode == mode and report, f"mode {mode}")
+
+
+def list_as_prepared(paths, claims):
+    """Writes the kubelet's own file. `claims` gives the devices of each, or its driver and its devices."""
+
+    def entry(claim, devices):
+        driver, names = devices if isinstance(devices, tuple) else (paths.driver_name, devices)
+        state = {driver: {"Devices": [{"DeviceName": name, "RequestNames": ["gpu"]} for name in names]}}
+        return {"ClaimUID": claim.uid, "ClaimName": claim.name, "Namespace": claim.namespace, "DriverState": state}
+
+    entries = [entry(*each) for each in claims.items()]
+    data = {"kind": "DRACheckpoint", "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1", "ClaimInfoStateList": entries}
+    paths.ledger.write_text(json.dumps({"Data": json.dumps(data)}))

@@ -132,3 +132,22 @@ threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.S
 stop.wait()
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("resource", ["volcano.sh/vgpu-number", "aliyun.com/gpu-mem", "tencent.com/vcuda-core"])
+def test_device_plugins_that_share_gpus_are_rivals(resource):
+    node = {"status": {"allocatable": {"amd.com/gpu": "1", resource: "10"}}}
+    assert f"as {resource}" in find_rival("gpu.nvidia.com", node, [], [])
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_log_record_that_cannot_be_formatted_costs_only_itself(as_json):
+    script = f"""
+import logging
+from draplugin import logs
+logs.configure("test", as_json={as_json})
+logging.warning("%d", "no number")
+logging.warning("the next line")
+"""
+    lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()
+    assert ("cannot format the log line of <string>:5" in lines[0], "the next line" in lines[1]) == (True, True)

@@ -35,7 +35,9 @@ def test_an_xid_takes_one_gpu_out_through_a_restart_until_it_is_reset(node, comm
     def condition(resource, pick):
         return pick(node.api.items(resource)[0].get("status", {})).get("conditions", [{}])[0].get("status")
 
-    eventually(lambda: taints(node, "gpu-1") == [("unhealthy", "xid-48", "NoExecute")], "the taint")
+    # While writes fail, it may be out of the slice instead.
+    eventually(lambda: "NoExecute" in str(node.offered()), "the taint")
+    assert taints(node, "gpu-1") == [("unhealthy", "xid-48", "NoExecute")]
     eventually(lambda: condition("resourceclaims", lambda s: s.get("devices", [{}])[0]) == "False", "the claim")
     eventually(lambda: condition("nodes", lambda status: status) == "True", "the node's condition")
     eventually(lambda: "XID 48: double-bit memory error" in str(node.api.items("events")), "an Event")

@@ -32,6 +32,7 @@ labels:
 annotations:
   helm.sh/resource-policy: keep
   argocd.argoproj.io/sync-options: Prune=false
+  kustomize.toolkit.fluxcd.io/prune: disabled
   {{- /* An install changes each object that it adopts, which voids any deletion the retirer has under way. */}}
   {{- $retirer := include "draplugin.clusterName" (dict "root" .root "part" "retirer") }}
   {{- with and .root.Release.IsInstall (lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" $retirer) }}

@@ -33,7 +33,7 @@ spec:
       {{- end }}
       # The pod goes as soon as its drain is over, which is usually at once.
       terminationGracePeriodSeconds: {{ $values.drainSeconds | int64 }}
-      # So that the preStop hook can kill a frozen main process, which it could not if that were PID 1.
+      # So that the pause container reaps orphans, such as the NVML workers of a driver that has crashed.
       shareProcessNamespace: true
       enableServiceLinks: false
       {{- range $key := list "imagePullSecrets" "tolerations" "affinity" }}
@@ -61,12 +61,19 @@ spec:
       containers:
         - name: {{ $part }}
           {{- include "draplugin.image" $this | nindent 10 }}
-          command: [draplugin, {{ $isDriver | ternary "serve" "shim" }}]
+          command:
+            - sh
+            - -c
+            - |
+              {{- $.Files.Get "supervise.sh" | trim | nindent 14 }}
+            - supervise
+            - {{ $isDriver | ternary "serve" "shim" }}
           env:
             - name: DRAPLUGIN_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: DRAPLUGIN_DRIVER_NAME, value: {{ $values.driverName | quote }}}
             - {name: DRAPLUGIN_KUBELET_DIR, value: {{ include "draplugin.literal" $kubeletDir }}}
+            - {name: DRAPLUGIN_SUPERVISED, value: "true"}
             - {name: DRAPLUGIN_CDI_DIR, value: /cdi}
             - {name: DRAPLUGIN_PROBE_PORT, value: "8081"}
             - {name: DRAPLUGIN_METRICS_PORT, value: {{ $metricsPort | quote }}}

@@ -4,11 +4,11 @@
 # Its own node only, which RBAC cannot say: for the slice's owner, and to see a device plugin's GPUs.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 # For health: a condition on a claim's devices, Events, and the Node's condition. The admission policy narrows these.
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [update]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [update, patch]}
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims/driver]
   resourceNames: [{{ .Values.driverName | quote }}]
-  verbs: ["associated-node:update"]
+  verbs: ["associated-node:update", "associated-node:patch"]
 - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- if (.Values.health).nodeCondition }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}

@@ -68,6 +68,13 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
+      # On a GPU node it would keep an autoscaler from taking that for empty.
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "cloud.google.com/gke-accelerator" }}
+            - {weight: 100, preference: {matchExpressions: [{key: {{ . }}, operator: DoesNotExist}]}}
+            {{- end }}
       containers:
         - name: retirer
           {{- include "draplugin.image" (dict "root" $ "part" "shim") | nindent 10 }}

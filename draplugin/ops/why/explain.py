@@ -81,7 +81,7 @@ def state_of(pod: Object) -> tuple[State, float]:
 
 def _is_stuck(answer: Answer) -> bool:
     codes = {cause.code for cause in answer.causes} - {Code.IN_PROGRESS, Code.NOT_DRA}
-    return Code.CDI_FAILED in codes if answer.state == State.RUNNING else bool(codes)
+    return bool(codes & {Code.CDI_FAILED, Code.KUBELET_BUG} if answer.state == State.RUNNING else codes)
 
 
 def _deleted_claim(claim: Object, survey: Survey) -> Answer:

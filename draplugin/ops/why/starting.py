@@ -6,7 +6,16 @@ The kubelet tells of a failed prepare only in an Event. So what lasts comes firs
 import re
 from collections.abc import Iterator
 
-from draplugin.ops.objects import condition, container_states, duration, full_name, last_seen, name_of, results_of
+from draplugin.ops.objects import (
+    condition,
+    container_states,
+    duration,
+    full_name,
+    last_seen,
+    name_of,
+    results_of,
+    status_of,
+)
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.case import Case, draplugin, missing_claims, node_down, unhealthy_gpus
 from draplugin.ops.why.plugins import is_ours, nobody_prepares, vendor_missing
@@ -19,6 +28,7 @@ _NOT_REGISTERED = re.compile(
     r"(?:DRA driver|plugin name) (\S+) (?:is not registered|not found in the list of registered DRA plugins)"
 )
 _HELD = re.compile(r"held by claim ")
+_FORGOTTEN = "unable to get claim info for ResourceClaim"
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
 
 
@@ -37,7 +47,16 @@ def failing_containers(case: Case) -> Iterator[Cause]:
         waiting = state.get("waiting") or {}
         if waiting.get("reason") not in _ON_ITS_WAY:
             detail = f"Container {state['name']} is in {waiting['reason']}: {waiting.get('message', 'no message')}."
-            if "CDI" in waiting.get("message", ""):
+            if _FORGOTTEN in f"{waiting.get('message')} {(case.event('Failed') or {}).get('message')}":
+                detail = (
+                    f"Container {state['name']} cannot restart, since the kubelet has released its claim. It does so "
+                    "when a pod that shares the claim is deleted before it has started (kubernetes#140212). Replace it:"
+                )
+                yield Cause(Code.KUBELET_BUG, detail, case.kubectl("delete"))
+            elif "CDI" in waiting.get("message", "") and status_of(case.pod).get("phase") == "Running":
+                advice = "Its CDI spec has gone since it started, as happens when its device is lost. Replace it:"
+                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", case.kubectl("delete"))
+            elif "CDI" in waiting.get("message", ""):
                 advice = "The runtime must read CDI specs from where the driver writes them:"
                 yield Cause(Code.CDI_FAILED, f"{detail} {advice}", "draplugin doctor")
             else:

@@ -21,7 +21,7 @@ arguments = parser.parse_args()
 if reason := host.why_not():
     sys.exit(f"This machine cannot host a cluster ({reason}).")
 for seed in arguments.seeds:
-    with Cluster(arguments.version, all_gates=True) as cluster:
+    with Cluster(arguments.version, all_gates=True) as cluster, cluster.another_node() as node2:
         install = Install(cluster)
         try:
             run(install, Workloads(cluster), seed, arguments.seconds, partial(print, flush=True))
@@ -30,7 +30,7 @@ for seed in arguments.seeds:
             cluster.attempt("kill", "-USR1", *install.pids("driver"), *install.pids("shim"))
             print(cluster.attempt("draplugin", "status", "--local", "--journal=0")[1])
             (kept := Path(tempfile.mkdtemp(prefix="draplugin-chaos-")) / "logs").write_text(
-                install.log() + cluster.logs(lines=10**6)
+                "".join(Install(cluster, node).log() + node.logs(lines=10**6) for node in (cluster, node2))
             )
             for journal in install.state.glob("journal*"):
                 shutil.copy(journal, kept.parent)

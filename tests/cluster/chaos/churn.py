@@ -8,20 +8,31 @@ from collections import Counter
 from contextlib import suppress
 from http.client import HTTPException
 
+from draplugin.driver.catalog import gpu_of
+from draplugin.ops.objects import results_of
 from tests.cluster.install import TASKS
 from tests.cluster.workloads import PODS
 from tests.fast.test_config import gpu_config
 from tests.harness.cluster import ApiFailure
 
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
-AT_ONCE = 10
+# For each node.
+AT_ONCE = 8
 # The kubelet's own worst case is about two minutes, after a restart in the middle of a failed call.
 MOST_TERMINATING_SECONDS = 240
 KINDS = ("whole", "mig", "shared", "admin", "job")
 
 
 class Churn:
-    def __init__(self, workloads, dice, by_capacity):
+    def __init__(self, installs, workloads, dice, by_capacity):
+        self.installs, self.compared = installs, set()
+        # By node and device name. A name stays with its GPU.
+        self._uuids = {
+            (each.node.name, name): device["attributes"]["uuid"]["string"]
+            for each in installs
+            for name, device in each.devices().items()
+            if device["attributes"]["type"]["string"] == "gpu"
+        }
         self.cluster, self.workloads, self.dice = workloads.cluster, workloads, dice
         self.created, self.ran, self.longest_terminating = Counter(), set(), 0
         self._due, self._terminating_since, self._numbers = {}, {}, itertools.count()
@@ -44,13 +55,19 @@ class Churn:
 
     def step(self, *, winding_down=False):
         """How many pods there are; None while the API server is away."""
-        self._check_containers()
+        containers = {each: _containers(each.node) for each in self.installs}
+        for install, found in containers.items():
+            _check_none_clash(install.node, found)
         with suppress(OSError, HTTPException, ApiFailure, ValueError, TypeError):
+            for install, found in containers.items():
+                self._check_each_has_its_gpu(install, found)
             pods = self.cluster.items(PODS)
             self._check_terminating(pods)
             for pod in pods:
                 self._age(pod, winding_down)
-            if not winding_down and sum("deletionTimestamp" not in pod["metadata"] for pod in pods) < AT_ONCE:
+            if not winding_down and sum("deletionTimestamp" not in pod["metadata"] for pod in pods) < AT_ONCE * len(
+                self.installs
+            ):
                 self._create()
             return len(pods)
         return None
@@ -87,28 +104,52 @@ class Churn:
             self.longest_terminating = max(self.longest_terminating, time.monotonic() - since)
             assert time.monotonic() - since < MOST_TERMINATING_SECONDS, f"{name} stays Terminating"
 
-    def _check_containers(self):
-        for first, second in itertools.combinations(self._containers(), 2):
-            if clash(first[1:], second[1:]) and self._is_running(first[0]) and self._is_running(second[0]):
-                raise AssertionError(f"two running containers have one device: {first}, {second}")
+    def _check_each_has_its_gpu(self, install, containers):
+        """The GPU behind a container's device node is the one that the scheduler allocated to its pod."""
+        if not (new := [each for each in containers if each[0] not in self.compared]):
+            return
+        allocated = {
+            pod["name"]: {self._uuids[result["pool"], gpu_of(result["device"])] for result in results_of(claim)}
+            for claim in self.cluster.items(self.workloads.claims_path)
+            for pod in claim["status"].get("reservedFor", [])
+        }
+        by_node = {f"/dev/nvidia{gpu.minor}": gpu.uuid for gpu in install.hardware.read().gpus}
+        for task, pod, nodes in new:
+            if pod in allocated and _is_running(install.node, task):
+                has = {by_node[node] for node in nodes if node in by_node}
+                assert has == allocated[pod], f"{pod} was allocated {allocated[pod]}, and has {has}"
+                self.compared.add(task)
 
-    def _containers(self):
-        """From the runtime's own files: each one's directory, pod and NVIDIA device nodes."""
-        found = []
-        with suppress(OSError):
-            for task in list(self.cluster.path(TASKS).iterdir()):
-                with suppress(OSError, ValueError, KeyError):
-                    config = json.loads((task / "config.json").read_text())
-                    if config["annotations"]["io.kubernetes.cri.sandbox-namespace"] == "default":
-                        paths = {device["path"] for device in config["linux"]["devices"]}
-                        nodes = {path for path in paths if re.search(r"nvidia(-cap)?\d+$", path)}
-                        found.append((task, config["annotations"]["io.kubernetes.cri.sandbox-name"], nodes))
-        return found
 
-    def _is_running(self, task):
-        with suppress(OSError):
-            return bool(self.cluster.path(f"/proc/{(task / 'init.pid').read_text()}/cmdline").read_bytes())
-        return False
+def _check_none_clash(node, containers):
+    for first, second in itertools.combinations(containers, 2):
+        if clash(first[1:], second[1:]) and _is_running(node, first[0]) and _is_running(node, second[0]):
+            raise AssertionError(f"two running containers have one device: {first}, {second}")
+
+
+def _containers(node):
+    """From the runtime's own files: each one's directory, pod and NVIDIA device nodes."""
+    found = []
+    with suppress(OSError):
+        for task in list(node.path(TASKS).iterdir()):
+            with suppress(OSError, ValueError, KeyError):
+                config = json.loads((task / "config.json").read_text())
+                names = {key.rpartition(".")[2]: value for key, value in config["annotations"].items()}
+                if (names["sandbox-namespace"], names["container-type"]) == ("default", "container"):
+                    # A MIG instance is what its node's numbers say, whatever the node is called.
+                    nodes = {
+                        f"cap {each['major']}:{each['minor']}" if "-cap" in each["path"] else each["path"]
+                        for each in config["linux"].get("devices", [])
+                        if re.search(r"nvidia(-cap)?\d+$", each["path"])
+                    }
+                    found.append((task, names["sandbox-name"], nodes))
+    return found
+
+
+def _is_running(node, task):
+    with suppress(OSError):
+        return bool(node.path(f"/proc/{(task / 'init.pid').read_text()}/cmdline").read_bytes())
+    return False
 
 
 def clash(first, second):

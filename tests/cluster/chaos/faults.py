@@ -1,14 +1,18 @@
 """What chaos does to a node. Each fault ends by itself, and leaves the chart installed."""
 
+import shutil
 import time
+from dataclasses import replace
 
 from draplugin.gpu.fake import faults as gpu_faults
+from draplugin.gpu.fake.kernel import show_kernel_state
 from tests.waiting import eventually
 
 
 class Faults:
     def __init__(self, install, settings, dice):
-        self.cluster, self.install, self.settings, self.dice = install.cluster, install, settings, dice
+        self.cluster, self.node, self.install = install.cluster, install.node, install
+        self.settings, self.dice = settings, dice
 
     def all(self):
         return [getattr(self, name) for name in vars(Faults) if name.startswith("do_")]
@@ -22,14 +26,14 @@ class Faults:
 
     def _freeze(self, part):
         pids = self.install.pids(part)
-        self.cluster.run("kill", "-STOP", *pids)
+        self.node.run("kill", "-STOP", *pids)
         self._linger(14)
-        self.cluster.attempt("kill", "-CONT", *pids)
+        self.node.attempt("kill", "-CONT", *pids)
 
-    def _restart(self, daemon):
-        self.cluster.stop(daemon)
+    def _restart(self, node, daemon):
+        node.stop(daemon)
         self._linger(3)
-        self.cluster.start(daemon)
+        node.start(daemon)
 
     def do_kill_driver(self):
         self._kill("driver")
@@ -47,18 +51,52 @@ class Faults:
         self._freeze("shim")
 
     def do_restart_kubelet(self):
-        self._restart("kubelet")
+        self._restart(self.node, "kubelet")
 
     def do_restart_api_server(self):
-        self._restart("apiserver")
+        self._restart(self.cluster, "apiserver")
 
     def do_reboot(self):
-        self.cluster.reboot()
+        def shuffle_minors(state):
+            minors = self.dice.sample(range(len(state.gpus)), len(state.gpus))
+            return replace(state, gpus=tuple(replace(gpu, minor=minors.pop()) for gpu in state.gpus))
+
+        self.node.reboot(lambda: self.install.hardware.change(shuffle_minors))
         for part in ("driver", "shim"):
             eventually(lambda part=part: self.install.pids(part), f"the {part} to start after the reboot", seconds=400)
 
     def do_upgrade(self):
         self.install.upgrade(*self.settings, f"drainSeconds={self.dice.randrange(10**6, 10**7)}")
+
+    def do_bad_upgrade_and_roll_back(self):
+        self.install.upgrade(*self.settings, "image.tag=typo", "shim.image.tag=typo")
+        self._linger()
+        self.install.helm("rollback", "draplugin")
+
+    def do_remove_claims_files(self):
+        for file in list(self.install.state.glob("claims/*")):
+            file.unlink(missing_ok=True)
+        self._linger(3)
+
+    def do_remove_the_plugin_registry(self):
+        before = {part: self.install.pids(part) for part in ("driver", "shim")}
+        self.node.stop("kubelet")
+        shutil.rmtree(self.node.path(f"{self.node.kubelet_dir}/plugins_registry"))
+        self.node.start("kubelet")
+        for part, pids in before.items():
+            eventually(lambda part=part, pids=pids: self.install.pids(part) != pids, f"the {part} to exit")
+            self.install.restart(part)  # Sooner than the back-off that earlier faults have built up.
+
+    def do_refuse_slices(self):
+        policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic"
+        rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["resourceslices"]}
+        policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}
+        binding = {"policyName": "chaos", "validationActions": ["Deny"]}
+        self.cluster.request("POST", f"{policies}ies", {"metadata": {"name": "chaos"}, "spec": policy})
+        self.cluster.request("POST", f"{policies}ybindings", {"metadata": {"name": "chaos"}, "spec": binding})
+        self.do_fail_a_gpu()
+        self.cluster.request("DELETE", f"{policies}ybindings/chaos")
+        self.cluster.request("DELETE", f"{policies}ies/chaos")
 
     def do_uninstall_and_reinstall(self):
         self.install.uninstall()
@@ -80,7 +118,10 @@ class Faults:
         self._linger()
         # Not a reset, which a real GPU refuses while pods use it.
         hardware.change_gpu(uuid, lambda _: {"faults": (), "xids": (), "lost": False})
-        self.install.on_node("gpu", "clear", uuid)
+        show_kernel_state(hardware)
+        hardware.root.touch()  # Or one that was bound to vfio would be found only by the scan of every five minutes.
+        # That one has no past to clear.
+        self.node.attempt("draplugin", "gpu", "clear", uuid)
 
     def do_hang_nvml(self):
         gpu_faults.hang(self.install.hardware)

@@ -10,6 +10,7 @@ from draplugin.claims.folder import Folder
 from draplugin.claims.journal import Journal
 from tests.cluster.chaos.churn import JOBS, Churn
 from tests.cluster.chaos.faults import Faults
+from tests.cluster.install import GPUS, Install
 from tests.waiting import eventually
 
 
@@ -19,8 +20,11 @@ def run(install, workloads, seed, seconds, say=print):
     settings = ["dynamicMig=true", "health.settleSeconds=0", "health.pollSeconds=2"] + [
         "consumableShares=memory"
     ] * by_capacity
+    installs = [install, *(Install(install.cluster, node) for node in install.cluster.nodes[1:])]
     install.install(*settings)
-    churn, done = Churn(workloads, random.Random(f"pods {seed}"), by_capacity), threading.Event()
+    for each in installs:
+        eventually(lambda each=each: sum("-" not in name[4:] for name in each.offered()) == GPUS, "all GPUs")
+    churn, done = Churn(installs, workloads, random.Random(f"pods {seed}"), by_capacity), threading.Event()
     dice, struck = random.Random(f"faults {seed}"), Counter()
 
     def keep_churning():
@@ -33,12 +37,15 @@ def run(install, workloads, seed, seconds, say=print):
             while time.monotonic() < end and not churning.done():
                 time.sleep(dice.uniform(1, 5))
                 # Each kind has its turn before any comes again.
-                faults = Faults(install, settings, dice).all()
-                fault = (to_come := to_come or dice.sample(faults, len(faults))).pop()
-                say(f"{time.strftime('%T')} {fault.__name__[3:]}, after {churn.created.total()} pods")
+                faults = Faults(victim := dice.choice(installs), settings, dice).all()
+                fault = faults[(to_come := to_come or dice.sample(range(len(faults)), len(faults))).pop()]
+                say(
+                    f"{time.strftime('%T')} {fault.__name__[3:]} on {victim.node.name}, after {churn.created.total()} pods"
+                )
                 fault()
                 struck[fault.__name__] += 1
-                install.wait_until_ready()
+                for each in installs:
+                    each.wait_until_ready()
         finally:
             done.set()
         churning.result()
@@ -46,6 +53,20 @@ def run(install, workloads, seed, seconds, say=print):
     install.cluster.request("DELETE", f"{JOBS}?propagationPolicy=Background")
     eventually(lambda: churn.step(winding_down=True) == 0, "the last pods to go", seconds=300)
 
+    for each in installs:
+        _check_nothing_is_left_of_claims(each)
+    install.uninstall()
+    for each in installs:
+        each.wait_until_nothing_is_left()
+    say(
+        f"Seed {seed}: {churn.created.total()} pods, of which {len(churn.ran)} ran; "
+        f"{struck.total()} faults; "
+        f"Terminating for {churn.longest_terminating:.0f} s at most."
+    )
+    return churn, struck
+
+
+def _check_nothing_is_left_of_claims(install):
     def is_untouched():
         hardware = install.hardware
         return not hardware.time_slices() and not any(gpu.mig_mode or gpu.instances for gpu in hardware.read().gpus)
@@ -53,10 +74,3 @@ def run(install, workloads, seed, seconds, say=print):
     eventually(is_untouched, "the hardware to be as it was")
     eventually(lambda: not [file for file in install.files() if "claim" in str(file)], "the claims' files to go")
     assert [entry for entry in Journal(Folder(install.state)).entries() if "traceback" in entry] == []
-    install.uninstall()
-    install.wait_until_nothing_is_left()
-    say(
-        f"Seed {seed}: {churn.created.total()} pods, of which {len(churn.ran)} ran; {struck.total()} faults; "
-        f"Terminating for {churn.longest_terminating:.0f} s at most."
-    )
-    return churn, struck

@@ -1,0 +1,20 @@
+# The first process of the driver's and the shim's container. The kubelet does not restart the container of a pod that
+# is being deleted, and that pod may be the last that can release the node's claims. So once the pod has been told to
+# stop, a process that crashes is followed by a stand-in, until one ends in order.
+# Before that, the container ends with its process.
+stopping=
+trap 'stopping=yes; kill -TERM "$child"' TERM INT
+draplugin "$1" &
+child=$!
+[ -z "$stopping" ] || kill -TERM "$child"
+while :; do
+  wait "$child"
+  status=$?
+  # A signal ends the wait too, and then the child's own status is still to come.
+  if [ -e "/proc/$child" ]; then continue; fi
+  # 2 is from an image that has no stand-in yet.
+  if [ -z "$stopping" ] || [ "$status" -eq 0 ] || [ "$status" -eq 2 ]; then exit "$status"; fi
+  sleep 0.5
+  draplugin drain --stand-in &
+  child=$!
+done
