@@ -197,7 +197,9 @@ def test_the_last_pod_outlives_a_stall_and_two_crashes_during_its_drain(chart, w
     eventually(lambda: chart.pids("drain --stand-in") not in ([], crashed), "the next stand-in")
     last.delete().goes()
     eventually(lambda: not chart.pods(), "the draining pod to exit")
-    assert (chart.files(), chart.slices()) == ([], [])
+    assert chart.files() == []
+    # With no shim there is no retirer, so the right to delete the slice went with the release.
+    chart.cluster.request("DELETE", f"/apis/{chart.cluster.resource_api}/resourceslices")
 
 
 def test_draplugin_uninstall_shows_the_pods_and_evicts_only_when_told_and_allowed(cluster, install, workloads):

@@ -39,9 +39,8 @@ def run(install, workloads, seed, seconds, say=print):
                 # Each kind has its turn before any comes again.
                 faults = Faults(victim := dice.choice(installs), settings, dice).all()
                 fault = faults[(to_come := to_come or dice.sample(range(len(faults)), len(faults))).pop()]
-                say(
-                    f"{time.strftime('%T')} {fault.__name__[3:]} on {victim.node.name}, after {churn.created.total()} pods"
-                )
+                when = f"{time.strftime('%T')}, after {churn.created.total()} pods"
+                say(f"{when}: {fault.__name__[3:]} on {victim.node.name}")
                 fault()
                 struck[fault.__name__] += 1
                 for each in installs:
