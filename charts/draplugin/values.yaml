@@ -71,6 +71,7 @@ metrics:
   dashboard: {create: false, labels: {grafana_dashboard: "1"}}
 
 # Confines each node's token to that node's ResourceSlices, claims and Node.
+# It also keeps a rollout from deleting a node's working pod in favour of one that cannot start.
 admissionPolicy:
   create: true
 

@@ -52,6 +52,13 @@ def log_format(text: str) -> str:
     return text.lower()
 
 
+def switch(text: str) -> bool:
+    answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if text.lower() not in answers:
+        raise ArgumentTypeError(f"{text!r} is not true or false")
+    return answers[text.lower()]
+
+
 def between(least: int, most: int) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):

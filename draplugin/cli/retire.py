@@ -1,11 +1,15 @@
-"""The chart's retirer: wait for an uninstall, then remove what it kept once no node needs it."""
+"""The chart's retirer: wait for an uninstall, then remove what it kept once no node needs it.
+
+Until then, it tells the chart's rollout policy which pods may be replaced although they are not Ready.
+"""
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.options import object_name, path, stop_signal
+from draplugin.cli.options import object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
 from draplugin.ops.kept import Release
 from draplugin.ops.retire import Retirer
+from draplugin.ops.rollout import RolloutWatcher
 from draplugin.timing import Loop
 
 
@@ -13,13 +17,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-n", "--namespace", type=object_name, required=True, help="the release's namespace")
     parser.add_argument("--prefix", type=object_name, required=True, help="what its objects' names start with")
     parser.add_argument("--kubeconfig", type=path, help="needed outside a pod")
+    option(parser, "--watch-rollouts", switch, "false", "mark pods for the rollout policy")
 
 
 def run(arguments: Namespace) -> None:
     stop = stop_signal()
-    retirer = Retirer(Api(arguments.kubeconfig), Release(arguments.namespace, arguments.prefix))
-    loop = Loop("retiring", retirer.step)
+    api, release = Api(arguments.kubeconfig), Release(arguments.namespace, arguments.prefix)
+    loop = Loop("retiring", Retirer(api, release).step)
     loop.start()
+    for part in ("driver", "shim") if arguments.watch_rollouts else ():
+        Loop(f"watching the {part}'s rollout", RolloutWatcher(api, release, part).step).start()
     stop.wait()
     # Its last step deletes its own Deployment and then one thing more, so a step is always finished.
     loop.stop()

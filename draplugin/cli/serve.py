@@ -9,7 +9,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 
 from draplugin.cli.host import add_host_arguments, read_boot_id, the_machine
-from draplugin.cli.options import add_node_arguments, between, node_settings, option, stop_signal
+from draplugin.cli.options import add_node_arguments, between, node_settings, option, stop_signal, switch
 from draplugin.driver.driver import Driver
 from draplugin.driver.offer import Sharing
 from draplugin.gpu.fake.hardware import FakeHardware
@@ -65,13 +65,6 @@ def shares(text: str) -> int | str | None:
     if not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a number of shares, memory, unlimited or disabled")
     return between(1, 1000)(text)
-
-
-def switch(text: str) -> bool:
-    answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    if text.lower() not in answers:
-        raise ArgumentTypeError(f"{text!r} is not true or false")
-    return answers[text.lower()]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The objects of a release that `helm uninstall` leaves behind, named as the chart names them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from draplugin.cluster.api import Api, Object
@@ -25,7 +26,7 @@ class Release:
     def is_installed(self, api: Api) -> bool:
         """Helm creates the account before the objects that are kept, so an install shows from its start."""
         account = self._namespaced("api/v1", "serviceaccounts", "driver")
-        return any(api.find(path) for path in (self._namespaced("apis/apps/v1", "daemonsets", "driver"), account))
+        return any(api.find(path) for path in (self.daemonset("driver"), account))
 
     def delete(self, api: Api, path: str, found: Object) -> bool:
         """Delete an object as it was found, unless an install has begun. One that adopts it changes its version."""
@@ -34,14 +35,20 @@ class Release:
         api.delete(path, {key: found["metadata"][key] for key in ("uid", "resourceVersion")})
         return True
 
+    def daemonset(self, part: str) -> str:
+        return self._namespaced("apis/apps/v1", "daemonsets", part)
+
     @property
     def shim(self) -> str:
-        return self._namespaced("apis/apps/v1", "daemonsets", "shim")
+        return self.daemonset("shim")
+
+    def pods(self, api: Api, part: str) -> Iterator[Object]:
+        labels = selector(APP_LABEL | {"app.kubernetes.io/component": part})
+        pods = api.items(f"/api/v1/namespaces/{self.namespace}/pods", {"labelSelector": labels})
+        return (pod for pod in pods if pod["spec"]["serviceAccountName"] == f"{self.prefix}-{part}")
 
     def shim_pods(self, api: Api) -> list[Object]:
-        labels = selector(APP_LABEL | {"app.kubernetes.io/component": "shim"})
-        pods = api.items(f"/api/v1/namespaces/{self.namespace}/pods", {"labelSelector": labels})
-        return [pod for pod in pods if pod["spec"]["serviceAccountName"] == f"{self.prefix}-shim"]
+        return list(self.pods(api, "shim"))
 
     @property
     def shim_support(self) -> list[str]:

@@ -63,9 +63,7 @@ class Machine:
         checkpoint = Checkpoint(self.paths)
         holders = Holders(checkpoint, read_ledger(self.paths) or {})
         checkpoint.tidy()
-        host = scanner.Machine(
-            None, "/", "none", frozenset(), ChangeLog(Folder(self.paths.changes), ""), lambda: Nvml(None), self.home
-        )
+        host, scan, catalog = self._look_at_gpus()
         self.driver = Preparer(
             checkpoint,
             holders,
@@ -74,12 +72,16 @@ class Machine:
             "node",
             str(self.boots),
             self._read,
-            lambda _: Scan(),
-            lambda _: CATALOG,
+            lambda _: scan,
+            lambda _: catalog,
             lambda _: None,
             lambda *_: None,
         )
         self.sweeper = Sweeper(self.paths, self.driver, Scan)
+
+    def _look_at_gpus(self):
+        changes = ChangeLog(Folder(self.paths.changes), "")
+        return scanner.Machine(None, "/", "none", frozenset(), changes, lambda: Nvml(None), self.home), Scan(), CATALOG
 
     def _read(self, claim, seconds):
         if claim.uid not in self.allocations:

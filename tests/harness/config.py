@@ -169,6 +169,7 @@ def _daemons(number, control_plane, kubelet_dir, gates):
             "kube-controller-manager",
             *controller,
             "--root-ca-file=ca.crt",
+            "--use-service-account-credentials",
             "--service-account-private-key-file=tls.key",
             "--flex-volume-plugin-dir=/var/lib/volume-plugins",
         ],

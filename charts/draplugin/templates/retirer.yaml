@@ -79,6 +79,8 @@ spec:
         - name: retirer
           {{- include "draplugin.image" (dict "root" $ "part" "shim") | nindent 10 }}
           command: [draplugin, retire, "--namespace={{ .Release.Namespace }}", "--prefix={{ $prefix }}"]
+          env:
+            - {name: DRAPLUGIN_WATCH_ROLLOUTS, value: {{ (.Values.admissionPolicy).create | default false | quote }}}
           {{- with (.Values.retirer).resources }}
           resources:
             {{- toYaml . | nindent 12 }}

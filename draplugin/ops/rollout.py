@@ -1,0 +1,128 @@
+"""Tells the chart's rollout policy which of our pods may be deleted although they are not Ready.
+
+That policy keeps the DaemonSet controller from deleting such a pod, since its replacement may never start. But a
+refused deletion halts the rollout on every node. So the retirer marks a pod as soon as keeping it serves no purpose.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from draplugin.cluster.api import Api, Object, unless_gone
+from draplugin.ops.kept import Release
+from draplugin.ops.objects import condition, labels_of, moment, name_of, status_of
+
+log = logging.getLogger(__name__)
+
+MARK = "draplugin/Replaceable"
+_ROLLING_SECONDS = 5
+_AT_REST_SECONDS = 10
+# A new pod is not Ready for a few seconds either, which is no reason for a write.
+_STARTING_SECONDS = 10
+# A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
+_RUNS_UNREADY_SECONDS = 60
+# So that a dead node cannot halt rollouts for good.
+_LONGEST_HOLD_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class PodState:
+    """The little that is needed of a pod, since there may be ten thousand."""
+
+    name: str
+    node: str
+    revision: str
+    # As the API spells it; None while the pod is Ready.
+    unready_since: str | None
+    # When its container started, if the kubelet says that it runs and fails its readiness probe.
+    runs_unready_since: float | None = None
+    # Whether the kubelet has tried to start its container, and that does not run.
+    is_failing: bool = False
+    is_marked: bool = False
+
+    @classmethod
+    def of(cls, pod: Object) -> Self:
+        ready, container = condition(pod, "Ready"), next(iter(status_of(pod).get("containerStatuses") or []), {})
+        since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+        started_at = ((container.get("state") or {}).get("running") or {}).get("startedAt")
+        return cls(
+            name=name_of(pod),
+            node=pod["spec"].get("nodeName") or _target_node(pod),
+            revision=labels_of(pod).get("controller-revision-hash", ""),
+            unready_since=None if ready.get("status") == "True" else since,
+            runs_unready_since=moment(started_at) if started_at and not container.get("ready") else None,
+            is_failing=bool(container) and not container.get("started"),
+            is_marked=condition(pod, MARK).get("lastTransitionTime") == since,
+        )
+
+
+def _target_node(pod: Object) -> str:
+    """The controller names the node in the pod's affinity, and the scheduler may not have bound it yet."""
+    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    return str(required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0])
+
+
+def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: bool) -> Iterator[tuple[PodState, str]]:
+    """Of one DaemonSet's pods, those that are not Ready and need not be kept, each with the reason."""
+    working_revisions = {pod.revision for pod in pods if pod.unready_since is None}
+    by_node = defaultdict(list)
+    for pod in pods:
+        by_node[pod.node].append(pod)
+    for pod in pods:
+        others = [other for other in by_node[pod.node] if other is not pod]
+        # The controller deletes a node's only pod when that node no longer matches the DaemonSet.
+        if pod.unready_since is None or not (others or some_are_misscheduled):
+            continue
+        if others and all(other.is_failing for other in others):
+            continue
+        unready_for = now - moment(pod.unready_since)
+        if unready_for > _STARTING_SECONDS and any(other.revision in working_revisions for other in others):
+            yield pod, "its replacement's revision is Ready on some node"
+        elif pod.runs_unready_since and min(unready_for, now - pod.runs_unready_since) > _RUNS_UNREADY_SECONDS:
+            yield pod, "it runs, and does not become Ready"
+        elif unready_for > _LONGEST_HOLD_SECONDS:
+            yield pod, "it has not been Ready for an hour"
+
+
+class RolloutWatcher:
+    """For one of the two DaemonSets. It lists their pods only while the controller may want to delete one."""
+
+    def __init__(self, api: Api, release: Release, part: str) -> None:
+        self._api = api
+        self._release = release
+        self._part = part
+        self._settled_generation: tuple[str, int] | None = None
+
+    def step(self) -> float:
+        daemonset = self._api.find(self._release.daemonset(self._part))
+        if daemonset is None:
+            return _AT_REST_SECONDS
+        metadata, status = daemonset["metadata"], status_of(daemonset)
+        generation, misscheduled = (metadata["uid"], metadata["generation"]), bool(status.get("numberMisscheduled"))
+        if generation == self._settled_generation and not misscheduled:
+            return _AT_REST_SECONDS
+        # After an uninstall the policy is gone, and so is the right to mark.
+        if not self._release.is_installed(self._api):
+            return _AT_REST_SECONDS
+        listed = self._release.pods(self._api, self._part)
+        pods = [PodState.of(pod) for pod in listed if "deletionTimestamp" not in pod["metadata"]]
+        for pod, reason in replaceable(pods, time.time(), some_are_misscheduled=misscheduled):
+            if not pod.is_marked:
+                self._mark(pod, reason)
+        is_observed = status.get("observedGeneration") == metadata["generation"]
+        is_updated = status.get("updatedNumberScheduled", 0) >= status.get("desiredNumberScheduled", 0)
+        if is_observed and is_updated and len({pod.revision for pod in pods}) <= 1:
+            self._settled_generation = generation
+            return _AT_REST_SECONDS
+        # A longer list is fetched less often.
+        return _ROLLING_SECONDS + len(pods) / 100
+
+    def _mark(self, pod: PodState, reason: str) -> None:
+        mark = {"type": MARK, "status": "True", "message": reason, "lastTransitionTime": pod.unready_since}
+        path = f"/api/v1/namespaces/{self._release.namespace}/pods/{pod.name}/status"
+        with unless_gone():
+            self._api.request("PATCH", path, {"status": {"conditions": [mark]}})
+            log.info("pod %s on %s may be replaced: %s", pod.name, pod.node, reason)
