@@ -5,18 +5,22 @@ pods, whatever their containers are doing. And it releases a shared claim when o
 has started (kubernetes#140212).
 """
 
+import json
 import os
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from draplugin.claims.folder import Folder
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Record
 from draplugin.errors import Busy
 
 _CROWD = 16
+_FILE = "users.json"
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,22 @@ class _User:
 
 
 class Stragglers:
-    def __init__(self, kubelet_dir: Path, processes: Path) -> None:
-        """`processes` is the host's /proc."""
+    def __init__(self, kubelet_dir: Path, processes: Path, folder: Folder | None = None) -> None:
+        """`processes` is the host's /proc. In `folder`, what is known outlives a restart of the driver."""
         self._pods = kubelet_dir / "pods"
         self._processes = processes
         # By device and claim UID. Each inner dict is replaced and never changed, so any thread may read it.
-        self._users: dict[str, dict[str, _User]] = {}
+        self._users = _load(folder) if folder else {}
+        self._folder, self._saved = folder, dict(self._users)
         self._lock = threading.Lock()
+
+    def save(self) -> None:
+        """It is not synced, since a reboot ends every container."""
+        if self._folder and (users := dict(self._users)) != self._saved:
+            content = json.dumps(users, default=vars).encode()
+            with suppress(OSError):
+                self._folder.write(_FILE, content, durable=False)
+                self._saved = users
 
     def note(self, record: Record, pod_uids: Iterable[str]) -> None:
         pods = tuple(filter(is_uid, pod_uids))
@@ -80,3 +93,15 @@ class Stragglers:
                         return True
                     seen.add(namespace)
         return False
+
+
+def _load(folder: Folder) -> dict[str, dict[str, _User]]:
+    def user(uid: str, entry: dict[str, Any]) -> _User:
+        claim = Claim(uid, str(entry["claim"]["namespace"]), str(entry["claim"]["name"]))
+        return _User(claim, tuple(filter(is_uid, entry["pod_uids"])), bool(entry["is_share"]))
+
+    try:
+        stored = json.loads(folder.read(_FILE))
+        return {device: {uid: user(uid, entry) for uid, entry in users.items()} for device, users in stored.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return {}

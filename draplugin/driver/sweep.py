@@ -56,6 +56,7 @@ class Sweeper:
             self._holders.contested -= contested
             self.free_abandoned(contested, contested=True)
             self._correct_adopted()
+        self._preparer.stragglers.save()
         if self._due.is_due():
             self.forget_released()
             self._due.done()

@@ -89,7 +89,7 @@ class Term:
         bystanders = Bystanders(
             self._monitor.hands_off, partial(scanner.look_again, urgently=True), self._monitor.forget_instance
         )
-        stragglers = Stragglers(paths.kubelet_dir, place.machine.processes)
+        stragglers = Stragglers(paths.kubelet_dir, place.machine.processes, state)
         self.hardware = Hardware(place.machine, holders, bystanders, self._tell, stragglers.uses)
         self._held_elsewhere = held_by_other_installs(paths)
         self._left_over_shares = self._shares_from_an_earlier_setting()

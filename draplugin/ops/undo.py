@@ -7,6 +7,7 @@ from draplugin.claims.folder import Folder
 from draplugin.driver.hardware import Hardware
 from draplugin.driver.holders import Holders
 from draplugin.driver.naming import Names
+from draplugin.driver.stragglers import Stragglers
 from draplugin.errors import Problem
 from draplugin.gpu.changer import Bystanders
 from draplugin.gpu.scanner import Machine, scan
@@ -31,7 +32,8 @@ def undo_released(paths: NodePaths, machine: Machine) -> list[str]:
         held, ledger = checkpoint.holds.uids(), read_ledger(paths)
         for uid in () if ledger is None else held - ledger.keys():
             checkpoint.release(uid)  # Another vendor's plugin has unprepared it.
-        hardware = Hardware(machine, Holders(checkpoint, ledger or {}), Bystanders(), lambda: None)
+        stragglers = Stragglers(paths.kubelet_dir, machine.processes, Folder(paths.state))
+        hardware = Hardware(machine, Holders(checkpoint, ledger or {}), Bystanders(), lambda: None, stragglers.uses)
         if hardware.changes():
             if not (found := scan(machine, lambda: True)).gpus:
                 raise Problem("; ".join(found.troubles))

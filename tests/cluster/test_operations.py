@@ -81,6 +81,10 @@ def test_the_kubelets_early_release_of_a_shared_claim_undoes_nothing_under_a_run
     if "released claim" not in chart.log():
         pytest.skip("this kubelet does not have kubernetes#140212")
     eventually(lambda: not list(chart.state.glob("claims/*")), "the driver to take note of the release")
+    before = chart.pids("driver")
+    chart.restart("driver")
+    eventually(lambda: set(chart.pids("driver")).isdisjoint(before), "the driver to leave")
+    chart.wait_until_ready()
     # An order is carried out only after the driver's loops have had a turn.
     chart.on_node("gpu", "cordon", "gpu-0")
     chart.on_node("gpu", "uncordon", "gpu-0")
