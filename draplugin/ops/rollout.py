@@ -45,7 +45,7 @@ class PodState:
 
     @classmethod
     def of(cls, pod: Object) -> Self:
-        ready, container = condition(pod, "Ready"), next(iter(status_of(pod).get("containerStatuses") or []), {})
+        ready, container = condition(pod, "Ready"), (status_of(pod).get("containerStatuses") or [{}])[0]
         since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
         started_at = ((container.get("state") or {}).get("running") or {}).get("startedAt")
         return cls(

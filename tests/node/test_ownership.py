@@ -38,7 +38,8 @@ def test_removing_our_files_under_running_pods_costs_them_nothing(node, with_dri
     assert ((node.spec(instance), node.spec(whole)), mig(node)) == (specs, (True, [(19, 0, 1)]))
     with node.kubelet.connect() as plugin:
         rival = node.allocate("rival", "gpu-1")
-        assert "still held by claim default/whole" in plugin.prepare([rival], 1)[rival.uid].error
+        # A new driver first has to read the GPUs' health.
+        eventually(lambda: "still held by claim default/whole" in plugin.prepare([rival], 1)[rival.uid].error)
         # The kubelet still lists it, as it does until the release has been answered.
         plugin.unprepare([instance])
     eventually(lambda: mig(node) == (False, []) and not node.files_of(instance), "the release to count")
