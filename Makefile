@@ -25,7 +25,7 @@ demo-cluster: .venv/dev.stamp
 	@$(BIN)/python -m tests.cluster.demo $(K8S)
 
 check: lint
-	$(BIN)/pytest -q -n 6 --dist worksteal tests/fast
+	$(BIN)/pytest -q -n 6 --dist worksteal --cov --cov-report=term:skip-covered tests/fast
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

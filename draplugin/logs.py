@@ -1,4 +1,4 @@
-"""Logs of one line an event. Names and errors come from the cluster, so they are never trusted as markup."""
+"""Logging, one line per event. Names and errors come from the cluster, so control characters in them are escaped."""
 
 import atexit
 import json
@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 
 _BACKLOG_LINES = 10_000
 _MOST_CHARACTERS = 4000
-# The call that logged a line is answered before that line is written.
+# The writer waits this long, so that the call that logged a line is answered first.
 _GATHER_SECONDS = 0.05
 _STDERR = 2
 
@@ -40,7 +40,7 @@ class JsonLine(logging.Formatter):
             "process": self._process,
             "message": record.getMessage()[:_MOST_CHARACTERS],
         }
-        # A claim among the arguments names itself.
+        # A Claim among the arguments adds its name and UID as fields.
         for argument in record.args or ():
             entry |= getattr(argument, "log_fields", {})
         if record.exc_info:
@@ -49,7 +49,7 @@ class JsonLine(logging.Formatter):
 
 
 class _NeverWaits(logging.Handler):
-    """Drops lines rather than wait for a disk, or a runtime that has stopped reading: a release waits for nothing."""
+    """Drops lines rather than wait for a disk or a container runtime, since an unprepare must never wait."""
 
     def __init__(self, formatter: logging.Formatter, write: Callable[[bytes], object]) -> None:
         super().__init__()
@@ -104,14 +104,14 @@ def configure(process: str, *, as_json: bool = False) -> None:
 
 
 def also_write(process: str, write: Callable[[bytes], object]) -> None:
-    """A process that asks again, as a hook that serves twice does, gets no second copy of each line."""
+    """Adds a second destination. A repeated call, as from a preStop hook that serves twice, adds no third."""
     if not any(handler.name == process for handler in logging.root.handlers):
         handler = _NeverWaits(JsonLine(process), write)
         handler.name = process
         logging.root.addHandler(handler)
 
 
-class Notice:
+class ChangeLogger:
     """Logs a state when it changes, so that a loop can report on every round and still be quiet at rest."""
 
     def __init__(self, log: logging.Logger) -> None:

@@ -8,12 +8,16 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from draplugin.deprecation import accepts_old_names
 from draplugin.errors import Problem
 
+DEFAULT_KUBELET_DIR = "/var/lib/kubelet"
+DEFAULT_CDI_DIR = "/var/run/cdi"
 MAX_SOCKET_PATH = 107
 _LONGEST_SOCKET_NAME = "driver-00000000.sock"
 
 
+@accepts_old_names
 @dataclass(frozen=True)
 class NodePaths:
     kubelet_dir: Path
@@ -25,7 +29,7 @@ class NodePaths:
         return self.kubelet_dir / "plugins_registry"
 
     @property
-    def ledger(self) -> Path:
+    def kubelet_checkpoint(self) -> Path:
         return self.kubelet_dir / "dra_manager_state"
 
     @property
@@ -60,7 +64,7 @@ class NodePaths:
             raise Problem(
                 f"{self.registry} is not a directory, so {self.kubelet_dir} is not the kubelet's: set "
                 "--kubelet-dir (chart value kubeletDir) to the kubelet's --root-dir, such as "
-                "/var/lib/kubelet, /var/lib/k0s/kubelet or /var/snap/microk8s/common/var/lib/kubelet"
+                f"{DEFAULT_KUBELET_DIR}, /var/lib/k0s/kubelet or /var/snap/microk8s/common/var/lib/kubelet"
             )
 
     def check(self) -> None:
@@ -78,7 +82,7 @@ class NodePaths:
         _make(self.cdi_dir, "--cdi-dir", 0o755)
         _make(self.claims, "--kubelet-dir", 0o700)
         _make(self.run, "--kubelet-dir", 0o700)
-        # Only these two are vital: releases are answered even if the others cannot be written.
+        # Only these two are vital: unprepares are answered even if the others cannot be written.
         for directory in (self.run, self.registry):
             try:
                 tempfile.TemporaryFile(dir=directory, prefix=".").close()

@@ -1,4 +1,4 @@
-"""Deadlines, back-off and the loop that every background job runs in."""
+"""Deadlines, back-off, and the loops that background jobs run in."""
 
 import logging
 import os
@@ -6,11 +6,11 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from draplugin.errors import Problem
-from draplugin.logs import Notice
+from draplugin.logs import ChangeLogger
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _LONGEST_FAILING_STEP_SECONDS = 60
 
 
 class Deadline:
-    """How long a caller will listen. Waiting stops at three quarters of that, to leave time for an answer."""
+    """How long a caller waits for our answer. We stop retrying at three quarters of that, to leave time to reply."""
 
     def __init__(self, seconds: float, listening: Callable[[], bool] = lambda: True) -> None:
         self._end = time.monotonic() + seconds
@@ -30,7 +30,7 @@ class Deadline:
         return max(self._end - time.monotonic(), 0.0)
 
     def wait(self, seconds: float) -> bool:
-        """Sleep before another try. False if there is no time for one, or nobody left to answer."""
+        """Sleep before another try. Returns False if there is no time for one, or if the caller has hung up."""
         if self.remaining() - seconds < self._reserve or not self.listening():
             return False
         time.sleep(seconds)
@@ -52,6 +52,26 @@ class Backoff:
         self._delay = self._first
 
 
+class Signal:
+    """Announces that something has changed. Its owner need not know who listens, so calls point only downwards.
+
+    Listeners run in the notifying thread, so they must neither wait nor fail.
+    """
+
+    def __init__(self) -> None:
+        self._listeners: set[Callable[[], None]] = set()
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        self._listeners.add(listener)
+
+    def unsubscribe(self, listener: Callable[[], None]) -> None:
+        self._listeners.discard(listener)
+
+    def notify(self) -> None:
+        for listener in self._listeners.copy():
+            listener()
+
+
 @dataclass(frozen=True)
 class _Failures:
     """An unbroken run of failed steps."""
@@ -68,7 +88,7 @@ _loops_lock = threading.Lock()
 
 
 def why_failing(seconds: float) -> str | None:
-    """Of any loop of this process that has done nothing but fail for longer than this."""
+    """The error of a loop in this process that has only failed for more than `seconds`; None if there is none."""
     with _loops_lock:
         runs = [loop.failures for loop in _loops]
     now = time.monotonic()
@@ -76,9 +96,16 @@ def why_failing(seconds: float) -> str | None:
 
 
 class Loop:
-    """Repeats `step` in a thread. A step returns the seconds until the next; one that fails is retried."""
+    """Repeats `step` in a thread of its own, which is named `doing`.
 
-    def __init__(self, doing: str, step: Callable[[], float], longest_retry: float = 10) -> None:
+    A step returns the seconds until the next one, and any signal in `wake_on` cuts that wait short. A step that raises
+    is retried with back-off.
+    """
+
+    def __init__(
+        self, doing: str, step: Callable[[], float], longest_retry: float = 10, *, wake_on: Iterable[Signal] = ()
+    ) -> None:
+        self._wake_on = tuple(wake_on)
         self._doing = doing
         self._step = step
         self._backoff = Backoff(longest_retry)
@@ -91,6 +118,8 @@ class Loop:
     def start(self) -> None:
         with _loops_lock:
             _loops.add(self)
+        for signal in self._wake_on:
+            signal.subscribe(self.wake)
         self._thread.start()
 
     def wake(self) -> None:
@@ -99,12 +128,14 @@ class Loop:
     def stop(self) -> None:
         """Return once no step is running or will run."""
         self._stopped = True
+        for signal in self._wake_on:
+            signal.unsubscribe(self.wake)
         self.wake()
         self._thread.join()
         self.failures = None
 
     def _run(self) -> None:
-        failure = Notice(log)
+        failure = ChangeLogger(log)
         while not self._stopped:
             began = time.monotonic()
             try:
@@ -127,25 +158,25 @@ class Loop:
         self.failures = _Failures(message, run.first if run and now < run.expires else now, now, now + next_within)
 
 
-class Due:
-    """Spares a loop its work at rest: it is due when one of some directories has changed, and now and then."""
+class DirtyCheck:
+    """Lets an idle loop skip its work. It is dirty when marked, when a directory changes, or after `seconds`."""
 
     def __init__(self, seconds: float, *directories: os.PathLike[str]) -> None:
         self._seconds = seconds
         self._directories = directories
         self._seen: list[int | None] = []
-        self._hurried = self._under_way = False
+        self._marked = self._under_way = False
         self._next = 0.0
 
-    def hurry(self) -> None:
-        self._hurried = True
+    def mark(self) -> None:
+        self._marked = True
 
-    def is_due(self) -> bool:
-        """It stays due until `done`."""
+    def is_dirty(self) -> bool:
+        """Once dirty, it stays so until `done` is called."""
         stamps = list(map(_modified, self._directories))
-        if self._hurried or stamps != self._seen or time.monotonic() > self._next:
+        if self._marked or stamps != self._seen or time.monotonic() > self._next:
             # A second change within one tick of the kernel's clock leaves the same stamp.
-            self._hurried = any(stamp and abs(time.time_ns() - stamp) < _TICK_NANOSECONDS for stamp in stamps)
+            self._marked = any(stamp and abs(time.time_ns() - stamp) < _TICK_NANOSECONDS for stamp in stamps)
             self._seen, self._under_way = stamps, True
         return self._under_way
 

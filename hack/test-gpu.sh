@@ -6,7 +6,7 @@ python=${PYTHON:-python3}
 export WORKLOAD_PYTHON=$python PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
 has_packages() {
-  "$1" -c 'import kubernetes, pytest, pytest_timeout, draplugin.cli.serve, draplugin.gpu.worker' 2>/dev/null
+  "$1" -c 'import kubernetes, pytest, pytest_timeout, draplugin.cli.serve, draplugin.gpu.worker.__main__' 2>/dev/null
 }
 
 if has_packages .venv/bin/python; then

@@ -12,12 +12,14 @@ def node():
 
 @pytest.fixture
 def command(node, capsys):
-    """Runs a draplugin command on the node. The answer is what it printed."""
+    """Runs a draplugin command on the node. Checks its exit code, and returns what it printed."""
 
-    def run(*arguments):
+    def run(*arguments, exit_code=0):
         capsys.readouterr()
-        main([*arguments, f"--kubelet-dir={node.paths.kubelet_dir}"])
-        return "".join(capsys.readouterr())
+        actual = main([*arguments, f"--kubelet-dir={node.paths.kubelet_dir}"])
+        printed = "".join(capsys.readouterr())
+        assert actual == exit_code, printed
+        return printed
 
     return run
 

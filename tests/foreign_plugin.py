@@ -5,8 +5,9 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from draplugin.claims.model import Outcome
-from draplugin.kubelet.server import DRA_VERSIONS, PLUGIN_TYPE, Traffic, serve
+from draplugin.claims.model import PrepareResult
+from draplugin.kubelet.protocol import DRA_VERSIONS, PLUGIN_TYPE
+from draplugin.kubelet.services import CallsInFlight, serve
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
 from tests.waiting import eventually
 
@@ -22,19 +23,19 @@ class Plugin:
         print(error or "registered", flush=True)
 
     def prepare(self, claims, deadline):
-        return {claim.uid: Outcome() for claim in claims}
+        return {claim.uid: PrepareResult() for claim in claims}
 
     def health(self, listening):
         return iter(())
 
-    def release(self, claim):
+    def unprepare(self, claim):
         print("released", claim.name, flush=True)
 
 
 @contextmanager
 def foreign_plugin(socket, name):
     plugin = Plugin(socket, name)
-    server = serve(socket, plugin, plugin, Traffic())
+    server = serve(socket, plugin, plugin, CallsInFlight())
     try:
         yield
     finally:

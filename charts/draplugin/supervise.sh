@@ -1,5 +1,5 @@
 # The first process of the driver's and the shim's container. The kubelet does not restart the container of a pod that
-# is being deleted, and that pod may be the last that can release the node's claims. So once the pod has been told to
+# is being deleted, and that pod may be the last that can unprepare the node's claims. So once the pod has been told to
 # stop, a process that crashes is followed by a stand-in, until one ends in order.
 # Before that, the container ends with its process.
 stopping=

@@ -60,7 +60,7 @@ deviceClass:
 # text or json
 logFormat: text
 
-# Prometheus metrics from the driver and the shim. The last three need the first.
+# Prometheus metrics from each of our pods on a node. The last three need the first.
 metrics:
   enabled: false
   port: 9401
@@ -78,7 +78,7 @@ admissionPolicy:
 # Empty means the newest that the server has. Set it (v1, v1beta2 or v1beta1) for `helm template` before 1.34.
 resourceApiVersion: ""
 
-# For the driver and the shim alike. With no affinity and no nodeSelector, they run on nodes that carry a
+# For the driver and the shim (see `shim` below) alike. With no affinity and no nodeSelector, they run on nodes that carry a
 # usual NVIDIA GPU label; with fake GPUs, on every node.
 nodeSelector: {}
 affinity: {}
@@ -90,7 +90,7 @@ priorityQuota:
   create: true
 # The share of nodes that run an old and a new pod side by side during a rollout.
 maxSurge: 25%
-# How long a pod may stay to release the node's claims when it is removed with nobody to follow it: a year.
+# How long a deleted driver or shim pod may stay to unprepare its node's claims, if no other pod can: a year.
 drainSeconds: 31536000
 
 driver:
@@ -102,7 +102,8 @@ driver:
       cpu: 100m
       memory: 128Mi
 
-# The shim releases claims when the driver cannot. It outlives `helm uninstall`, until no claim is left.
+# The shim is a small pod beside each driver, which unprepares claims when the driver cannot.
+# It outlives `helm uninstall`, until no claim is left.
 shim:
   enabled: true
   # What is set here overrides `image` for the shim, so that upgrades of the driver can leave it running.
@@ -113,7 +114,8 @@ shim:
       cpu: 25m
       memory: 48Mi
 
-# The retirer removes the shim, and then itself, once an uninstall no longer needs them.
+# The retirer is one Deployment for the cluster. After an uninstall it removes the shim, and then itself, once no
+# node needs them.
 retirer:
   nodeSelector: {}
   # Not every taint: it would then come straight back to a node that is being drained.

@@ -1,1 +1,1 @@
-"""What a node remembers about claims. Standard library only: a release depends on nothing else."""
+"""What a node stores about claims. It uses only the standard library, so that an unprepare depends on nothing else."""

@@ -1,6 +1,6 @@
 """The CDI spec of a claim: the file from which the container runtime learns what to put in a container.
 
-Its name follows from the claim's UID alone, so a release can remove it without reading anything.
+Its name follows from the claim's UID alone, so an unprepare can remove it without reading anything.
 """
 
 import json
@@ -9,13 +9,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from draplugin.claims.folder import Folder
-from draplugin.claims.model import Grant, is_uid
+from draplugin.claims.model import AllocatedDevice, is_uid
+from draplugin.deprecation import accepts_old_names
+from draplugin.storage.safe_dir import SafeDir
 
 # The oldest version that has `hostPath` and allows names that start with a digit.
 _VERSION = "0.5.0"
 _SUFFIX = ".json"
-# These tell a container the terms of its grant, and a driver too if the record is lost.
+# These tell a container on what terms it has a device. The driver also reads them back if a record is lost.
 _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
 _SHARE = "DRAPLUGIN_SHARE"
 _NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
@@ -25,9 +26,10 @@ HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
 Edits = dict[str, list[Any]]
 
 
+@accepts_old_names
 @dataclass(frozen=True)
 class Specs:
-    folder: Folder
+    folder: SafeDir
     driver_name: str
 
     @property
@@ -44,8 +46,8 @@ class Specs:
     def device_id(self, uid: str, device: str) -> str:
         return f"{self._kind}={uid}-{device}"
 
-    def render(self, uid: str, common: Edits, devices: Mapping[Grant, Edits]) -> bytes:
-        named = {name: devices[grant] | _terms(grant) for grant, name in spec_names(devices).items()}
+    def render(self, uid: str, common: Edits, devices: Mapping[AllocatedDevice, Edits]) -> bytes:
+        named = {name: devices[allocated] | _terms(allocated) for allocated, name in spec_names(devices).items()}
         spec = {
             "cdiVersion": _VERSION,
             "kind": self._kind,
@@ -61,11 +63,11 @@ class Specs:
                 self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.write(self._name(uid), spec, durable=False, mode=0o644)
 
-    def grants(self, uid: str) -> tuple[Grant, ...]:
-        """What the spec gives away, without the request names; empty if there is no usable spec."""
+    def allocated_devices(self, uid: str) -> tuple[AllocatedDevice, ...]:
+        """The devices in the claim's spec, without the request names; empty if there is no usable spec."""
         try:
             return tuple(
-                _grant(
+                _allocated(
                     device["name"].removeprefix(f"{uid}-").partition("_")[0], device["containerEdits"].get("env", [])
                 )
                 for device in json.loads(self._read(uid))["devices"]
@@ -121,25 +123,25 @@ class Specs:
         self.folder.remove_unfinished(self._prefix)
 
 
-def spec_names(grants: Iterable[Grant]) -> dict[Grant, str]:
+def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDevice, str]:
     """What each is called in the spec: gpu-0, and gpu-0_2 if the claim has that device again on other terms."""
     terms: dict[str, list[Edits]] = {}
     names = {}
-    for grant in sorted(grants, key=lambda grant: grant.admin_access):
-        if _terms(grant) not in (seen := terms.setdefault(grant.device, [])):
-            seen.append(_terms(grant))
-        number = seen.index(_terms(grant)) + 1
-        names[grant] = grant.device if number == 1 else f"{grant.device}_{number}"
+    for allocated in sorted(allocated_devices, key=lambda allocated: allocated.admin_access):
+        if _terms(allocated) not in (seen := terms.setdefault(allocated.device, [])):
+            seen.append(_terms(allocated))
+        number = seen.index(_terms(allocated)) + 1
+        names[allocated] = allocated.device if number == 1 else f"{allocated.device}_{number}"
     return names
 
 
-def _terms(grant: Grant) -> Edits:
-    terms = {_ADMIN_ACCESS: "true" * grant.admin_access, _SHARE: grant.share}
-    terms |= {variable: getattr(grant, name) for name, variable in _NUMBERS.items()}
+def _terms(allocated: AllocatedDevice) -> Edits:
+    terms = {_ADMIN_ACCESS: "true" * allocated.admin_access, _SHARE: allocated.share}
+    terms |= {variable: getattr(allocated, name) for name, variable in _NUMBERS.items()}
     return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
 
 
-def _grant(device: str, variables: list[str]) -> Grant:
+def _allocated(device: str, variables: list[str]) -> AllocatedDevice:
     terms = dict(variable.split("=", 1) for variable in variables)
     numbers = {name: int(terms.get(variable, 0)) for name, variable in _NUMBERS.items()}
-    return Grant("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), **numbers)
+    return AllocatedDevice("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), **numbers)

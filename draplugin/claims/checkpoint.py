@@ -1,26 +1,29 @@
-"""Holds, records and specs together, and the release that must always succeed."""
+"""Our checkpoint: each claim's hold, record and CDI spec. The unprepare that must always succeed is here."""
 
 import logging
 from contextlib import suppress
 
 from draplugin.claims.cdi import Specs
-from draplugin.claims.folder import Folder
 from draplugin.claims.holds import Holds
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Records
+from draplugin.deprecation import accepts_old_names
 from draplugin.paths import NodePaths, unwritable
+from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
 
+@accepts_old_names
 class Checkpoint:
     def __init__(self, paths: NodePaths) -> None:
-        self.folder = Folder(paths.claims)
+        self.paths = paths
+        self.folder = SafeDir(paths.claims)
         self.holds = Holds(self.folder)
         self.records = Records(self.folder)
         # The operator may name the CDI directory through a link; it is followed once, here.
-        self.specs = Specs(Folder(paths.cdi_dir.resolve()), paths.driver_name)
-        # Releases that were answered but are not on disk yet, each with the stamp of its hold.
+        self.specs = Specs(SafeDir(paths.cdi_dir.resolve()), paths.driver_name)
+        # Unprepares that were answered although their files could not be removed, each with the stamp of its hold.
         self._unfinished: dict[str, int | None] = {}
 
     def hold(self, uid: str) -> None:
@@ -31,8 +34,8 @@ class Checkpoint:
         except OSError as error:
             raise unwritable(self.folder.path, error, "--kubelet-dir") from error
 
-    def release(self, uid: str) -> None:
-        """Give a claim back. Never fails, takes no lock, and may come twice or for an unknown claim."""
+    def unprepare(self, uid: str) -> None:
+        """Remove a claim's hold and spec. It never fails and takes no lock. The claim may be unknown, or gone."""
         if not is_uid(uid):
             return  # No prepare accepts such a UID, so nothing is held under it.
         try:
@@ -43,7 +46,7 @@ class Checkpoint:
             with suppress(OSError):
                 self._unfinished[uid] = self.holds.stamp(uid)
 
-    def finish_releases(self) -> None:
+    def finish_unprepares(self) -> None:
         for uid, stamp in self._unfinished.copy().items():
             with suppress(OSError):
                 if self.holds.stamp(uid) in (stamp, None):
@@ -59,7 +62,7 @@ class Checkpoint:
         self._unfinished.pop(uid, None)
 
     def forget(self, uid: str) -> None:
-        """Remove the spec and record of a claim. Only for whoever has the active lock."""
+        """Remove a claim's spec and record. It needs the active lock, and the claim's lock if prepares can run."""
         self.specs.remove(uid)
         self.records.remove(uid)
 
@@ -68,7 +71,7 @@ class Checkpoint:
         return (self.records.uids() | self.specs.uids()) - self.holds.uids()
 
     def tidy(self) -> None:
-        """Remove all that belongs to no held claim. Only with the active lock, and no prepare running."""
+        """Remove the files of claims with no hold. The caller must have the active lock, and run no prepare."""
         self.folder.remove_unfinished()
         self.specs.remove_unfinished()
         for uid in self.unheld():

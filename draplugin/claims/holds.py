@@ -1,6 +1,6 @@
-"""A hold is an empty file that says "the kubelet asked for this claim and has not given it back".
+"""A hold is an empty file that says "the kubelet has asked to prepare this claim, and has not unprepared it".
 
-It is all that a release has to know. It does not say that the prepare succeeded.
+It does not say that the prepare succeeded. Removing it is all that an unprepare has to do to free the claim's devices.
 """
 
 import os
@@ -9,21 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from draplugin.claims.folder import Folder
 from draplugin.claims.model import is_uid
 from draplugin.errors import Problem
+from draplugin.storage.safe_dir import SafeDir
 
 _SUFFIX = ".hold"
 
 
-class Released(Problem):
+class Unprepared(Problem):
     def __init__(self) -> None:
         super().__init__("the claim was released while it was being prepared")
 
 
 @dataclass(frozen=True)
 class OpenHold:
-    """One particular hold: a later one for the same claim does not stand in for it."""
+    """One particular hold. It counts as gone even if the claim has been given a new hold since."""
 
     descriptor: int
     stamp: int
@@ -34,7 +34,7 @@ class OpenHold:
 
 @dataclass(frozen=True)
 class Holds:
-    folder: Folder
+    folder: SafeDir
 
     def make(self, uid: str) -> None:
         try:
@@ -42,7 +42,7 @@ class Holds:
         except FileExistsError:
             return
         try:
-            # The time tells this hold from the claim's next one, and the kernel's own is too coarse for that.
+            # The time distinguishes this hold from the claim's next one. The kernel's timestamps are too coarse.
             now = time.time_ns()
             os.utime(hold, ns=(now, now))
         finally:
@@ -53,7 +53,7 @@ class Holds:
         try:
             descriptor = self.folder.open(uid + _SUFFIX)
         except FileNotFoundError:
-            raise Released from None
+            raise Unprepared from None
         try:
             yield OpenHold(descriptor, os.fstat(descriptor).st_mtime_ns)
         finally:

@@ -1,4 +1,4 @@
-"""A claim as the kubelet names it, and what it is given."""
+"""A claim as the kubelet names it, the devices that it is given, and our answers to the kubelet."""
 
 import re
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Grant:
+class AllocatedDevice:
     """One device that the scheduler allocated to one of a claim's requests."""
 
     request: str
@@ -72,7 +72,7 @@ class PreparedDevice:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PrepareResult:
     """The answer to one claim of a prepare."""
 
     devices: tuple[PreparedDevice, ...] = ()

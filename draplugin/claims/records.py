@@ -4,66 +4,72 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from draplugin.claims.folder import Folder
-from draplugin.claims.model import Claim, Grant, is_uid
-from draplugin.claims.sealed import FORMAT, Damaged, field, seal, unseal
+from draplugin.claims.model import AllocatedDevice, Claim, is_uid
+from draplugin.deprecation import accepts_old_names
+from draplugin.storage.checksummed import FORMAT, Damaged, field, verify_checksum, with_checksum
+from draplugin.storage.safe_dir import SafeDir
 
 _SUFFIX = ".json"
 _SET_ASIDE = ".damaged"
 # In place of a hold's stamp, in a record that was rebuilt from what else the node knows.
-PIECED_TOGETHER = 0
-# Fields of a grant that are stored only when set, and their keys.
+REBUILT = 0
+# Fields of an AllocatedDevice that are stored only when set, and their keys.
 _OPTIONAL = {"share": "share", "time_slice": "timeSlice", "memory": "memory", "shares": "shares"}
 
 
+@accepts_old_names
 @dataclass(frozen=True)
 class Record:
     claim: Claim
-    grants: tuple[Grant, ...]
+    allocated_devices: tuple[AllocatedDevice, ...]
     boot_id: str
     # The stamp of the hold that this was written under.
     hold: int
-    # The file as it was read, so that a rewrite keeps what a newer release added.
+    # The file as it was read, so that a rewrite keeps what a newer version added.
     stored: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     format: int = dataclasses.field(default=FORMAT, compare=False)
 
     @property
     def devices(self) -> set[str]:
-        return {grant.device for grant in self.grants}
+        return {allocated.device for allocated in self.allocated_devices}
 
 
 def encode(record: Record) -> bytes:
     stored_devices = {(entry["request"], entry["name"]): entry for entry in record.stored.get("devices", [])}
     devices = [
-        stored_devices.get((grant.request, grant.device), {})
-        | {"request": grant.request, "name": grant.device, "adminAccess": grant.admin_access}
-        | {key: value for name, key in _OPTIONAL.items() if (value := getattr(grant, name))}
-        for grant in record.grants
+        stored_devices.get((allocated.request, allocated.device), {})
+        | {"request": allocated.request, "name": allocated.device, "adminAccess": allocated.admin_access}
+        | {key: value for name, key in _OPTIONAL.items() if (value := getattr(allocated, name))}
+        for allocated in record.allocated_devices
     ]
     body = vars(record.claim) | {
         "bootID": record.boot_id,
         "hold": record.hold,
         "devices": devices,
     }
-    return seal(record.stored | body, record.format)
+    return with_checksum(record.stored | body, record.format)
 
 
 def decode(stored: bytes) -> Record:
-    body, version = unseal(stored)
+    body, version = verify_checksum(stored)
     claim = Claim(field(body, "uid", str), field(body, "namespace", str), field(body, "name", str))
-    grants = tuple(map(_grant, field(body, "devices", list)))
-    return Record(claim, grants, field(body, "bootID", str), field(body, "hold", int), body, version)
+    allocated_devices = tuple(map(_allocated, field(body, "devices", list)))
+    return Record(claim, allocated_devices, field(body, "bootID", str), field(body, "hold", int), body, version)
 
 
-def _grant(entry: Any) -> Grant:
-    grant = Grant(field(entry, "request", str), field(entry, "name", str), field(entry, "adminAccess", bool))
-    optional = {name: field(entry, key, type(getattr(grant, name))) for name, key in _OPTIONAL.items() if key in entry}
-    return dataclasses.replace(grant, **optional)
+def _allocated(entry: Any) -> AllocatedDevice:
+    allocated = AllocatedDevice(
+        field(entry, "request", str), field(entry, "name", str), field(entry, "adminAccess", bool)
+    )
+    optional = {
+        name: field(entry, key, type(getattr(allocated, name))) for name, key in _OPTIONAL.items() if key in entry
+    }
+    return dataclasses.replace(allocated, **optional)
 
 
 @dataclass(frozen=True)
 class Records:
-    folder: Folder
+    folder: SafeDir
 
     def write(self, record: Record) -> None:
         self.folder.write(record.claim.uid + _SUFFIX, encode(record), durable=True)

@@ -11,7 +11,7 @@ from draplugin.errors import Problem
 
 COMMANDS = {
     "serve": "run the driver: offer this node's GPUs, and prepare claims",
-    "shim": "run the shim: release claims, even with no driver",
+    "shim": "run the shim: unprepare claims, even with no driver",
     "drain": "the preStop hook: let this pod's process leave once it is safe",
     "retire": "remove what an uninstall kept, once no node needs it",
     "status": "show each node's GPUs, their health and their holders",
@@ -21,7 +21,7 @@ COMMANDS = {
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
     "gpu": "list, cordon and clear a node's GPUs, or pause NVML",
-    "undo": "after an uninstall, remove the MIG instances and time slices of released claims",
+    "undo": "after an uninstall, remove the MIG instances and time slices of unprepared claims",
     "fake": "break, mend and partition fake GPUs",
     "demo": "tell the story of one claim, with no root, cluster or GPU",
 }

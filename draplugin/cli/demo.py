@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.output import say
+from draplugin.cli.common.output import say
 from draplugin.demo.story import tell
 
 

@@ -14,14 +14,14 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from dataclasses import asdict, replace
 
-from draplugin.cli.looking import ALL_IS_WELL, FOUND_TROUBLE, add_looking_arguments, for_this_cluster
-from draplugin.cli.options import driver_name, option
-from draplugin.cli.output import say, say_json, say_table
+from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_diagnostic_arguments, for_this_cluster
+from draplugin.cli.common.options import driver_name, option
+from draplugin.cli.common.output import say, say_json, say_table
 from draplugin.cluster.api import Api
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.doctor.examine import examine
-from draplugin.ops.doctor.facts import Check, Plan, Result
-from draplugin.ops.doctor.gather import gather
+from draplugin.ops.doctor.checks import run_checks
+from draplugin.ops.doctor.collect import collect_facts
+from draplugin.ops.doctor.model import Check, Plan, Result
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for flag, value in (("--kubelet-dir", "kubeletDir"), ("--driver-root", "nvidiaDriverRoot")):
         text = f"the chart's {value} (default: as installed, or else the chart's)"
         parser.add_argument(flag, type=node_path, metavar="PATH", help=text)
-    add_looking_arguments(parser, "the release's namespace (default: as installed, or else draplugin)")
+    add_diagnostic_arguments(parser, "the release's namespace (default: as installed, or else draplugin)")
 
 
 def node_path(text: str) -> str:
@@ -40,8 +40,8 @@ def node_path(text: str) -> str:
 
 def run(arguments: Namespace) -> int:
     plan = Plan(arguments.driver_name, arguments.namespace, arguments.kubelet_dir, arguments.driver_root)
-    facts = gather(Api(arguments.kubeconfig, arguments.context), plan)
-    checks = [replace(check, fix=for_this_cluster(check.fix, arguments)) for check in examine(facts)]
+    facts = collect_facts(Api(arguments.kubeconfig, arguments.context), plan)
+    checks = [replace(check, fix=for_this_cluster(check.fix, arguments)) for check in run_checks(facts)]
     if arguments.output == "json":
         say_json({"installed": facts.is_installed, "checks": list(map(asdict, checks))})
     else:

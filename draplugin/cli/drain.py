@@ -1,14 +1,14 @@
-"""The preStop hook: ask the driver or shim of this pod to leave, and return once it has.
+"""The preStop hook: ask the driver or shim of this pod to exit, and return once it has.
 
-It leaves at once if a sibling stays on the node, and otherwise after the kubelet's last release.
+It exits at once if another driver or shim stays on the node, and otherwise after the kubelet's last unprepare.
 """
 
 import os
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.options import add_node_arguments, node_settings, stop_signal
+from draplugin.cli.common.options import add_node_arguments, node_settings, stop_signal
+from draplugin.shim.main import serve_until_drained
 from draplugin.shim.prestop import drain_this_pod
-from draplugin.shim.shim import serve_until_drained
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if arguments.stand_in:
         stop_signal()  # It is leaving already, so SIGTERM must not end it.
-        serve_until_drained(node_settings(arguments))
+        settings = node_settings(arguments)
+        serve_until_drained(settings, metrics_port=settings.metrics_port)
     else:
         drain_this_pod(node_settings(arguments), is_supervised=os.environ.get("DRAPLUGIN_SUPERVISED") == "true")

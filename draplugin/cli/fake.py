@@ -8,13 +8,13 @@ draplugin fake mig gpu-0 3g.40gb 1g.10gb 1g.10gb
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.onnode import add_where_arguments, local_paths, pass_to_node
-from draplugin.cli.options import between
-from draplugin.cli.output import say
+from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
+from draplugin.cli.common.options import between
+from draplugin.cli.common.output import say
 from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
-from draplugin.ops.gpus import NodeGpus
+from draplugin.ops.node.gpus import NodeGpus
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,11 +10,11 @@ A GPU is named by its device name, UUID, index or PCI address.
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 
-from draplugin.cli.nodestate import say_gpus
-from draplugin.cli.onnode import add_where_arguments, local_paths, pass_to_node
-from draplugin.cli.output import add_output_argument, say, say_json
-from draplugin.health.orders import Orders
-from draplugin.ops.gpus import NodeGpus
+from draplugin.cli.common.node_output import say_gpus
+from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
+from draplugin.cli.common.output import add_output_argument, say, say_json
+from draplugin.health.overrides import Overrides
+from draplugin.ops.node.gpus import NodeGpus
 
 _ACTIONS = {
     "list": "show the driver's mode, and each GPU's health",
@@ -52,21 +52,21 @@ def run(arguments: Namespace) -> int:
         _list(node, arguments.output)
         return 0
     row = node.find(arguments.gpu) if arguments.action in _FOR_ONE_GPU else None
-    done = node.order(lambda orders: _changed(orders, arguments, row.uuid if row else ""), arguments.timeout)
+    done = node.override(lambda overrides: _changed(overrides, arguments, row.uuid if row else ""), arguments.timeout)
     what = f"{arguments.action} {row.name}" if row else arguments.action
     say(f"{what}: done" if done else f"{what}: saved for when the driver starts")
     return 0
 
 
-def _changed(orders: Orders, arguments: Namespace, uuid: str) -> Orders:
+def _changed(overrides: Overrides, arguments: Namespace, uuid: str) -> Overrides:
     match arguments.action:
         case "cordon":
-            return replace(orders, cordons={**orders.cordons, uuid: arguments.reason})
+            return replace(overrides, cordons={**overrides.cordons, uuid: arguments.reason})
         case "uncordon":
-            return replace(orders, cordons={other: why for other, why in orders.cordons.items() if other != uuid})
+            return replace(overrides, cordons={other: why for other, why in overrides.cordons.items() if other != uuid})
         case "clear":
-            return replace(orders, clears={**orders.clears, uuid: orders.serial})
-    return replace(orders, paused=arguments.action == "pause")
+            return replace(overrides, clears={**overrides.clears, uuid: overrides.serial})
+    return replace(overrides, paused=arguments.action == "pause")
 
 
 def _list(node: NodeGpus, output: str) -> None:

@@ -13,14 +13,14 @@ from argparse import ArgumentParser, Namespace
 
 import yaml
 
-from draplugin.cli.options import add_cluster_arguments, add_path_arguments, driver_name, object_name
-from draplugin.cli.output import say
+from draplugin.cli.common.options import add_cluster_arguments, add_path_arguments, driver_name, object_name
+from draplugin.cli.common.output import say
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.ops.rescue import Rescue, RescueJob, installed_image
-from draplugin.ops.workloads import workloads_of
+from draplugin.ops.view.workloads import workloads_of
 from draplugin.paths import NodePaths
-from draplugin.shim.endpoint import NodeSettings
+from draplugin.plugin.settings import NodeSettings
 from draplugin.shim.rescue import rescue_this_node
 
 # Pod Security rarely forbids host paths here, and it is not the namespace that is stuck being deleted.

@@ -5,11 +5,11 @@ Until then, it tells the chart's rollout policy which pods may be replaced altho
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.options import object_name, option, path, stop_signal, switch
+from draplugin.cli.common.options import object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
-from draplugin.ops.kept import Release
-from draplugin.ops.retire import Retirer
 from draplugin.ops.rollout import RolloutWatcher
+from draplugin.ops.uninstall.helm import Release
+from draplugin.ops.uninstall.retirer import Retirer
 from draplugin.timing import Loop
 
 

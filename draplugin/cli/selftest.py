@@ -21,20 +21,20 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from draplugin.cli.looking import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, for_this_cluster
-from draplugin.cli.options import add_cluster_arguments, between, driver_name, object_name, option
-from draplugin.cli.output import add_output_argument, say, say_json, say_table
+from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, for_this_cluster
+from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
+from draplugin.cli.common.output import add_output_argument, say, say_json, say_table
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.doctor.facts import has_gpu_label
+from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.selftest.container import check_container
 from draplugin.ops.selftest.manifests import TERMINATION_LOG, Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target, plan
 from draplugin.ops.selftest.run import Selftest, new_labels
-from draplugin.ops.status import naturally
-from draplugin.ops.survey import OURS, Lister, Survey
+from draplugin.ops.text import naturally
+from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -64,8 +64,8 @@ def run(arguments: Namespace) -> int:
     if not arguments.timeout:
         raise Problem("--timeout is 0, which gives no pod the time to start")
     api = Api(arguments.kubeconfig, arguments.context)
-    survey = _survey(api, arguments.selector)
-    planned = list(_plan(survey, arguments))
+    snapshot = _snapshot(api, arguments.selector)
+    planned = list(_plan(snapshot, arguments))
     rows = [each for each in planned if isinstance(each, Row)]
     if targets := [each for each in planned if isinstance(each, Target)]:
         rows += _test(api, targets, arguments)
@@ -96,9 +96,9 @@ def _here(uuid: str | None, output: str) -> int:
     return status
 
 
-def _survey(api: Api, labels: str | None) -> Survey:
+def _snapshot(api: Api, labels: str | None) -> ClusterSnapshot:
     lister = Lister(api)
-    survey = Survey(
+    snapshot = ClusterSnapshot(
         nodes=lister.core("nodes", None, {"labelSelector": labels} if labels else None),
         slices=lister.dra("resourceslices"),
         claims=lister.dra("resourceclaims"),
@@ -107,24 +107,26 @@ def _survey(api: Api, labels: str | None) -> Survey:
     )
     if lister.forbidden:
         raise Problem(f"you may not list the cluster's {', '.join(sorted(lister.forbidden))}: ask for that permission")
-    return survey
+    return snapshot
 
 
-def _plan(survey: Survey, arguments: Namespace) -> Iterator[Target | Row]:
+def _plan(snapshot: ClusterSnapshot, arguments: Namespace) -> Iterator[Target | Row]:
     driver = arguments.driver_name
-    for name in (name for name in arguments.node or () if name not in survey.node):
+    for name in (name for name in arguments.node or () if name not in snapshot.node):
         raise Problem(f"there is no node {name}: see 'kubectl get nodes'")
     with_gpus = [
-        name for name, node in survey.node.items() if has_gpu_label(node) or survey.part(driver, name, "driver").pod
+        name
+        for name, node in snapshot.node.items()
+        if has_gpu_label(node) or snapshot.component(driver, name, "driver").pod
     ]
-    names = arguments.node or (list(survey.node) if arguments.selector else with_gpus)
+    names = arguments.node or (list(snapshot.node) if arguments.selector else with_gpus)
     if not names:
         which = f"has the labels {arguments.selector}" if arguments.selector else f"has a draplugin for {driver}"
         raise Problem(f"no node {which}: see 'draplugin doctor'")
     for name in dict.fromkeys(names):
         # Unless it was asked for, a GPU node with no driver of ours may be another plugin's.
         is_expected = bool(arguments.node or (arguments.selector and name in with_gpus))
-        yield from plan(survey, driver, name, is_expected=is_expected)
+        yield from plan(snapshot, driver, name, is_expected=is_expected)
 
 
 def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:

@@ -8,15 +8,15 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 
-from draplugin.cli.host import add_host_arguments, read_boot_id, the_machine
-from draplugin.cli.options import add_node_arguments, between, node_settings, option, stop_signal, switch
-from draplugin.driver.driver import Driver
-from draplugin.driver.offer import Sharing
+from draplugin.cli.common.host import add_host_arguments, read_boot_id, the_machine
+from draplugin.cli.common.options import add_node_arguments, between, node_settings, option, stop_signal, switch
+from draplugin.driver.devices import Sharing
+from draplugin.driver.main import Driver
+from draplugin.gpu.client import DEADLINE_SECONDS
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import plug_in
 from draplugin.gpu.fake.models import MAX_FAKE_GPUS, MODELS
-from draplugin.gpu.identifiers import canonical
-from draplugin.gpu.nvml import DEADLINE_SECONDS
+from draplugin.gpu.model import canonical
 from draplugin.health.history import FABRIC_SECONDS
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.xids import Grade, XidPolicy
@@ -107,4 +107,5 @@ def run(arguments: Namespace) -> None:
     machine = replace(
         machine, excluded=arguments.exclude_gpus, cdi_hook="none" if arguments.fake_gpus else arguments.cdi_hook
     )
-    Driver(settings, health, Sharing(arguments.dynamic_mig, arguments.consumable_shares), machine, boot_id).run(stop)
+    sharing = Sharing(arguments.dynamic_mig, arguments.consumable_shares)
+    Driver(settings=settings, health=health, sharing=sharing, machine=machine, boot_id=boot_id).run(stop)

@@ -1,12 +1,12 @@
-"""Run the shim: stand in front of the driver, and release claims even when there is no driver.
+"""Run the shim: take the kubelet's calls, pass prepares on to the driver, and unprepare claims even with no driver.
 
 draplugin shim --node-name gpu-node-1
 """
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.options import add_node_arguments, node_settings, stop_signal
-from draplugin.shim.shim import Shim
+from draplugin.cli.common.options import add_node_arguments, node_settings, stop_signal
+from draplugin.shim.main import Shim
 
 
 def add_arguments(parser: ArgumentParser) -> None:

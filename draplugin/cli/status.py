@@ -15,29 +15,30 @@ import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from draplugin.cli.host import add_boot_id_argument, read_boot_id
-from draplugin.cli.looking import ALL_IS_WELL, FOUND_TROUBLE, add_looking_arguments
-from draplugin.cli.nodestate import say_node
-from draplugin.cli.onnode import local_paths, pass_to_node
-from draplugin.cli.options import between, driver_name, object_name, option, path
-from draplugin.cli.output import say, say_json, say_table
+from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_diagnostic_arguments
+from draplugin.cli.common.host import add_boot_id_argument, read_boot_id
+from draplugin.cli.common.node_output import say_node
+from draplugin.cli.common.on_node import local_paths, pass_to_node
+from draplugin.cli.common.options import between, driver_name, object_name, option, path
+from draplugin.cli.common.output import say, say_json, say_table
 from draplugin.cluster.api import Api
-from draplugin.driver.board import Mode
+from draplugin.driver.snapshot import Mode
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.node import read_node
+from draplugin.ops.node.status import read_node
 from draplugin.ops.status import GpuStatus, HolderStatus, NodeStatus, read_status
+from draplugin.paths import DEFAULT_KUBELET_DIR
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
-    add_looking_arguments(parser, "the driver's namespace (default: any)")
+    add_diagnostic_arguments(parser, "the driver's namespace (default: any)")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--node", type=object_name, help="one node in full, through its driver's or shim's pod")
     where.add_argument("--local", action="store_true", help="this node in full; the default in our pods")
     parser.add_argument(
         "--journal", type=between(0, 100_000), default=20, metavar="LINES", help="for one node (default: 20)"
     )
-    option(parser, "--kubelet-dir", path, "/var/lib/kubelet", "with --local: the kubelet's --root-dir")
+    option(parser, "--kubelet-dir", path, DEFAULT_KUBELET_DIR, "with --local: the kubelet's --root-dir")
     add_boot_id_argument(parser)
 
 

@@ -1,4 +1,4 @@
-"""Undo what released claims have left on a node's GPUs: MIG instances, MIG mode and time slices.
+"""Undo what unprepared claims have left on a node's GPUs: MIG instances, MIG mode and time slices.
 
 A running driver does this by itself, so it is needed only after an uninstall. What a pod still holds, and what
 draplugin did not make, is left alone. It exits with 0 if nothing of ours is left, and with 1 otherwise.
@@ -9,13 +9,13 @@ draplugin did not make, is left alone. It exits with 0 if nothing of ours is lef
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.host import add_host_arguments, the_machine
-from draplugin.cli.options import add_path_arguments, driver_name, option
-from draplugin.cli.output import say
+from draplugin.cli.common.host import add_host_arguments, the_machine
+from draplugin.cli.common.options import add_path_arguments, driver_name, option
+from draplugin.cli.common.output import say
 from draplugin.gpu.fake.hardware import FakeHardware
-from draplugin.gpu.root import Root
+from draplugin.gpu.host_files.root import Root
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.undo import undo_released
+from draplugin.ops.node.undo import undo_unprepared
 from draplugin.paths import NodePaths
 
 
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
         *machine.changes.uuids()
     }:
         machine = the_machine(arguments, paths, fake=True)
-    left = undo_released(paths, machine)
+    left = undo_unprepared(paths, machine)
     for line in left or ["Nothing that draplugin changed is left on this node's GPUs."]:
         say(line)
     return 1 if left else 0

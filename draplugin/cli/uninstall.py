@@ -8,12 +8,12 @@ Run it after `helm uninstall`. It exits with 0 if nothing is left, and with 1 ot
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.options import add_cluster_arguments
-from draplugin.cli.output import say
+from draplugin.cli.common.options import add_cluster_arguments
+from draplugin.cli.common.output import say
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
-from draplugin.ops.kept import find_releases
-from draplugin.ops.uninstall import Uninstall
+from draplugin.ops.uninstall.helm import find_releases
+from draplugin.ops.uninstall.uninstall import Uninstall
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -14,22 +14,28 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 
-from draplugin.cli.looking import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add_looking_arguments, for_this_cluster
-from draplugin.cli.options import object_name
-from draplugin.cli.output import say, say_json, say_table
+from draplugin.cli.common.diagnostics import (
+    ALL_IS_WELL,
+    DOES_NOT_KNOW,
+    FOUND_TROUBLE,
+    add_diagnostic_arguments,
+    for_this_cluster,
+)
+from draplugin.cli.common.options import object_name
+from draplugin.cli.common.output import say, say_json, say_table
 from draplugin.cluster.api import Api
+from draplugin.cluster.kubeconfig import default_namespace
 from draplugin.logs import printable
-from draplugin.ops.context import default_namespace
-from draplugin.ops.objects import duration
+from draplugin.ops.text import duration
 from draplugin.ops.why.answers import Answer, Code
-from draplugin.ops.why.ask import ask_about_all, ask_about_pod
+from draplugin.ops.why.collect import explain_cluster, explain_pod
 
 _WIDTH = 110
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("pod", nargs="?", type=pod_name, metavar="POD", help="NAME or pod/NAME")
-    add_looking_arguments(parser, "default: with a pod, the kubeconfig context's; with none, all")
+    add_diagnostic_arguments(parser, "default: with a pod, the kubeconfig context's; with none, all")
 
 
 def pod_name(text: str) -> str:
@@ -41,9 +47,9 @@ def run(arguments: Namespace) -> int:
     api = Api(arguments.kubeconfig, arguments.context)
     if arguments.pod:
         namespace = arguments.namespace or default_namespace(arguments.kubeconfig, arguments.context)
-        answers, forbidden = ask_about_pod(api, namespace, arguments.pod)
+        answers, forbidden = explain_pod(api, namespace, arguments.pod)
     else:
-        answers, forbidden = ask_about_all(api, arguments.namespace)
+        answers, forbidden = explain_cluster(api, arguments.namespace)
     answers = [
         replace(answer, causes=[replace(c, fix=for_this_cluster(c.fix, arguments)) for c in answer.causes])
         for answer in answers

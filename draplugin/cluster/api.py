@@ -1,15 +1,16 @@
 """Requests to the API server, as plain JSON.
 
-The `kubernetes` client supplies configuration, credentials and connections. Its typed models are passed
-over: they differ between the three API versions, and would drop fields that they do not know.
+The `kubernetes` client supplies configuration, credentials and connections. We do not use its model classes, which
+differ between the three API versions and drop the fields that they do not know.
 """
 
 import json
 import os
 import random
 import ssl
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -20,8 +21,8 @@ import urllib3
 from draplugin import __version__
 from draplugin.errors import Problem
 from draplugin.names import RESOURCE_API_VERSIONS
+from draplugin.timing import Signal
 
-Object = dict[str, Any]
 Query = Mapping[str, str]
 
 _TIMEOUT_SECONDS = 10
@@ -50,39 +51,31 @@ class _UnlessTimedOut(urllib3.Retry):
 
 class Api:
     def __init__(
-        self, kubeconfig: Path | None = None, context: str | None = None, *, waits_out_throttling: bool = True
+        self,
+        kubeconfig: Path | None = None,
+        context: str | None = None,
+        *,
+        waits_out_throttling: bool = True,
+        lazy: bool = False,
     ) -> None:
-        """A caller with retries and deadlines of its own wants to hear of a 429 at once."""
-        # This import takes a second, and registering with the kubelet should not wait for it.
-        from kubernetes import client, config
+        """Turn `waits_out_throttling` off for a caller with its own retries and deadlines: it gets each 429 at once.
 
-        settings = client.Configuration()
-        try:
-            if not (kubeconfig or context or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(settings)
-            else:
-                file = str(kubeconfig) if kubeconfig else None
-                config.load_kube_config(file, context, settings, persist_config=False)
-        except Exception as error:  # The loader raises whatever its parsers do.
-            where = kubeconfig or "the default kubeconfig"
-            raise Problem(f"cannot use {where} ({error}): check --kubeconfig") from error
-        # Once, for a kept connection that has gone stale. Callers do the rest, with their own deadlines.
-        settings.retries = _UnlessTimedOut(total=1, respect_retry_after_header=False)
-        settings.connection_pool_maxsize = 32
-        settings.keep_alive = True
-        self._client = client.ApiClient(settings)
-        if settings.verify_ssl and settings.ssl_ca_cert:
-            # Python 3.13 is stricter than Go, and would refuse the CAs of MicroK8s and older EKS clusters.
-            tls = urllib3.util.create_urllib3_context()
-            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-            self._client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = tls
-        self._client.user_agent = f"draplugin/{__version__}"
-        self._failures = (urllib3.exceptions.HTTPError, client.ApiException, OSError, ValueError)
+        Loading the client takes a second. With `lazy`, the first request does that, and not this constructor.
+        """
+        self._kubeconfig, self._context = kubeconfig, context
+        self._loaded = None if lazy else _load_client(kubeconfig, context)
+        self._loading = threading.Lock()
         self._resource_version: str | None = None
         self._tries = _TRIES_WHEN_THROTTLED if waits_out_throttling else 1
         # Set while the latest answer was 401.
         self.why_unauthorized: str | None = None
-        self.on_authorization_change: Callable[[], None] = lambda: None
+        self.authorization_changed = Signal()
+
+    def load(self) -> Any:
+        """The `kubernetes` client. Raises Problem if the kubeconfig cannot be used."""
+        with self._loading:
+            self._loaded = self._loaded or _load_client(self._kubeconfig, self._context)
+            return self._loaded
 
     def resource_api(self, seconds: float = _TIMEOUT_SECONDS) -> str:
         """The group and version to use, such as resource.k8s.io/v1."""
@@ -102,36 +95,38 @@ class Api:
         self._resource_version = None
 
     def text(self, path: str, query: Query | None = None) -> str:
-        with self._errors():
+        with self._as_api_errors():
             return self._send("GET", path, query, None, _TIMEOUT_SECONDS).data.decode(errors="replace")
 
     def request(
         self,
         method: str,
         path: str,
-        body: Object | None = None,
+        body: Mapping[str, object] | None = None,
         query: Query | None = None,
         seconds: float = _TIMEOUT_SECONDS,
-    ) -> Object:
-        with self._errors():
+    ) -> Any:
+        """The answer is decoded JSON, to which the caller gives its type from cluster/types.py."""
+        with self._as_api_errors():
             return dict(json.loads(self._send(method, path, query, body, seconds).data))
 
     def protobuf(self, method: str, path: str, body: bytes | None = None) -> bytes:
         """For the rare object that JSON cannot carry unchanged."""
-        with self._errors():
+        with self._as_api_errors():
             return self._send(method, path, None, body, _TIMEOUT_SECONDS, _PROTOBUF).data
 
-    def find(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> Object | None:
+    def find(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> Any:
+        """None if there is no such object."""
         with unless_gone():
             return self.request("GET", path, seconds=seconds)
         return None
 
     def delete(self, path: str, preconditions: Query | None = None) -> None:
-        options: Object = {"propagationPolicy": "Background", "preconditions": dict(preconditions or {})}
+        options = {"propagationPolicy": "Background", "preconditions": dict(preconditions or {})}
         with unless_gone():
             self.request("DELETE", path, options)
 
-    def items(self, path: str, query: Query | None = None) -> Iterator[Object]:
+    def items(self, path: str, query: Query | None = None) -> Iterator[Any]:
         query = {**(query or {}), "limit": str(_PAGE_SIZE)}
         while True:
             page = self.request("GET", path, query=query)
@@ -140,11 +135,11 @@ class Api:
                 return
             query["continue"] = page["metadata"]["continue"]
 
-    def watch(self, path: str, query: Query) -> Iterator[Object]:
+    def watch(self, path: str, query: Query) -> Iterator[Any]:
         """Events, until the server ends the watch."""
         seconds = random.randint(300, 600)
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        with self._errors():
+        with self._as_api_errors():
             response = self._send("GET", path, query, None, (_TIMEOUT_SECONDS, seconds + _TIMEOUT_SECONDS))
             try:
                 yield from map(json.loads, response)
@@ -156,8 +151,8 @@ class Api:
         """As `kubectl exec`: the command's status, output and errors."""
         from kubernetes import client, stream
 
-        with self._errors():
-            call = client.CoreV1Api(self._client).connect_get_namespaced_pod_exec
+        with self._as_api_errors():
+            call = client.CoreV1Api(self.load()).connect_get_namespaced_pod_exec
             options = {"container": container, "command": command, "stdout": True, "stderr": True}
             session = stream.stream(call, pod, namespace, _preload_content=False, **options)
             session.run_forever()
@@ -172,12 +167,12 @@ class Api:
         method: str,
         path: str,
         query: Query | None,
-        body: Object | bytes | None,
+        body: Mapping[str, object] | bytes | None,
         timeout: object,
         encoding: str = _JSON,
     ) -> urllib3.BaseHTTPResponse:
         content_type = "application/strategic-merge-patch+json" if method == "PATCH" else encoding
-        request = self._client.param_serialize(
+        request = self.load().param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
@@ -186,7 +181,7 @@ class Api:
             auth_settings=["BearerToken"],
         )
         for tries_left in reversed(range(self._tries)):
-            response: urllib3.BaseHTTPResponse = self._client.call_api(*request, _request_timeout=timeout).response
+            response: urllib3.BaseHTTPResponse = self.load().call_api(*request, _request_timeout=timeout).response
             # To an eviction, 429 is a PodDisruptionBudget's answer.
             if response.status != HTTPStatus.TOO_MANY_REQUESTS or not tries_left or path.endswith("/eviction"):
                 break
@@ -196,18 +191,49 @@ class Api:
         refusal = _UNAUTHORIZED if response.status == HTTPStatus.UNAUTHORIZED else None
         if refusal != self.why_unauthorized:
             self.why_unauthorized = refusal
-            self.on_authorization_change()
+            self.authorization_changed.notify()
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(f"the API server answered {response.status}: {_message(response)}", response.status)
         return response
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _as_api_errors(self) -> Iterator[None]:
+        self.load()  # So that only one thread imports the client.
+        from kubernetes.client import ApiException
+
         try:
             yield
-        except self._failures as error:
+        except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
             cause = getattr(error, "reason", None) or error
             raise ApiError(f"cannot reach the API server ({cause})") from error
+
+
+def _load_client(kubeconfig: Path | None, context: str | None) -> Any:
+    # This import takes a second, and registering with the kubelet should not wait for it.
+    from kubernetes import client, config
+
+    settings = client.Configuration()
+    try:
+        if not (kubeconfig or context or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(settings)
+        else:
+            file = str(kubeconfig) if kubeconfig else None
+            config.load_kube_config(file, context, settings, persist_config=False)
+    except Exception as error:  # The loader raises whatever its parsers do.
+        where = kubeconfig or "the default kubeconfig"
+        raise Problem(f"cannot use {where} ({error}): check --kubeconfig") from error
+    # One retry covers a pooled connection that has gone stale. Callers make any others, within their own deadlines.
+    settings.retries = _UnlessTimedOut(total=1, respect_retry_after_header=False)
+    settings.connection_pool_maxsize = 32
+    settings.keep_alive = True
+    loaded = client.ApiClient(settings)
+    if settings.verify_ssl and settings.ssl_ca_cert:
+        # Python 3.13 is stricter than Go, and would refuse the CAs of MicroK8s and older EKS clusters.
+        tls = urllib3.util.create_urllib3_context()
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        loaded.rest_client.pool_manager.connection_pool_kw["ssl_context"] = tls
+    loaded.user_agent = f"draplugin/{__version__}"
+    return loaded
 
 
 @contextmanager

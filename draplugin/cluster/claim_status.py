@@ -7,15 +7,16 @@ Its protobuf encoding leaves them alone.
 
 from datetime import datetime
 
-from draplugin.cluster.api import Api, Object
-from draplugin.kubelet.wire.claim_status_pb2 import Condition, Envelope, Time
+from draplugin.cluster.api import Api
+from draplugin.cluster.types import Condition, DeviceStatus
+from draplugin.kubelet.wire import claim_status_pb2 as wire
 
 _MAGIC = b"k8s\0"
 
 
-def set_conditions(api: Api, claim_path: str, devices: list[Object], condition_type: str) -> None:
+def set_conditions(api: Api, claim_path: str, devices: list[DeviceStatus], condition_type: str) -> None:
     """`devices` are entries of status.devices. Of each, only the condition of this type is written."""
-    envelope = Envelope.FromString(api.protobuf("GET", claim_path).removeprefix(_MAGIC))
+    envelope = wire.Envelope.FromString(api.protobuf("GET", claim_path).removeprefix(_MAGIC))
     stored = envelope.claim.status.devices
     for device in devices:
         key = {"driver": device["driver"], "pool": device["pool"], "device": device["device"]}
@@ -29,7 +30,12 @@ def set_conditions(api: Api, claim_path: str, devices: list[Object], condition_t
     api.protobuf("PUT", f"{claim_path}/status", _MAGIC + envelope.SerializeToString())
 
 
-def _encoded(condition: Object) -> Condition:
-    since = Time(seconds=int(datetime.fromisoformat(condition["lastTransitionTime"]).timestamp()))
-    texts = {name: condition[name] for name in ("type", "status", "reason", "message")}
-    return Condition(last_transition_time=since, **texts)
+def _encoded(condition: Condition) -> wire.Condition:
+    since = wire.Time(seconds=int(datetime.fromisoformat(condition["lastTransitionTime"]).timestamp()))
+    return wire.Condition(
+        type=condition["type"],
+        status=condition["status"],
+        reason=condition["reason"],
+        message=condition["message"],
+        last_transition_time=since,
+    )

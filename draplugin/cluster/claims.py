@@ -1,15 +1,18 @@
-"""Reads from a ResourceClaim what the scheduler gave it on this node."""
+"""Reads a ResourceClaim's allocation. No other module looks inside one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from draplugin.claims.model import Claim, Grant
-from draplugin.cluster.api import Api, Object
+from draplugin.claims.model import AllocatedDevice, Claim
+from draplugin.cluster.api import Api
+from draplugin.cluster.quantity import quantity
+from draplugin.cluster.types import AllocatedDevices, AllocationResult, Consumer, ResourceClaim, Toleration
+from draplugin.deprecation import accepts_old_names
 from draplugin.errors import Problem
 
 
 class NotAllocated(Problem):
-    """The API server answered, and by its account the claim has nothing here."""
+    """The API server has answered, and says that the claim has no device of ours on this node."""
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,14 @@ class Config:
     requests: tuple[str, ...] = ()
 
 
+@accepts_old_names
 @dataclass(frozen=True)
 class Allocation:
-    grants: tuple[Grant, ...]
-    # Those meant for this driver, the classes' before the claim's.
+    allocated_devices: tuple[AllocatedDevice, ...]
+    # Only those for this driver. The DeviceClasses' come first, and then the claim's own.
     configs: tuple[Config, ...] = ()
     # By device. The server drops them when it has no device taints.
-    tolerations: Mapping[str, list[Object]] = field(default_factory=dict)
+    tolerations: Mapping[str, list[Toleration]] = field(default_factory=dict)
     # Names by UID.
     pods: Mapping[str, str] = field(default_factory=dict)
 
@@ -41,7 +45,7 @@ class ClaimReader:
         path = f"/apis/{self.api.resource_api(seconds)}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
         return self._parse(claim, self.api.find(path, seconds))
 
-    def _parse(self, claim: Claim, found: Object | None) -> Allocation:
+    def _parse(self, claim: Claim, found: ResourceClaim | None) -> Allocation:
         what = f"ResourceClaim {claim.namespace}/{claim.name}"
         if found is None:
             raise NotAllocated(f"{what} does not exist: create it, and then the pod, again")
@@ -49,12 +53,11 @@ class ClaimReader:
             raise NotAllocated(
                 f"{what} has UID {uid}, not {claim.uid}: the claim was replaced, so create the pod again"
             )
-        devices = ((found.get("status") or {}).get("allocation") or {}).get("devices")
-        if devices is None:
+        if (devices := _allocated_devices_of(found)) is None:
             raise NotAllocated(
                 f"{what} is not allocated: let the scheduler place the pod, rather than setting its nodeName"
             )
-        results = [result for result in devices.get("results") or [] if result["driver"] == self.driver_name]
+        results = [result for result in results_of(found) if result["driver"] == self.driver_name]
         if not results:
             raise NotAllocated(f"{what} has no device of {self.driver_name}: check its DeviceClass")
         for result in results:
@@ -64,36 +67,55 @@ class ClaimReader:
                     "run the pod there, or correct --node-name"
                 )
         return Allocation(
-            tuple(map(_grant, results)),
+            tuple(map(_allocated_device, results)),
             tuple(
                 Config(config["opaque"].get("parameters"), tuple(config.get("requests") or ()))
                 for config in sorted(devices.get("config") or [], key=lambda each: each.get("source") != "FromClass")
                 if (config.get("opaque") or {}).get("driver") == self.driver_name
             ),
-            {result["device"]: _tolerations(found, result) for result in results},
-            {
-                each["uid"]: each["name"]
-                for each in found["status"].get("reservedFor") or []
-                if each["resource"] == "pods"
-            },
+            {result["device"]: tolerations_of(found, result) for result in results},
+            {pod["uid"]: pod["name"] for pod in consumers_of(found)},
         )
 
 
-def _grant(result: Object) -> Grant:
-    grant = Grant(result["request"], result["device"], bool(result.get("adminAccess")), result.get("shareID") or "")
-    if not (consumed := result.get("consumedCapacity")):
-        return grant
-    from kubernetes.utils import parse_quantity  # Loaded by now, but too slow for the top of the file.
-
-    memory, shares = (int(parse_quantity(consumed.get(name, 0))) for name in ("memory", "shares"))
-    return replace(grant, memory=memory, shares=shares)
+def results_of(claim: ResourceClaim) -> list[AllocationResult]:
+    """The devices that the claim was allocated, of all drivers. They have the same shape in all API versions."""
+    return (_allocated_devices_of(claim) or {}).get("results") or []
 
 
-def _tolerations(claim: Object, result: Object) -> list[Object]:
-    """The first schedulers with taints do not copy these into the result."""
-    name, _, sub_name = result["request"].partition("/")
+def consumers_of(claim: ResourceClaim) -> list[Consumer]:
+    """The pods that the claim is reserved for."""
+    return [each for each in _reserved_for(claim) if each["resource"] == "pods"]
+
+
+def is_reserved_for_group(claim: ResourceClaim) -> bool:
+    """Such as a PodGroup. Its pods are not listed in the claim, and each of them names the claim instead."""
+    return any(each["resource"] != "pods" for each in _reserved_for(claim))
+
+
+def tolerations_of(claim: ResourceClaim, result: AllocationResult) -> list[Toleration]:
+    """They are read from the request, since the first schedulers with device taints do not copy them to the result."""
+    name, _, sub_name = result.get("request", "").partition("/")
     for request in ((claim.get("spec") or {}).get("devices") or {}).get("requests") or []:
-        if request["name"] == name:
+        if request.get("name") == name:
             chosen = next((each for each in request.get("firstAvailable") or [] if each["name"] == sub_name), None)
             return list((chosen or request.get("exactly") or request).get("tolerations") or [])
     return list(result.get("tolerations") or [])
+
+
+def _allocated_devices_of(claim: ResourceClaim) -> AllocatedDevices | None:
+    return ((claim.get("status") or {}).get("allocation") or {}).get("devices")
+
+
+def _reserved_for(claim: ResourceClaim) -> list[Consumer]:
+    return (claim.get("status") or {}).get("reservedFor") or []
+
+
+def _allocated_device(result: AllocationResult) -> AllocatedDevice:
+    allocated = AllocatedDevice(
+        result["request"], result["device"], bool(result.get("adminAccess")), result.get("shareID") or ""
+    )
+    if not (consumed := result.get("consumedCapacity")):
+        return allocated
+    memory, shares = (int(quantity(consumed.get(name, "0"))) for name in ("memory", "shares"))
+    return replace(allocated, memory=memory, shares=shares)

@@ -1,16 +1,19 @@
-"""Which optional fields of a ResourceSlice the API server keeps.
+"""Finds out which optional fields of a ResourceSlice the API server keeps.
 
-With a gate off, a write succeeds and the field is gone. So each is tried in a dry run, and only when it is needed.
+With a feature gate off, a write succeeds and the field is silently dropped. So each field is tried in a dry run, the
+first time that it is needed.
 """
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from http import HTTPStatus
+from typing import Any
 
-from draplugin.cluster.api import ApiError, Object
-from draplugin.logs import Notice
+from draplugin.cluster.api import ApiError
+from draplugin.cluster.types import SliceSpec
+from draplugin.logs import ChangeLogger
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +28,8 @@ class Feature(StrEnum):
     COUNTERS_BESIDE_DEVICES = "counters beside devices"
 
 
-_COUNTERS = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
-_SAMPLES: dict[Feature, Object] = {
+_COUNTERS: SliceSpec = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
+_SAMPLES: dict[Feature, SliceSpec] = {
     Feature.TAINTS: {"devices": [{"name": "probe", "taints": [{"key": "probe", "effect": "NoSchedule"}]}]},
     Feature.COUNTERS: _COUNTERS,
     Feature.SHARES: {"devices": [{"name": "probe", "allowMultipleAllocations": True}]},
@@ -34,18 +37,21 @@ _SAMPLES: dict[Feature, Object] = {
 }
 
 
-def optional_fields(spec: Object) -> set[tuple[str, str]]:
-    """By device, or with no name for the slice's own."""
-    holders = [spec, *(device | (device.get("basic") or {}) for device in spec.get("devices") or [])]
+def optional_fields(spec: SliceSpec) -> set[tuple[str, str]]:
+    """Pairs of a device's name and a field that it has. The name is empty for a field of the slice itself."""
+    holders: list[Mapping[str, Any]] = [
+        spec,
+        *(device | (device.get("basic") or {}) for device in spec.get("devices") or []),
+    ]
     fields = ("taints", "sharedCounters", "consumesCounters", "allowMultipleAllocations")
     return {(holder.get("name", ""), field) for holder in holders for field in fields if holder.get(field)}
 
 
 class Features:
-    def __init__(self, dry_run: Callable[[Object], Object]) -> None:
+    def __init__(self, dry_run: Callable[[SliceSpec], SliceSpec]) -> None:
         self._dry_run = dry_run
         self._known: dict[Feature, tuple[bool, float]] = {}
-        self._refusal = Notice(log)
+        self._refusal = ChangeLogger(log)
 
     def has(self, feature: Feature) -> bool:
         if feature not in self._known or time.monotonic() > self._known[feature][1]:
@@ -55,12 +61,12 @@ class Features:
     def forget(self) -> None:
         self._known.clear()
 
-    def _try(self, spec: Object) -> bool:
+    def _try(self, spec: SliceSpec) -> bool:
         try:
             return optional_fields(self._dry_run(spec)) == optional_fields(spec)
         except ApiError as error:
             if error.status == HTTPStatus.BAD_REQUEST:
-                # So answers a server that has a webhook with side effects on slices.
+                # The server answers this if a webhook for slices has side effects.
                 self._refusal.say(f"doing without taints, shares and dynamic MIG, since a dry run fails: {error}")
             elif error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise

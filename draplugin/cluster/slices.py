@@ -1,4 +1,4 @@
-"""Makes this node's ResourceSlices say what they should, with no write when they already do."""
+"""Writes this node's ResourceSlices, unless they are already as wanted."""
 
 import hashlib
 import logging
@@ -6,26 +6,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from draplugin.cluster.api import Api, ApiError, Object
+from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.features import Features, optional_fields
+from draplugin.cluster.types import Metadata, Node, Pool, ResourceSlice, SliceDevice, SliceSpec, Taint
 from draplugin.names import GPUS_ANNOTATION, NODE_ANNOTATION, OUR_LABEL
 
 log = logging.getLogger(__name__)
 
 
-def devices_of(resource_slice: Object) -> list[Object]:
+def devices_of(resource_slice: ResourceSlice) -> list[SliceDevice]:
     """In the shape of v1, whichever version the slice has."""
-    return [{**device, **(device.get("basic") or {})} for device in resource_slice["spec"].get("devices") or []]
+    return [device | (device.get("basic") or {}) for device in resource_slice["spec"].get("devices") or []]
 
 
-def is_labelled_ours(resource_slice: Object) -> bool:
+def is_labelled_ours(resource_slice: ResourceSlice) -> bool:
     return OUR_LABEL.items() <= (resource_slice["metadata"].get("labels") or {}).items()
 
 
 @dataclass(frozen=True)
-class Offer:
+class DesiredPool:
     # For each slice, its devices and counters, in the shape of v1.
-    contents: list[Object]
+    contents: list[SliceSpec]
     note: str
     node_note: str = "{}"
 
@@ -36,12 +37,12 @@ class SliceWriter:
         self._driver_name = driver_name
         self._node_name = node_name
         self._features = Features(self._dry_run)
-        # By name, what was last sent and what the server made of it. One that alters it must not cause a write loop.
+        # By name, what we last sent and what the server stored. If a webhook alters it, we must not write for ever.
         self._written: dict[str, tuple[object, object]] = {}
 
-    def converge(self, node: Object, observed: list[Object], offer: Callable[[Features], Offer]) -> bool:
-        """`observed` are the slices that are ours to change. False if it is worth another go soon."""
-        # A pool's name cannot be changed, so a slice with another one is deleted with the strays.
+    def converge(self, node: Node, observed: list[ResourceSlice], offer: Callable[[Features], DesiredPool]) -> bool:
+        """`observed` are the slices that we may change. Returns False if the caller should try again soon."""
+        # A slice's pool name cannot be changed, so a slice with the wrong one is deleted below.
         current = {
             each["metadata"]["name"]: each for each in observed if each["spec"]["pool"]["name"] == self._node_name
         }
@@ -63,8 +64,8 @@ class SliceWriter:
                 raise
             return False
 
-    def take_out(self, observed: list[Object], must_go: Callable[[Object], bool]) -> None:
-        """For when `converge` fails: these devices leave by the smallest change, or else with their whole slice."""
+    def take_out(self, observed: list[ResourceSlice], must_go: Callable[[SliceDevice], bool]) -> None:
+        """For when `converge` fails: remove just these devices from their slices, or else delete those slices."""
         for found in observed:
             if not (going := {device["name"] for device in devices_of(found) if must_go(device)}):
                 continue
@@ -78,11 +79,11 @@ class SliceWriter:
                 self._api.delete(self._path(name), {"uid": found["metadata"]["uid"]})
                 log.warning("deleted ResourceSlice %s, which cannot be changed and has %s", name, min(going))
 
-    def _pool(self, node: Object, offer: Offer, current: dict[str, Object]) -> list[Object]:
+    def _pool(self, node: Node, offer: DesiredPool, current: dict[str, ResourceSlice]) -> list[ResourceSlice]:
         notes = {GPUS_ANNOTATION: offer.note, NODE_ANNOTATION: offer.node_note}
 
-        def at(generation: int) -> list[Object]:
-            pool = {"name": self._node_name, "generation": generation, "resourceSliceCount": len(offer.contents)}
+        def at(generation: int) -> list[ResourceSlice]:
+            pool: Pool = {"name": self._node_name, "generation": generation, "resourceSliceCount": len(offer.contents)}
             return [
                 self._slice(node, self._name(index), pool, content, {} if index else notes, current)
                 for index, content in enumerate(offer.contents)
@@ -95,27 +96,28 @@ class SliceWriter:
         # Only the newest generation counts, so a change of several slices is never seen half done.
         return at(newest + 1) if len(wrong) > 1 and newest in map(generations.get, wrong) else wanted
 
-    def _to_write(self, wanted: list[Object], current: dict[str, Object]) -> list[Object]:
-        def is_stored(each: Object) -> bool:
+    def _to_write(self, wanted: list[ResourceSlice], current: dict[str, ResourceSlice]) -> list[ResourceSlice]:
+        def is_stored(each: ResourceSlice) -> bool:
             name = each["metadata"]["name"]
-            stored = _gist(current[name]) if name in current else None
-            return stored == _gist(each) or self._written.get(name) == (_gist(each), stored)
+            stored = _comparable(current[name]) if name in current else None
+            return stored == _comparable(each) or self._written.get(name) == (_comparable(each), stored)
 
         return [each for each in wanted if not is_stored(each)]
 
-    def _write(self, wanted: Object, exists: bool) -> bool:
+    def _write(self, wanted: ResourceSlice, exists: bool) -> bool:
         name = wanted["metadata"]["name"]
         stored = self._api.request("PUT" if exists else "POST", self._path(name if exists else ""), wanted)
         log.info("published %d devices in ResourceSlice %s", len(devices_of(wanted)), name)
         # Another API server, with other gates, may have answered the dry run.
         if kept := optional_fields(stored["spec"]) == optional_fields(wanted["spec"]):
-            self._written[name] = (_gist(wanted), _gist(stored))
+            self._written[name] = (_comparable(wanted), _comparable(stored))
         return kept
 
-    def _dry_run(self, content: Object) -> Object:
-        pool = {"name": self._node_name, "generation": 1, "resourceSliceCount": 1}
-        probe = {"metadata": {"name": f"{self._name(0)}-probe"}} | self._body(pool, content)
-        return dict(self._api.request("POST", self._path(), probe, {"dryRun": "All"})["spec"])
+    def _dry_run(self, content: SliceSpec) -> SliceSpec:
+        pool: Pool = {"name": self._node_name, "generation": 1, "resourceSliceCount": 1}
+        probe = self._body(pool, content) | {"metadata": {"name": f"{self._name(0)}-probe"}}
+        stored: ResourceSlice = self._api.request("POST", self._path(), probe, {"dryRun": "All"})
+        return stored["spec"]
 
     def _name(self, index: int) -> str:
         """Fixed, so that a repeated create cannot make a second slice."""
@@ -126,41 +128,50 @@ class SliceWriter:
         return f"/apis/{self._api.resource_api()}/resourceslices/{name}".rstrip("/")
 
     def _slice(
-        self, node: Object, name: str, pool: Object, content: Object, notes: Object, current: dict[str, Object]
-    ) -> Object:
-        metadata: Object = current[name]["metadata"] if name in current else {"name": name}
+        self,
+        node: Node,
+        name: str,
+        pool: Pool,
+        content: SliceSpec,
+        notes: dict[str, str],
+        current: dict[str, ResourceSlice],
+    ) -> ResourceSlice:
+        metadata: Metadata = current[name]["metadata"] if name in current else {"name": name}
         before = {d["name"]: d.get("taints") or [] for d in devices_of(current[name])} if name in current else {}
         devices = [_keeping_times(device, before.get(device["name"], [])) for device in content.get("devices", [])]
         owner = {"apiVersion": "v1", "kind": "Node", "name": self._node_name, "uid": node["metadata"]["uid"]}
-        ours = {
+        ours: Metadata = {
             "labels": metadata.get("labels", {}) | OUR_LABEL,
             "annotations": metadata.get("annotations", {}) | notes,
-            "ownerReferences": [owner | {"controller": True}],
+            "ownerReferences": [{**owner, "controller": True}],
         }
-        return {"metadata": metadata | ours} | self._body(pool, content | {"devices": devices})
+        return self._body(pool, content | {"devices": devices}) | {"metadata": metadata | ours}
 
-    def _body(self, pool: Object, content: Object) -> Object:
-        version, devices = self._api.resource_api(), content.get("devices", [])
-        if version.endswith("/v1beta1"):
-            devices = [{"name": d["name"], "basic": {k: v for k, v in d.items() if k != "name"}} for d in devices]
-        spec = {"driver": self._driver_name, "nodeName": self._node_name, "pool": pool} | content | {"devices": devices}
-        return {
-            "apiVersion": version,
-            "kind": "ResourceSlice",
-            "spec": {key: value for key, value in spec.items() if value},
-        }
+    def _body(self, pool: Pool, content: SliceSpec) -> ResourceSlice:
+        version = self._api.resource_api()
+        spec: SliceSpec = {"driver": self._driver_name, "nodeName": self._node_name, "pool": pool}
+        if counters := content.get("sharedCounters"):
+            spec["sharedCounters"] = counters
+        if devices := content.get("devices"):
+            spec["devices"] = list(map(_as_v1beta1, devices)) if version.endswith("/v1beta1") else devices
+        return {"apiVersion": version, "kind": "ResourceSlice", "spec": spec}
 
 
-def _keeping_times(device: Object, taints_before: list[Object]) -> Object:
-    """The server stamps a new taint, and tolerationSeconds count from that."""
+def _as_v1beta1(device: SliceDevice) -> SliceDevice:
+    basic = device.copy()
+    return {"name": basic.pop("name"), "basic": basic}
 
-    def stamped(taint: Object) -> Object:
-        return next((old for old in taints_before if old | {"timeAdded": None} == taint | {"timeAdded": None}), taint)
+
+def _keeping_times(device: SliceDevice, taints_before: list[Taint]) -> SliceDevice:
+    """Keeps each taint's timeAdded, which the server sets and from which tolerationSeconds count."""
+
+    def stamped(taint: Taint) -> Taint:
+        return next((old for old in taints_before if old | {"timeAdded": ""} == taint | {"timeAdded": ""}), taint)
 
     return device | {"taints": list(map(stamped, device["taints"]))} if "taints" in device else device
 
 
-def _gist(resource_slice: Object) -> object:
+def _comparable(resource_slice: ResourceSlice) -> object:
     metadata = resource_slice["metadata"]
     spec = {key: value for key, value in resource_slice["spec"].items() if value}
     notes = [(metadata.get("annotations") or {}).get(name) for name in (GPUS_ANNOTATION, NODE_ANNOTATION)]

@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from draplugin.cluster.api import Object
+from draplugin.cluster.types import JsonObject
 
 _PATH = re.compile(r"/(?:api/v1|apis/resource\.k8s\.io/(\w+))(?:/namespaces/([^/]+))?/(\w+)(?:/([^/]+))?(?:/status)?")
-Answer = tuple[int, Object]
+Answer = tuple[int, JsonObject]
 
 
 def _failure(status: int, message: str) -> Answer:
     return status, {"kind": "Status", "code": status, "message": message}
 
 
-def _matches(item: Object, query: dict[str, str]) -> bool:
+def _matches(item: JsonObject, query: dict[str, str]) -> bool:
     def terms(name: str) -> Iterator[list[str]]:
         return (term.split("=") for term in query.get(name, "").split(",") if term)
 
@@ -42,8 +43,8 @@ class StandInApiServer:
         self.wants_counters_apart = False
         # Sees each request first, as method and path. It may block, or return a status to fail with.
         self.interfere: Callable[[str, str], int | None] = lambda method, path: None
-        self._objects: dict[tuple[str, str, str], Object] = {}
-        self._events: list[tuple[str, str, Object]] = []
+        self._objects: dict[tuple[str, str, str], JsonObject] = {}
+        self._events: list[tuple[str, str, JsonObject]] = []
         self._watch_epoch = 0
         self._changed = threading.Condition()
         self._http = _Server(self)
@@ -60,12 +61,12 @@ class StandInApiServer:
             self._watch_epoch += 1
             self._changed.notify_all()
 
-    def items(self, resource: str, query: dict[str, str] | None = None) -> list[Object]:
+    def items(self, resource: str, query: dict[str, str] | None = None) -> list[Any]:
         with self._changed:
             found = [item for key, item in self._objects.items() if key[0] == resource]
         return list(json.loads(json.dumps([item for item in found if _matches(item, query or {})])))
 
-    def put(self, resource: str, item: Object) -> Object:
+    def put(self, resource: str, item: JsonObject) -> JsonObject:
         with self._changed:
             key = _key(resource, item)
             kind = "MODIFIED" if key in self._objects else "ADDED"
@@ -74,16 +75,16 @@ class StandInApiServer:
             self._announce(resource, kind, item)
             return item
 
-    def remove(self, resource: str, item: Object) -> None:
+    def remove(self, resource: str, item: JsonObject) -> None:
         with self._changed:
             if gone := self._objects.pop(_key(resource, item), None):
                 self._announce(resource, "DELETED", gone)
 
-    def _announce(self, resource: str, kind: str, item: Object) -> None:
+    def _announce(self, resource: str, kind: str, item: JsonObject) -> None:
         self._events.append((resource, kind, item))
         self._changed.notify_all()
 
-    def watch(self, resource: str, query: dict[str, str]) -> Iterator[Object]:
+    def watch(self, resource: str, query: dict[str, str]) -> Iterator[JsonObject]:
         seen, epoch = int(query["resourceVersion"]), self._watch_epoch
         while True:
             with self._changed:
@@ -96,7 +97,7 @@ class StandInApiServer:
                 {"type": kind, "object": item} for of, kind, item in news if of == resource and _matches(item, query)
             )
 
-    def answer(self, method: str, path: str, query: dict[str, str], body: Object) -> Answer:
+    def answer(self, method: str, path: str, query: dict[str, str], body: JsonObject) -> Answer:
         if path == "/apis/resource.k8s.io" and self.versions:
             return 200, {"versions": [{"version": version} for version in self.versions]}
         parts = _PATH.fullmatch(path)
@@ -124,7 +125,7 @@ class StandInApiServer:
                 self.remove(resource, item)
             return 200, {"metadata": {"resourceVersion": str(len(self._events))}, "items": items}
 
-    def _answer_for_one(self, method: str, resource: str, item: Object | None, body: Object) -> Answer:
+    def _answer_for_one(self, method: str, resource: str, item: JsonObject | None, body: JsonObject) -> Answer:
         if item is None:
             return _failure(404, "not found")
         if method == "PUT":
@@ -138,7 +139,7 @@ class StandInApiServer:
         return 200, item
 
 
-def _key(resource: str, item: Object) -> tuple[str, str, str]:
+def _key(resource: str, item: JsonObject) -> tuple[str, str, str]:
     return resource, item["metadata"].get("namespace", ""), item["metadata"]["name"]
 
 
@@ -174,14 +175,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
-    def _reply(self, status: int, body: Object) -> None:
+    def _reply(self, status: int, body: JsonObject) -> None:
         content = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content)
 
-    def _stream(self, events: Iterator[Object]) -> None:
+    def _stream(self, events: Iterator[JsonObject]) -> None:
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()

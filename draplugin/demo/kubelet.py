@@ -5,10 +5,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from draplugin.claims.model import Claim, Outcome
+from draplugin.claims.model import Claim, PrepareResult
 from draplugin.errors import NoAnswer, Problem
 from draplugin.kubelet.client import Client
-from draplugin.kubelet.server import CALL_SECONDS
+from draplugin.kubelet.protocol import CALL_SECONDS
 from draplugin.paths import NodePaths
 from draplugin.timing import Loop, wait_until
 
@@ -46,7 +46,7 @@ class StandInKubelet:
             raise Problem(f"DRA driver {self._paths.driver_name} is not registered")
         return Client(list(self.endpoints.values())[-1], version)
 
-    def prepare(self, *claims: Claim, seconds: float = CALL_SECONDS) -> dict[str, Outcome]:
+    def prepare(self, *claims: Claim, seconds: float = CALL_SECONDS) -> dict[str, PrepareResult]:
         for claim in claims:
             self.remember(claim)
         with self.connect() as plugin:
@@ -85,6 +85,6 @@ class StandInKubelet:
             "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1",
             "ClaimInfoStateList": claims,
         }
-        scratch = self._paths.ledger.with_suffix(".new")
+        scratch = self._paths.kubelet_checkpoint.with_suffix(".new")
         scratch.write_text(json.dumps({"Data": json.dumps(data)}))
-        scratch.replace(self._paths.ledger)
+        scratch.replace(self._paths.kubelet_checkpoint)

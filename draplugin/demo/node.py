@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Self
 
 from draplugin.claims.model import Claim
-from draplugin.cluster.api import Object
 from draplugin.cluster.slices import devices_of
+from draplugin.cluster.types import SliceDevice
 from draplugin.demo.apiserver import StandInApiServer
 from draplugin.demo.kubelet import StandInKubelet
 from draplugin.names import DEFAULT_DRIVER_NAME
@@ -84,7 +84,7 @@ class StandInNode:
         self.processes.append(Process(popen, log_file))
         return self.processes[-1]
 
-    def offered(self) -> dict[str, Object]:
+    def offered(self) -> dict[str, SliceDevice]:
         slices = self.api.items("resourceslices", {"fieldSelector": f"spec.driver={self.paths.driver_name}"})
         return {device["name"]: device for found in slices for device in devices_of(found)}
 

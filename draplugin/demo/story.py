@@ -23,7 +23,7 @@ def tell(say: Say) -> None:
         story.install()
         claim = story.run_a_pod()
         story.fail_and_recover()
-        story.release(claim)
+        story.unprepare(claim)
         story.uninstall()
 
 
@@ -56,7 +56,9 @@ class _Story:
             self._show(f"{name}  {product}  {device['capacity']['memory']['value']}  {uuid}")
         self._shim = node.start("shim", f"--patience={_PATIENCE}")
         self._await(lambda: "took over" in self._shim.log, "the shim")
-        self._show(f"The shim steps in front. Registrations that the kubelet has seen: {len(node.kubelet.history)}.")
+        self._show(
+            f"The shim takes over the socket. Registrations that the kubelet has seen: {len(node.kubelet.history)}."
+        )
 
     def run_a_pod(self) -> Claim:
         self._chapter("A pod's claim is allocated gpu-1, and the kubelet asks to prepare it.")
@@ -73,10 +75,10 @@ class _Story:
 
     def _prepare(self, name: str) -> Claim:
         claim = self._node.allocate(name, "gpu-1")
-        outcome = self._node.kubelet.prepare(claim)[claim.uid]
-        if outcome.error:
-            raise Problem(outcome.error)
-        self._show(f"Prepared {name}: {outcome.devices[0].cdi_ids[0]}")
+        result = self._node.kubelet.prepare(claim)[claim.uid]
+        if result.error:
+            raise Problem(result.error)
+        self._show(f"Prepared {name}: {result.devices[0].cdi_ids[0]}")
         return claim
 
     def fail_and_recover(self) -> None:
@@ -101,7 +103,7 @@ class _Story:
                     f"The kubelet hears: {gpu.device} is {'healthy.' if gpu.healthy else 'unhealthy.'} {gpu.message}"
                 )
 
-    def release(self, claim: Claim) -> None:
+    def unprepare(self, claim: Claim) -> None:
         self._chapter("The pod is deleted.")
         error = self._node.kubelet.unprepare(claim)[claim.uid]
         self._await(lambda: not self._node.files_of(claim), "the claim's files to go")
@@ -120,7 +122,7 @@ class _Story:
             "Told to stop as well, the shim says: staying until"
             + self._shim.log.partition("staying until")[2].strip("\n")
         )
-        self.release(claim)
+        self.unprepare(claim)
         self._await(lambda: self._shim.has_exited, "the shim to exit")
         left = [*node.paths.registry.iterdir(), *node.paths.run.iterdir(), *node.paths.cdi_dir.iterdir()]
         self._show(f"That pod did not get stuck. The shim exits; sockets and specs left: {len(left)}.")

@@ -1,72 +1,163 @@
-"""A device as a ResourceSlice describes it. Names and formats are those of NVIDIA's DRA driver."""
+"""The devices that a claim can be given on this node, and their names: whole GPUs and MIG instances."""
 
+import itertools
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from draplugin.cluster.api import Object
-from draplugin.driver.catalog import Device, profile_name
-from draplugin.gpu.scanner import Scan
+from draplugin.gpu.model import ComputeInstance, Gpu, MigInstance, MigProfile
+from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.storage.checksummed import ChecksummedFile
+from draplugin.storage.safe_dir import SafeDir
 
-PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
-_MAX_STRING = 64
-
-
-def describe(device: Device, scan: Scan) -> Object:
-    usable, gpu = device.usable, device.usable.gpu
-    compute = device.static[1] if device.static else None
-    identity: dict[str, str | None] = {"type": "monitor" if device.is_monitor else "gpu", "uuid": gpu.uuid}
-    if device.profile:
-        profile = profile_name(device.profile, compute)
-        identity = {
-            "type": "mig",
-            "parentUUID": gpu.uuid,
-            "profile": profile,
-            "uuid": compute.uuid if compute else None,
-        }
-    strings = identity | {
-        "productName": gpu.product,
-        "brand": gpu.brand,
-        "architecture": gpu.architecture,
-        "addressingMode": gpu.addressing_mode,
-        PCI_BUS_ID: gpu.pci_bus_id,
-        "resource.kubernetes.io/pcieRoot": usable.topology.pcie_root,
-    }
-    versions = {
-        "cudaComputeCapability": gpu.compute_capability,
-        "driverVersion": scan.driver_version,
-        "cudaDriverVersion": scan.cuda_version,
-    }
-    attributes: Object = {key: {"string": text[:_MAX_STRING]} for key, text in strings.items() if text}
-    attributes |= {key: {"version": semver(text)} for key, text in versions.items()}
-    if usable.topology.numa_node is not None:
-        attributes["resource.kubernetes.io/numaNode"] = {"int": usable.topology.numa_node}
-    return {"name": device.name, "attributes": attributes}
+_MONITOR = "-monitor"
 
 
-def capacities_of(device: Device) -> dict[str, int]:
-    if device.profile is None:
-        # As zero, an unknown size would make any share seem to fit, or none.
-        return {"memory": memory} if (memory := device.usable.gpu.memory_bytes) else {}
-    if device.static is None:
-        return device.profile.capacities
-    slices = {f"memorySlice{index}": 1 for index in device.memory_slices}
-    return device.profile.capacities | {"multiprocessors": device.static[1].multiprocessors} | slices
+def gpu_of(device: str) -> str:
+    return device.partition("-mig-")[0].removesuffix(_MONITOR)
 
 
-def quantities(counts: Mapping[str, int]) -> Object:
-    return {name: {"value": quantity(count)} for name, count in counts.items()}
+@dataclass(frozen=True)
+class Device:
+    name: str
+    usable: UsableGpu
+    # None for a whole GPU.
+    profile: MigProfile | None = None
+    start: int = 0
+    # Set if the admin has made it.
+    static: tuple[MigInstance, ComputeInstance] | None = None
+
+    @property
+    def is_monitor(self) -> bool:
+        """A second device for the same GPU, which only admin access can use.
+
+        The scheduler charges counters to admin claims too (kubernetes#140729), so they could not have a GPU that is
+        partitioned and in use. This device consumes no counters.
+        """
+        return self.name.endswith(_MONITOR)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.profile is not None and self.static is None
+
+    @property
+    def memory_slices(self) -> range:
+        return range(self.start, self.start + self.profile.size) if self.profile else range(0)
 
 
-def semver(version: str) -> str:
-    """Three numbers with no leading zeros: anything else makes the server refuse the whole slice."""
-    numbers = [*re.findall(r"\d+", version), "0", "0", "0"]
-    return ".".join(str(int(number)) for number in numbers[:3])
+class Catalog:
+    def __init__(self, gpus: Mapping[str, UsableGpu]) -> None:
+        self.gpus = gpus
+        self.by_gpu = {name: list(_devices(name, usable)) for name, usable in gpus.items()}
+        self.monitors = [Device(name + _MONITOR, usable) for name, usable in gpus.items()]
+        self.devices = {device.name: device for devices in (*self.by_gpu.values(), self.monitors) for device in devices}
+
+    def overlapping(self, name: str) -> list[str]:
+        """The other devices that cannot be in use at the same time."""
+        device = self.devices[name]
+
+        def overlaps(other: Device) -> bool:
+            if device.static or other.static:
+                return False
+            return not (device.profile and other.profile) or bool({*device.memory_slices} & {*other.memory_slices})
+
+        return [other.name for other in self.by_gpu[gpu_of(name)] if other is not device and overlaps(other)]
 
 
-def quantity(count: int) -> str:
-    """As the server writes it back, so that comparing the two finds no difference."""
-    for suffix in ("", "Ki", "Mi", "Gi"):
-        if count == 0 or count % 1024:
-            return f"{count}{suffix}"
-        count //= 1024
-    return f"{count}Ti"
+def why_not_offered(gpu: Gpu, *, dynamic_mig: bool) -> str:
+    """Empty unless MIG mode leaves the GPU, or one of its instances, with no device."""
+    if not gpu.mig.enabled:
+        return ""
+    places = {(profile.id, start) for profile in gpu.mig_profiles for start in profile.starts}
+    if not places or any((each.profile, each.start) not in places for each in gpu.mig.instances):
+        return "it is in MIG mode, and NVML does not describe its profiles; see 'nvidia-smi mig -lgip' on the node"
+    if empty := [str(each.id) for each in gpu.mig.instances if not each.computes]:
+        return f"its GPU instance {', '.join(empty)} has no compute instance; make one with 'nvidia-smi mig -cci'"
+    if gpu.mig.instances or (dynamic_mig and gpu.can_be_partitioned):
+        return ""
+    fix = "see to it on the hypervisor" if gpu.is_vgpu else "make some, turn MIG mode off, or use dynamicMig"
+    return f"it is in MIG mode and has no instance; {fix}"
+
+
+def profile_name(profile: MigProfile, compute: ComputeInstance | None) -> str:
+    is_component = compute is not None and compute.compute_slices < profile.compute_slices
+    return f"{compute.compute_slices}c.{profile.name}" if compute and is_component else profile.name
+
+
+def _devices(name: str, usable: UsableGpu) -> Iterator[Device]:
+    def named(profile: MigProfile, start: int, compute: ComputeInstance | None = None) -> str:
+        spelled = profile_name(profile, compute)
+        label = re.sub(r"[^a-z0-9]+", "-", spelled.lower().replace(".", ""))
+        # Several compute instances can split one GPU instance.
+        return f"{name}-mig-{label}-{profile.id}-{start}" + (
+            f"-{compute.id}" if compute and spelled != profile.name else ""
+        )
+
+    gpu = usable.gpu
+    if not gpu.mig.enabled:
+        yield Device(name, usable)
+    for profile in gpu.mig_profiles:
+        for start in profile.starts:
+            if instance := gpu.mig.at(profile.id, start):
+                for compute in instance.computes:
+                    yield Device(named(profile, start, compute), usable, profile, start, (instance, compute))
+            elif gpu.can_be_partitioned and not any(each.overlaps(start, profile.size) for each in gpu.mig.instances):
+                yield Device(named(profile, start), usable, profile, start)
+
+
+_NAME = re.compile(r"gpu-\d{1,4}")
+
+
+def assign(known: Mapping[str, str], present: Iterable[Gpu]) -> dict[str, str]:
+    """UUIDs by name. An absent GPU keeps its name until a new one, its replacement, arrives with that minor."""
+    minors = {gpu.uuid: gpu.minor for gpu in present}
+    names = dict(known)
+    for uuid, minor in minors.items():
+        if uuid not in names.values() and names.get(f"gpu-{minor}") not in minors:
+            names[f"gpu-{minor}"] = uuid
+    for uuid in minors:
+        if uuid not in names.values():
+            names[next(name for n in itertools.count() if names.get(name := f"gpu-{n}") not in minors)] = uuid
+    return names
+
+
+class DeviceNames:
+    def __init__(self, folder: SafeDir) -> None:
+        self._file = ChecksummedFile(folder, "names.json")
+        self._lock = threading.Lock()
+        self._latest: tuple[Scan, dict[str, str], Catalog] | None = None
+        stored = self._file.read().get("gpus")
+        pairs = stored.items() if isinstance(stored, dict) else ()
+        self._names = {name: str(uuid) for name, uuid in pairs if _NAME.fullmatch(name)}
+
+    def uuids(self, scan: Scan) -> dict[str, str]:
+        """By name and in order, absent GPUs included."""
+        return self._named(scan)[1]
+
+    def catalog(self, scan: Scan) -> Catalog:
+        return self._named(scan)[2]
+
+    def _named(self, scan: Scan) -> tuple[Scan, dict[str, str], Catalog]:
+        with self._lock:
+            if self._latest is None or self._latest[0] is not scan:
+                self._names = names = assign(self._names, (usable.gpu for usable in scan.gpus))
+                uuids = {name: names[name] for name in sorted(names, key=lambda name: (len(name), name))}
+                present = {usable.gpu.uuid: usable for usable in scan.gpus}
+                self._latest = (
+                    scan,
+                    uuids,
+                    Catalog({n: present[uuid] for n, uuid in uuids.items() if uuid in present}),
+                )
+            return self._latest
+
+    def save(self) -> None:
+        """Call before the names are published."""
+        self._file.update(gpus=self._names)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    dynamic_mig: bool = False
+    # A number of shares for each device, "memory", "unlimited", or None for one claim at a time.
+    shares: int | str | None = None

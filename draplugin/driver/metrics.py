@@ -7,37 +7,39 @@ from contextlib import suppress
 from prometheus_client import Metric
 
 from draplugin.claims.records import Record
-from draplugin.driver.board import Mode
-from draplugin.driver.catalog import gpu_of
-from draplugin.driver.term import Term
+from draplugin.deprecation import accepts_old_names
+from draplugin.driver.active import ActiveDriver
+from draplugin.driver.devices import gpu_of
+from draplugin.driver.snapshot import Mode
 from draplugin.errors import Problem
-from draplugin.kubelet.ledger import read_ledger
+from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.paths import NodePaths
-from draplugin.shim.metrics import gauge, gauges
+from draplugin.plugin.metrics import gauge, gauges
 
 # The most that a scrape waits for the names of new pods.
 _API_SECONDS = 2
 
 
+@accepts_old_names
 class DriverMetrics:
-    def __init__(self, paths: NodePaths, term: Callable[[], Term | None]) -> None:
+    def __init__(self, paths: NodePaths, active: Callable[[], ActiveDriver | None]) -> None:
         self._paths = paths
-        self._term = term
+        self._active = active
         # Pods' names by claim UID and pod UIDs. The kubelet knows the UIDs, so the API is asked only after a change.
         self._pods: dict[tuple[str, tuple[str, ...]], list[str]] = {}
 
     def collect(self) -> Iterator[Metric]:
-        if not ((term := self._term()) and (board := term.board())):
+        if not ((active := self._active()) and (snapshot := active.observer.snapshot())):
             return
-        yield gauges("mode", "1 for the driver's mode", "mode", (([mode], mode == board.mode) for mode in Mode))
-        states = [*board.gpus, *board.instances.values()]
+        yield gauges("mode", "1 for the driver's mode", "mode", (([mode], mode == snapshot.mode) for mode in Mode))
+        states = [*snapshot.gpus, *snapshot.instances.values()]
         health = (([each.name, each.uuid, each.verdict.health, each.verdict.code], 1) for each in states)
         yield gauges("gpu_health", "Each GPU's verdict", "gpu uuid health reason", health)
-        cordons = (([gpu.name, gpu.uuid], gpu.cordon is not None) for gpu in board.gpus)
+        cordons = (([gpu.name, gpu.uuid], gpu.cordon is not None) for gpu in snapshot.gpus)
         yield gauges("gpu_cordoned", "Whether the operator has cordoned the GPU", "gpu uuid", cordons)
         holders = (
             ([gpu_of(device), device, record.claim.name or record.claim.uid, record.claim.namespace, pod], 1)
-            for record, pods in self._tenants(term)
+            for record, pods in self._holders(active)
             for device in record.devices
             for pod in pods or [""]
         )
@@ -45,20 +47,20 @@ class DriverMetrics:
             "gpu_holder", "Which pod has which device", "gpu device claim workload_namespace workload_pod", holders
         )
         yield gauge(
-            "last_publish_timestamp_seconds", "When the slices were last known right", term.publisher.last_published
+            "last_publish_timestamp_seconds", "When the slices were last known right", active.publisher.last_published
         )
-        now, since = time.monotonic(), {uuid: each.since for uuid, each in board.stuck.items()}
-        undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in board.gpus)
+        now, since = time.monotonic(), {uuid: each.since for uuid, each in snapshot.stuck.items()}
+        undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in snapshot.gpus)
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
 
-    def _tenants(self, term: Term) -> Iterator[tuple[Record, list[str]]]:
-        ledger, known, end = read_ledger(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
-        for record in term.holders.records():
-            key = (record.claim.uid, entry.pod_uids if (entry := ledger.get(record.claim.uid)) else ())
+    def _holders(self, active: ActiveDriver) -> Iterator[tuple[Record, list[str]]]:
+        kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
+        for record in active.reservations.records():
+            key = (record.claim.uid, entry.pod_uids if (entry := kubelet_claims.get(record.claim.uid)) else ())
             if key in self._pods:
                 known[key] = self._pods[key]
             elif (seconds := end - time.monotonic()) > 0:
                 with suppress(Problem):
-                    known[key] = list(term.claims.allocation(record.claim, seconds).pods.values())
+                    known[key] = list(active.claims.allocation(record.claim, seconds).pods.values())
             yield record, known.get(key, [])
         self._pods = known

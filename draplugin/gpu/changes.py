@@ -1,15 +1,17 @@
-"""What we have changed on each GPU in this boot, one file a GPU. A change is written here before it is made.
+"""What we have changed on each GPU in this boot, in one file per GPU. A change is written here before it is made.
 
-This alone says what is ours to undo. It is kept apart from the claims' records, since claims can share a change,
-and a change can outlast its claim.
+We undo only what is listed here. It is kept apart from the claims' records, since claims can share a change, and a
+change can outlast its claim.
 """
 
 import logging
 from dataclasses import asdict, dataclass, replace
 
-from draplugin.claims.folder import Folder
-from draplugin.claims.sealed import SealedFile
-from draplugin.gpu.inventory import MigInstance, MigState
+import msgspec
+
+from draplugin.gpu.model import MigInstance, MigState
+from draplugin.storage.checksummed import ChecksummedFile
+from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ NO_CHANGES = Changes()
 
 @dataclass(frozen=True)
 class ChangeLog:
-    folder: Folder
+    folder: SafeDir
     boot_id: str
 
     def uuids(self) -> list[str]:
@@ -70,26 +72,17 @@ class ChangeLog:
 
     def read(self, uuid: str) -> Changes:
         """A reboot undoes everything. What cannot be read counts as the admin's, and so is left alone."""
-        body = SealedFile(self.folder, uuid + _SUFFIX).read()
+        body = ChecksummedFile(self.folder, uuid + _SUFFIX).read()
         if body.get("boot_id") != self.boot_id:
             return NO_CHANGES
         try:
-            instances = tuple(
-                OurInstance(
-                    str(each["device"]),
-                    int(each["profile"]),
-                    int(each["start"]),
-                    (int(each["ids"][0]), int(each["ids"][1])) if each["ids"] else None,
-                )
-                for each in body["instances"]
-            )
-            return Changes(bool(body["mig_mode"]), instances, int(body["time_slice"]))
-        except (ValueError, TypeError, LookupError, OverflowError) as error:
+            return msgspec.convert(body, Changes)
+        except msgspec.ValidationError as error:
             log.warning("forgetting what was changed on %s, which cannot be read: %r", uuid, error)
             return NO_CHANGES
 
     def write(self, uuid: str, changes: Changes) -> None:
-        file, fields = SealedFile(self.folder, uuid + _SUFFIX), asdict(changes) | {"boot_id": self.boot_id}
+        file, fields = ChecksummedFile(self.folder, uuid + _SUFFIX), asdict(changes) | {"boot_id": self.boot_id}
         if file.read().keys() <= fields.keys() and not changes:
             self.folder.remove(uuid + _SUFFIX)
         else:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draplugin.errors import Problem
-from draplugin.gpu.nvml import Nvml
-from draplugin.gpu.root import Root
-from draplugin.gpu.search import is_program
+from draplugin.gpu.client import NvmlClient
+from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.search import is_program
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class Modprobe:
     host: Root
     driver_root: str
     # Loading a module can hang as an NVML call can.
-    worker: Nvml
+    worker: NvmlClient
 
     def load(self, module: str) -> None:
         try:

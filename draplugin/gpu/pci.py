@@ -1,4 +1,4 @@
-"""Compares NVML's GPUs with those on the PCI bus. NVML passes over a GPU that it cannot start, without a word."""
+"""Compares NVML's GPUs with those on the PCI bus, since NVML silently omits a GPU that it cannot start."""
 
 import os
 import re
@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from draplugin.gpu.identifiers import identifiers
-from draplugin.gpu.inventory import Inventory
-from draplugin.gpu.root import Root
+from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.model import Inventory, identifiers
 
 # In place of a GPU's UUID or address, where it is not known which GPU is meant.
 ANY_GPU = "*"

@@ -7,14 +7,14 @@ of the daemon's directory would go stale when it restarts, so the chart gives us
 import logging
 from pathlib import Path
 
-from draplugin.claims.folder import Folder
-from draplugin.gpu.files import PERSISTENCED_SOCKET
+from draplugin.gpu.host_files.finder import PERSISTENCED_SOCKET
+from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
 
 def link_socket(on_node: Path | None, ours: Path = Path(PERSISTENCED_SOCKET)) -> None:
-    folder = Folder(ours.parent)
+    folder = SafeDir(ours.parent)
     # Outside a pod, the directory and any socket in it are the daemon's own.
     if on_node is None or not folder.path.is_mount() or (ours.exists() and not ours.is_symlink()):
         return

@@ -9,25 +9,25 @@ from pathlib import Path
 
 from draplugin.claims.cdi import Edits
 from draplugin.errors import Problem
+from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
-from draplugin.gpu.device_nodes import UVM, DeviceNode, majors
-from draplugin.gpu.edits import common_edits
-from draplugin.gpu.files import FileFinder
-from draplugin.gpu.hook import ShippedHook
-from draplugin.gpu.identifiers import identifiers
-from draplugin.gpu.inventory import Gpu, Inventory
-from draplugin.gpu.nvml import Nvml, Silent, Wanted
+from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
+from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors
+from draplugin.gpu.host_files.finder import FileFinder
+from draplugin.gpu.host_files.hook import ShippedHook
+from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.search import stamp
+from draplugin.gpu.model import Gpu, Inventory, identifiers
 from draplugin.gpu.pci import ANY_GPU, find_absences, gpus_on_bus
 from draplugin.gpu.persistenced import link_socket
-from draplugin.gpu.root import Root
-from draplugin.gpu.search import stamp
 from draplugin.gpu.topology import Topology, host_memory, read_topology
-from draplugin.timing import Backoff, Deadline, Loop
+from draplugin.reasons import Reason
+from draplugin.timing import Backoff, Deadline, Loop, Signal
 
 log = logging.getLogger(__name__)
 
 _CHECK_FILES_SECONDS = 10
-# For what changes with neither a file nor the health monitor showing it.
+# A full scan this often catches the changes that show neither in a file nor in the health monitor.
 _RESCAN_SECONDS = 300
 # Each MIG instance that we make or destroy asks for a scan too.
 _BETWEEN_SCANS_SECONDS = 4
@@ -38,19 +38,19 @@ class Machine:
     host: Root
     driver_root: str
     cdi_hook: str
-    # Canonical identifiers of the GPUs that are none of our business.
+    # Canonical identifiers of the GPUs in excludeGpus.
     excluded: frozenset[str]
     changes: ChangeLog
-    new_worker: Callable[[], Nvml]
+    new_worker: Callable[[], NvmlClient]
     # The real host's /proc, also when the GPUs are fake.
     processes: Path
-    _workers: dict[str, Nvml] = field(default_factory=dict)
+    _workers: dict[str, NvmlClient] = field(default_factory=dict)
     shipped_hook: ShippedHook | None = None
     load_module: Callable[[str], None] | None = None
     # Where NVML opens GPUs.
     own_dev: Path = Path("/dev")
 
-    def worker(self, job: str) -> Nvml:
+    def worker(self, job: str) -> NvmlClient:
         """One for each job, so that a hang in one does not hold up another."""
         return self._workers.get(job) or self._workers.setdefault(job, self.new_worker())
 
@@ -68,7 +68,7 @@ class UsableGpu:
 
 @dataclass(frozen=True)
 class Scan:
-    """The machine as it would be without our changes, so it stays the same while claims come and go."""
+    """The GPUs and driver files. Our own MIG instances are left out, so it stays the same as claims come and go."""
 
     gpus: tuple[UsableGpu, ...] = ()
     driver_version: str = ""
@@ -87,6 +87,8 @@ class Scan:
     # NVIDIA's nvidia-cdi-hook, on the host.
     hook: str | None = None
     why_no_hook: str = ""
+    # The code of the trouble that leaves the node with no GPUs, if that has one.
+    reason: Reason | None = None
 
     def set_up_fault(self, uuid: str, bus_id: str | None) -> str | None:
         return next((self.set_up_faults[key] for key in (uuid, bus_id, ANY_GPU) if key in self.set_up_faults), None)
@@ -105,7 +107,7 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
 
     def as_the_admin_has_it(gpu: Gpu) -> Gpu:
         if gpu.uuid in known and changes.version() != version:
-            # An instance of ours may have come and gone meanwhile, and would pass for the admin's.
+            # An instance of ours may have come and gone meanwhile, and would be mistaken for the admin's.
             return replace(gpu, mig=known[gpu.uuid])
         return replace(gpu, mig=changes.read(gpu.uuid).taken_from(before.get(gpu.uuid, NO_CHANGES).taken_from(gpu.mig)))
 
@@ -116,9 +118,10 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
             machine.load_module(UVM)
         files = finder.files(inventory.driver_version, machine.cdi_hook, machine.shipped_hook)
     except (Problem, OSError) as problem:
-        if isinstance(problem, Silent) and previous and previous.gpus and not previous.files_changed():
+        if isinstance(problem, WorkerUnresponsive) and previous and previous.gpus and not previous.files_changed():
             return replace(previous, troubles=(str(problem),))
-        return Scan(troubles=(str(problem),), stamps=finder.stamps)
+        reason = problem.reason if isinstance(problem, Problem) else None
+        return Scan(troubles=(str(problem),), stamps=finder.stamps, reason=reason)
     link_socket(finder.persistenced_socket())
     bus = gpus_on_bus(machine.host)
     absent = find_absences(inventory, bus, machine.excluded, machine.own_dev, partial(_information, machine))
@@ -164,7 +167,7 @@ def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[P
     for library in candidates:
         try:
             return library, machine.worker("discover").inventory(library, wanted)
-        except Silent:
+        except WorkerUnresponsive:
             raise
         except Problem as problem:
             problems.append(problem)
@@ -197,39 +200,36 @@ def _usable(gpu: Gpu, finder: FileFinder, host: Root) -> UsableGpu:
     return UsableGpu(gpu, finder.gpu_node(gpu.minor), topology, finder.drm_nodes(gpu.pci_bus_id))
 
 
-class Scanner:
-    def __init__(self, machine: Machine, paused: bool, on_change: Callable[[], None]) -> None:
+class GpuScanner:
+    def __init__(self, *, machine: Machine, paused: bool) -> None:
         self._machine = machine
         self._paused = paused
         self._stopped = False
-        self._on_change = on_change
+        self.changed = Signal()
         self.latest: Scan | None = None
         self._scanned_at = self._next_scan = 0.0
-        # Counts of the calls to `look_again`: all, up to the last urgent one, and those that `latest` answers.
+        # Calls to `look_again`, by number: the last one, the last urgent one, and the last before `latest` began.
         self._asked = self._needed = self._answered = 0
         self._retries = Backoff(30, first=2)
-        self._loop = Loop("looking for GPUs", self._round)
-
-    def start(self) -> None:
-        self._loop.start()
+        self.loop = Loop("looking for GPUs", self._step)
 
     def stop(self) -> None:
         self._stopped = True
         self._machine.worker("discover").reconsider()
-        self._loop.stop()
+        self.loop.stop()
 
     def pause(self, paused: bool) -> None:
         if paused != self._paused:
             self._paused = paused
             self._machine.worker("discover").reconsider()
-            self._loop.wake()
+            self.loop.wake()
 
     def look_again(self, *, urgently: bool = False) -> None:
         """For a change that no file shows. If it is urgent, prepares wait for the new scan."""
         self._asked += 1
         if urgently:
             self._needed = self._asked
-        self._loop.wake()
+        self.loop.wake()
 
     def fresh(self, deadline: Deadline) -> Scan:
         """The latest scan, unless the driver's files have changed since: then the next."""
@@ -237,11 +237,11 @@ class Scanner:
             is_current, latest = self._answered >= self._needed, self.latest
             if is_current and latest and not latest.files_changed():
                 return latest
-            self._loop.wake()
+            self.loop.wake()
             if not deadline.wait(0.02):
                 raise Problem("NVML has not answered yet: see whether nvidia-smi works on the node")
 
-    def _round(self) -> float:
+    def _step(self) -> float:
         before, paused, asked = self.latest, self._paused, self._asked
         is_due = self._needed > self._answered or self._delay() == 0
         if before and before.paused == paused and not is_due and not before.files_changed():
@@ -256,13 +256,13 @@ class Scanner:
             self._retries.reset()
         self._scanned_at = time.monotonic()
         self._next_scan = self._scanned_at + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
-        # An equal scan is not put in the old one's place, since much is cached by which one it is.
+        # An equal scan does not replace the old one, since several caches are keyed by the object's identity.
         if before is None or latest != before or latest.stamps != before.stamps:
             self.latest = latest
         self._answered = asked
         if latest != before:
             self._report(latest)
-            self._on_change()
+            self.changed.notify()
         return self._delay()
 
     def _delay(self) -> float:

@@ -1,1 +1,1 @@
-"""From evidence to a verdict on each GPU, as pure functions, and the monitor that feeds them."""
+"""Decides each GPU's health. monitor.py gathers XIDs and readings, and xids.py, rules.py and history.py judge them."""

@@ -1,13 +1,15 @@
-"""How one GPU's verdict follows from all that has been seen of it. Pure functions; times are Unix seconds.
+"""Works out a GPU's verdict from all that has been seen of it. These are pure functions, and times are Unix seconds.
 
-A grave event is over in an instant, so it is kept as a *fault* until something shows a repair. A polled *symptom*
-speaks for itself. A GPU that either has taken out of service returns after it has been clean for a while.
+A serious event, such as an XID, is reported only once. So it is remembered as a *fault* until something shows a repair.
+A *symptom* is found by polling, and lasts for as long as the polls find it. A GPU that was taken out of service for
+either returns once it has had neither for the settling time.
 """
 
 from dataclasses import dataclass, replace
 
-from draplugin.gpu.readings import Reading
-from draplugin.health.findings import STARTING, Finding, Health, awaits_fabric, symptoms
+from draplugin.gpu.model import Reading
+from draplugin.health.model import STARTING, Finding, Health
+from draplugin.health.rules import awaits_fabric, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
 # A GPU that fails again within this time of its return is flapping. It is also the longest settling time.
@@ -26,7 +28,7 @@ class History:
     symptoms: tuple[Finding, ...] = ()
     concern: Finding | None = None
     concern_until: float = 0
-    # The most that have been up at once, in any boot.
+    # The most NVLinks that have been up at once, in any boot.
     most_nvlinks: int = 0
     # Why it is out of service, for as long as it is.
     out_for: Finding | None = None
@@ -34,7 +36,7 @@ class History:
     relapses: int = 0
     returned_at: float = 0
     awaits_fabric_since: float | None = None
-    # By which it is recognised once NVML no longer lists it.
+    # This identifies the GPU once NVML no longer lists it.
     pci_bus_id: str | None = None
 
     @property
@@ -44,7 +46,7 @@ class History:
 
 @dataclass(frozen=True)
 class Expected:
-    """What a reading is held against, besides the GPU's own past."""
+    """What a reading is compared with, besides the GPU's own history."""
 
     # How many NVLinks the node's other GPUs of its model have.
     nvlinks: int = 0
@@ -58,7 +60,7 @@ _ON_ITS_OWN = Expected()
 def after_event(history: History, finding: Finding, now: float, settle: float) -> History:
     if finding.health != Health.UNHEALTHY:
         return replace(history, concern=finding, concern_until=now + _MILD_EVENT_FACTOR * settle)
-    # The first of a cascade is its cause.
+    # Of a series of faults the first is kept, since it is likely the cause.
     return _taken_out(replace(history, fault=history.fault or finding), now)
 
 
@@ -75,7 +77,7 @@ def after_reading(
         history = replace(history, fault=fault, counters=counters)
     history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
     if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
-        # It lingers, so that a slowdown that comes and goes is one piece of news.
+        # It is kept for a while, so that a slowdown that comes and goes is reported once.
         history = replace(history, concern=found[0], concern_until=now + settle)
     if history.fault or _gravest(found):
         return _taken_out(history, now)
@@ -85,7 +87,7 @@ def after_reading(
 
 
 def after_silence(history: History) -> History:
-    """Time without evidence is not clean time."""
+    """Time with no readings does not count towards settling."""
     return replace(history, clean_since=None) if history.clean_since else history
 
 
@@ -110,7 +112,7 @@ def verdict(history: History, silence: str | None, now: float, settle: float) ->
 def _allowing_for_fabric(
     history: History, reading: Reading, now: float, seconds: float | None
 ) -> tuple[History, Reading]:
-    """Notes since when the GPU has waited, and leaves out of the reading what it is not yet to be judged by."""
+    """Notes since when the GPU has waited for its fabric. While it may still wait, its links are not judged."""
     excused = replace(reading, fabric_state=None, nvlinks_up=None)
     if seconds is None:
         # Its partition decides whether it joins, and how many of its NVLinks are up.
@@ -129,7 +131,7 @@ def _gravest(found: tuple[Finding, ...]) -> Finding | None:
 def _was_repaired(history: History, counters: tuple[int | None, ...], reading: Reading) -> bool:
     pairs = zip(counters, history.counters or (), strict=False)
     restarted = any(now is not None and then is not None and now < then for now, then in pairs)
-    # A GPU that merely answers again, or cannot say, has shown nothing.
+    # It is no sign of a repair that a GPU answers again, or does not support the query.
     pending = reading.retirement_pending if reading.remap_pending is None else reading.remap_pending
     is_over = {"reset-required": True, "recovery-action": reading.recovery_action == 0, "remap-pending": pending == 0}
     asked = [

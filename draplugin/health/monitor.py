@@ -4,17 +4,13 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
-from draplugin.claims.folder import Folder
-from draplugin.gpu.inventory import Gpu, MigState
-from draplugin.gpu.nvml import Evidence
-from draplugin.gpu.readings import Event, EventKind, Failure, Reading
-from draplugin.gpu.scanner import Machine, Scan, UsableGpu
-from draplugin.health.findings import Finding
+from draplugin.gpu.client import Evidence
+from draplugin.gpu.model import Event, EventKind, Failure, Gpu, MigState, Reading
+from draplugin.gpu.scanner import GpuScanner, Machine, Scan, UsableGpu
 from draplugin.health.history import (
     FABRIC_SECONDS,
     Expected,
@@ -24,12 +20,14 @@ from draplugin.health.history import (
     after_silence,
     verdict,
 )
-from draplugin.health.orders import Orders
-from draplugin.health.sensors import Assignment, Sensors
+from draplugin.health.model import Finding
+from draplugin.health.overrides import Overrides, OverrideStore
 from draplugin.health.store import HistoryStore
+from draplugin.health.watchers import Assignment, Watchers
 from draplugin.health.xids import XidPolicy
-from draplugin.logs import Notice
-from draplugin.timing import Loop
+from draplugin.logs import ChangeLogger
+from draplugin.storage.safe_dir import SafeDir
+from draplugin.timing import Loop, Signal
 
 log = logging.getLogger(__name__)
 
@@ -58,54 +56,54 @@ def instance_key(uuid: str, instance: int) -> str:
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """The verdicts by UUID or `instance_key`, with the scan and the orders that they were reached under."""
+class HealthSnapshot:
+    """The verdicts by UUID or `instance_key`, with the scan and the overrides that they are based on."""
 
     scan: Scan
-    orders: Orders
+    overrides: Overrides
     verdicts: dict[str, Finding]
 
 
-class Monitor:
+class HealthMonitor:
+    """Its owner starts `loops`, and reads `latest` after each `changed`."""
+
     def __init__(
         self,
+        *,
         settings: HealthSettings,
         machine: Machine,
-        folder: Folder,
+        folder: SafeDir,
         boot_id: str,
-        inputs: Callable[[], tuple[Scan | None, Orders]],
-        on_change: Callable[[], None],
-        on_mig_change: Callable[[], None],
+        scanner: GpuScanner,
+        overrides: OverrideStore,
     ) -> None:
         self._settings = settings
         self._boot_id = boot_id
-        self._inputs = inputs
-        self._on_change = on_change
-        self._scan_again = on_mig_change  # It serves for a GPU that NVML no longer lists, too.
+        self._scanner = scanner
+        self._overrides = overrides
         self._mig_instances: dict[str, list[int] | None] = {}
         # By UUID, those of the latest scan.
         self._gpus: dict[str, Gpu] = {}
         self._store = HistoryStore(folder)
         self._histories, self._cleared_up_to = self._store.load()
-        # By UUID: until when the last reading counts, and why there is none after that.
+        # By UUID: when the last reading expires, and the reason to give for Unknown after that.
         self._evidence: dict[str, tuple[float, str]] = {}
-        self._heard_of: set[str] = set()
+        self._was_read: set[str] = set()
         self._read_until: dict[str, float] = {}
         self._lock = threading.Lock()
-        self._notices: dict[str, Notice] = {}
-        # None until every GPU has been read once, or has had its time: a restart should change no verdict.
-        self.latest: Judgement | None = None
-        self._sensors = Sensors(machine, settings.poll_seconds, self._heard, self._failed)
-        self.hands_off = self._sensors.hands_off
-        self.loop = Loop("keeping the GPUs' health", self._round, longest_retry=1)
-
-    def start(self) -> None:
-        self._sensors.start()
-        self.loop.start()
+        self._state_logs: dict[str, ChangeLogger] = {}
+        # None until every GPU has been read once or has timed out, so that a restart changes no verdict.
+        self.latest: HealthSnapshot | None = None
+        self.changed = Signal()
+        self.watchers = Watchers(machine=machine, poll_seconds=settings.poll_seconds, handler=self)
+        self.loop = Loop(
+            "judging the GPUs' health", self._step, longest_retry=1, wake_on=[scanner.changed, overrides.changed]
+        )
+        self.loops = [*self.watchers.loops, self.loop]
 
     def stop(self) -> None:
         self.loop.stop()
-        self._sensors.stop()
+        self.watchers.stop()
         with suppress(OSError):
             self._save()
 
@@ -121,59 +119,62 @@ class Monitor:
     def _history(self, uuid: str) -> History:
         return self._histories.get(uuid) or History(self._boot_id)
 
-    def _heard(self, evidence: Evidence, next_in: float) -> None:
+    def on_evidence(self, evidence: Evidence, next_in: float) -> None:
         readings = {uuid: item for uuid, item in evidence.items() if isinstance(item, Reading)}
         with self._lock:
             for uuid, item in evidence.items():
                 if isinstance(item, Event):
-                    self._take_event(uuid, item)
-            # Those with the most NVLinks first, since the others are held against them.
+                    self._apply_event(uuid, item)
+            # Those with the most NVLinks first, since the others are compared with them.
             for uuid in sorted(readings, key=lambda uuid: -(readings[uuid].nvlinks_up or 0)):
-                self._hear_reading(uuid, readings[uuid], next_in)
+                self._on_reading(uuid, readings[uuid], next_in)
         self.loop.wake()
 
-    def _hear_reading(self, uuid: str, reading: Reading, next_in: float) -> None:
+    def _on_reading(self, uuid: str, reading: Reading, next_in: float) -> None:
         if reading.failure == Failure.NO_ACCESS:
             self._evidence[uuid] = (0, _NO_ACCESS)
             return
         if reading.failure == Failure.NOT_LISTED:
-            self._scan_again()  # A scan tells a lost GPU from one that was taken away.
+            self._scanner.look_again()  # A scan tells a lost GPU from one that was taken away.
             return
-        # An older reading's lower counters would pass for a reset.
+        # Readings can arrive out of order, and an older one's lower counters would look like a reset.
         if reading.began > self._read_until.get(uuid, 0):
             self._read_until[uuid] = reading.ended
-            self._take_reading(uuid, reading)
+            self._apply_reading(uuid, reading)
         if reading.has_events is False:
-            notice = self._notices.setdefault(f"{uuid} events", Notice(log))
-            notice.say(f"NVML reports no XIDs for {uuid}, so it is only polled")
+            state_log = self._state_logs.setdefault(f"{uuid} events", ChangeLogger(log))
+            state_log.say(f"NVML reports no XIDs for {uuid}, so it is only polled")
         self._evidence[uuid] = (time.monotonic() + next_in + _GRACE_SECONDS, _SILENT)
-        self._heard_of.add(uuid)
+        self._was_read.add(uuid)
 
-    def _failed(self, gpus: tuple[UsableGpu, ...], reason: str) -> None:
+    def on_failure(self, gpus: tuple[UsableGpu, ...], reason: str) -> None:
         with self._lock:
             self._evidence |= {usable.gpu.uuid: (0, reason) for usable in gpus}
         self.loop.wake()
 
-    def _take_event(self, uuid: str, event: Event) -> None:
+    def _apply_event(self, uuid: str, event: Event) -> None:
         if finding := self._settings.xids.judge(event):
             key = uuid if event.instance is None else instance_key(uuid, event.instance)
             self._histories[key] = after_event(self._history(key), finding, time.time(), self._settings.settle_seconds)
         elif event.kind == EventKind.MIG_CHANGED:
-            self._scan_again()
+            self._scanner.look_again()
         elif event.kind == EventKind.XID:
-            notice = self._notices.setdefault(uuid, Notice(log))
-            notice.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
+            state_log = self._state_logs.setdefault(uuid, ChangeLogger(log))
+            state_log.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
 
-    def _take_reading(self, uuid: str, reading: Reading) -> None:
+    def _apply_reading(self, uuid: str, reading: Reading) -> None:
         settle = self._settings.settle_seconds
-        expected, history = Expected(self._siblings_nvlinks(uuid), self._settings.fabric_seconds), self._history(uuid)
+        expected, history = (
+            Expected(self._nvlinks_of_same_model(uuid), self._settings.fabric_seconds),
+            self._history(uuid),
+        )
         if gpu := self._gpus.get(uuid):
             history = replace(history, pci_bus_id=gpu.pci_bus_id)
         self._histories[uuid] = after_reading(history, reading, self._boot_id, time.time(), settle, expected)
         if reading.failure is None:
             if self._mig_instances.setdefault(uuid, reading.mig_instances) != reading.mig_instances:
                 self._mig_instances[uuid] = reading.mig_instances
-                self._scan_again()
+                self._scanner.look_again()
             present = {instance_key(uuid, instance) for instance in reading.mig_instances or ()}
             for key in self._instances_of(uuid):
                 history = self._histories.pop(key)
@@ -182,24 +183,24 @@ class Monitor:
                     counters = Reading(energy=reading.energy, is_persistent=reading.is_persistent)
                     self._histories[key] = after_reading(history, counters, self._boot_id, time.time(), settle)
 
-    def _siblings_nvlinks(self, uuid: str) -> int:
+    def _nvlinks_of_same_model(self, uuid: str) -> int:
         if (gpu := self._gpus.get(uuid)) is None or _BRIDGED.search(gpu.product):
             return 0
         return max(
             self._history(other.uuid).most_nvlinks for other in self._gpus.values() if other.product == gpu.product
         )
 
-    def _round(self) -> float:
-        scan, orders = self._inputs()
+    def _step(self) -> float:
+        scan, overrides = self._scanner.latest, self._overrides.latest
         if scan is not None:
             with self._lock:
-                self._obey(orders)
+                self._apply_clears(overrides)
                 verdicts = self._judge(scan)
-                self._sensors.assign(self._assignment(scan, orders))
-            if verdicts is not None and (judgement := Judgement(scan, orders, verdicts)) != self.latest:
-                self.latest = judgement
-                self._on_change()
-        # Last, so that a full disk keeps nobody from hearing of a fault.
+                self.watchers.assign(self._assignment(scan, overrides))
+            if verdicts is not None and (health := HealthSnapshot(scan, overrides, verdicts)) != self.latest:
+                self.latest = health
+                self.changed.notify()
+        # This comes last, so that a fault is reported even if the disk is full.
         self._save()
         # Each reading wakes this, so the delay is only for noticing that there are none.
         return _GRACE_SECONDS
@@ -209,16 +210,16 @@ class Monitor:
             histories = dict(self._histories)
         self._store.save(histories, self._cleared_up_to)
 
-    def _obey(self, orders: Orders) -> None:
-        for uuid, serial in orders.clears.items():
+    def _apply_clears(self, overrides: Overrides) -> None:
+        for uuid, serial in overrides.clears.items():
             if serial > self._cleared_up_to:
                 log.info("forgetting the past of %s, as the operator asked", uuid)
                 for key in (uuid, *self._instances_of(uuid)):
                     self._histories.pop(key, None)
-                self._heard_of.discard(uuid)
+                self._was_read.discard(uuid)
                 self._evidence.pop(uuid, None)
-                self._sensors.check_now()
-        self._cleared_up_to = max(self._cleared_up_to, *orders.clears.values(), 0)
+                self.watchers.check_now()
+        self._cleared_up_to = max(self._cleared_up_to, *overrides.clears.values(), 0)
 
     def _judge(self, scan: Scan) -> dict[str, Finding] | None:
         """None while a first reading is still to come."""
@@ -235,25 +236,25 @@ class Monitor:
                 first_due = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
                 until, reason = self._evidence.setdefault(uuid, first_due)
                 silence = reason if time.monotonic() > until else None
-                if not silence and uuid not in self._heard_of:
+                if not silence and uuid not in self._was_read:
                     return None
             else:
-                self._heard_of.discard(uuid)
+                self._was_read.discard(uuid)
                 self._evidence.pop(uuid, None)
                 if not scan.driver_version:
                     silence = "; ".join(scan.troubles)
                 elif not (silence := scan.set_up_fault(uuid, self._history(uuid).pci_bus_id)):
-                    self._take_reading(uuid, Reading(failure=Failure.LOST))
+                    self._apply_reading(uuid, Reading(failure=Failure.LOST))
             if silence:
                 self._histories[uuid] = after_silence(self._history(uuid))
             verdicts[uuid] = verdict(self._history(uuid), silence, now, settle)
         return verdicts
 
-    def _assignment(self, scan: Scan, orders: Orders) -> Assignment:
+    def _assignment(self, scan: Scan, overrides: Overrides) -> Assignment:
         # A cordon is how an operator gets any GPU free for a reset.
-        def is_let_go(usable: UsableGpu) -> bool:
-            return usable.gpu.uuid in orders.cordons or self._history(usable.gpu.uuid).needs_reset
+        def is_closed(usable: UsableGpu) -> bool:
+            return usable.gpu.uuid in overrides.cordons or self._history(usable.gpu.uuid).needs_reset
 
         # A change of MIG instances needs no new listener.
         gpus = [replace(usable, gpu=replace(usable.gpu, mig=MigState())) for usable in scan.gpus]
-        return Assignment(scan.library, tuple(filterfalse(is_let_go, gpus)), tuple(filter(is_let_go, gpus)))
+        return Assignment(scan.library, tuple(filterfalse(is_closed, gpus)), tuple(filter(is_closed, gpus)))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from draplugin.gpu.readings import Event, EventKind
-from draplugin.health.findings import Finding, degraded, unhealthy
+from draplugin.gpu.model import Event, EventKind
+from draplugin.health.model import Finding, degraded, unhealthy
 
 
 class Grade(StrEnum):
@@ -20,7 +20,7 @@ _APPLICATIONS_FAULT = (
 )
 _NO_ACTION = (37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161)
 # 45 follows another error, and 154 says that the recovery action, which is polled, has changed.
-_ECHOES = (45, 154)
+_SIDE_EFFECTS = (45, 154)
 _RESET = (46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _REBOOT = (79, 151)
 # Only some of these are fatal, and those also set a recovery action.
@@ -30,7 +30,7 @@ _NVLINK = (*range(144, 151), 159)
 _WORTH_A_LOOK = (54, 78, 109, 142, *range(162, 173))
 
 _GRADES = (
-    dict.fromkeys((*_APPLICATIONS_FAULT, *_NO_ACTION, *_ECHOES), Grade.IGNORE)
+    dict.fromkeys((*_APPLICATIONS_FAULT, *_NO_ACTION, *_SIDE_EFFECTS), Grade.IGNORE)
     | dict.fromkeys((*_NVLINK, *_WORTH_A_LOOK), Grade.DEGRADED)
     | dict.fromkeys((*_RESET, *_REBOOT), Grade.UNHEALTHY)
 )

@@ -1,1 +1,1 @@
-"""Everything that faces the kubelet: the gRPC services, registration, sibling processes and the drain."""
+"""The kubelet's side of a plugin: its gRPC protocol, registration, and its own checkpoint file."""

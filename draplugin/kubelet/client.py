@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import grpc
 
-from draplugin.claims.model import Claim, DeviceHealth, Outcome, PreparedDevice
+from draplugin.claims.model import Claim, DeviceHealth, PreparedDevice, PrepareResult
 from draplugin.errors import NoAnswer
-from draplugin.kubelet.server import CALL_SECONDS, DRA_VERSIONS, HEALTH_VERSIONS, address, service_name
+from draplugin.kubelet.protocol import CALL_SECONDS, DRA_VERSIONS, HEALTH_VERSIONS, address, service_name
 from draplugin.kubelet.wire import registration_pb2
 
 _OPTIONS = [
@@ -38,9 +38,9 @@ class Client:
         """Also ends the calls in flight."""
         self._channel.close()
 
-    def prepare(self, claims: Sequence[Claim], seconds: float = CALL_SECONDS) -> dict[str, Outcome]:
+    def prepare(self, claims: Sequence[Claim], seconds: float = CALL_SECONDS) -> dict[str, PrepareResult]:
         return {
-            uid: Outcome(tuple(map(_prepared_device, entry.devices)), entry.error)
+            uid: PrepareResult(tuple(map(_prepared_device, entry.devices)), entry.error)
             for uid, entry in self._claims_call("NodePrepareResources", claims, seconds).items()
         }
 

@@ -1,1 +1,1 @@
-"""What people, and the retirer, do to a cluster."""
+"""The logic behind the operator's commands, and behind the retirer."""

@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from draplugin.cluster.api import Api, ApiError, Object
+from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.types import JsonObject
 from draplugin.names import selector
-from draplugin.ops.kept import APP_LABEL
-from draplugin.ops.workloads import workloads_of
+from draplugin.ops.uninstall.helm import APP_LABEL
+from draplugin.ops.view.workloads import workloads_of
 from draplugin.paths import NodePaths
+from draplugin.reasons import Reason, parse
 
 # Long enough for the command to read the log.
 _LINGER_SECONDS = 15
@@ -34,7 +36,7 @@ class RescueJob:
     def collection(self) -> str:
         return f"/apis/batch/v1/namespaces/{self.namespace}/jobs"
 
-    def manifest(self) -> Object:
+    def manifest(self) -> JsonObject:
         paths = self.paths
         directories = {
             "kubelet": (paths.kubelet_dir, "Directory"),
@@ -42,7 +44,7 @@ class RescueJob:
             "state": (paths.state, "DirectoryOrCreate"),
             "cdi": (paths.cdi_dir, "DirectoryOrCreate"),
         }
-        mounts: list[Object] = [{"name": name, "mountPath": str(path)} for name, (path, _) in directories.items()]
+        mounts: list[JsonObject] = [{"name": name, "mountPath": str(path)} for name, (path, _) in directories.items()]
         mounts[0] |= {"readOnly": True, "mountPropagation": "HostToContainer"}
         flags = {
             "node-name": self.node,
@@ -154,11 +156,13 @@ class Rescue:
             ]
             with suppress(ApiError):  # There is no log before the container starts.
                 lines += self._api.text(f"{pods}/{pod['metadata']['name']}/log").splitlines()
-            for line in (f"{job.node}: {line}" for line in lines):
+            messages = list(map(parse, lines))
+            for line in (f"{job.node}: {message.text}" for message in messages):
                 if line not in self._said:
                     self._said.add(line)
                     self._say(line)
-            # Until it has spoken, it may yet refuse.
+            # A running Job may still find the driver alive and refuse, until it has logged that it has started.
+            has_started = any(message.reason == Reason.RESCUE_STARTED for message in messages)
             phase = str(pod["status"]["phase"])
-            return "Pending" if phase == "Running" and not any("rescuing" in line for line in lines) else phase
+            return "Pending" if phase == "Running" and not has_started else phase
         return "Pending"

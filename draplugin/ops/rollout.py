@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from draplugin.cluster.api import Api, Object, unless_gone
-from draplugin.ops.kept import Release
-from draplugin.ops.objects import condition, labels_of, moment, name_of, status_of
+from draplugin.cluster.api import Api, unless_gone
+from draplugin.cluster.types import Pod
+from draplugin.ops.uninstall.helm import Release
+from draplugin.ops.view.objects import condition, labels_of, moment, name_of, status_of
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class PodState:
     is_marked: bool = False
 
     @classmethod
-    def of(cls, pod: Object) -> Self:
+    def of(cls, pod: Pod) -> Self:
         ready, container = condition(pod, "Ready"), (status_of(pod).get("containerStatuses") or [{}])[0]
         since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
         started_at = ((container.get("state") or {}).get("running") or {}).get("startedAt")
@@ -59,7 +60,7 @@ class PodState:
         )
 
 
-def _target_node(pod: Object) -> str:
+def _target_node(pod: Pod) -> str:
     """The controller names the node in the pod's affinity, and the scheduler may not have bound it yet."""
     required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
     return str(required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0])

@@ -1,1 +1,1 @@
-"""The small process that keeps pods deletable. It releases claims itself, and never prepares one."""
+"""The shim: a small process that keeps pods deletable. It unprepares claims itself, and never prepares one."""

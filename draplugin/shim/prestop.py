@@ -1,7 +1,7 @@
-"""The preStop hook: asks the pod's main process to drain, and watches over it until it has gone.
+"""The preStop hook: tells the pod's main process to drain, and watches it until it has exited.
 
-A terminating pod gets no probes. So if the process freezes, the hook serves releases in its place, until it
-recovers or nothing is left to do. In the second case the hook kills it.
+A terminating pod gets no probes. So if the process freezes, the hook answers the kubelet in its place. If the process
+recovers, the hook hands back to it. If it is still frozen after the last unprepare, the hook kills it.
 """
 
 import logging
@@ -14,12 +14,12 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
-from draplugin.claims.folder import Folder
 from draplugin.kubelet.client import is_listening
-from draplugin.kubelet.intercom import Caller
-from draplugin.kubelet.siblings import Flag, Member, living_members
-from draplugin.shim.endpoint import NodeSettings
-from draplugin.shim.shim import serve_until_drained
+from draplugin.plugin.peers import Flag, Peer, living_peers
+from draplugin.plugin.rpc import PeerClient
+from draplugin.plugin.settings import NodeSettings
+from draplugin.shim.main import serve_until_drained
+from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import wait_until
 
 log = logging.getLogger(__name__)
@@ -35,33 +35,33 @@ def drain_this_pod(settings: NodeSettings, *, is_supervised: bool = False) -> No
     if not ours:
         log.info("nothing to drain: no driver or shim is running here")
     while ours:
-        for member, pid in ours.items():
-            member.watch()
+        for peer, pid in ours.items():
+            peer.watch()
             if is_supervised:
                 _signal(_parent_of(pid), signal.SIGTERM)
             _signal(pid, signal.SIGTERM)
-        for member, pid in ours.items():
-            _see_out(settings, member, pid)
-        # One that leaves in order waits for this hook to exit first.
+        for peer, pid in ours.items():
+            _wait_for_exit(settings, peer, pid)
+        # A process that ends normally waits for this hook to exit first. So one that has already gone has crashed.
         if not (is_supervised and wait_until(partial(_have_exited, ours.values()), _CRASH_SECONDS)):
             return
         wait_until(lambda: _in_this_pod(settings), _STAND_IN_SECONDS, interval=0.1)
         ours = _in_this_pod(settings)
 
 
-def _see_out(settings: NodeSettings, member: Member, pid: int) -> None:
-    while not _leaves_by_itself(member):
-        log.warning("%s is frozen, so the hook drains in its place", member.name)
+def _wait_for_exit(settings: NodeSettings, peer: Peer, pid: int) -> None:
+    while not _leaves_by_itself(peer):
+        log.warning("%s is frozen, so the hook drains in its place", peer.name)
         serve_until_drained(settings, in_hook=True)
-        # That also ends when the process has recovered and taken the duty back.
-        with closing(Caller(member.socket)) as caller:
-            if member.has(Flag.ALIVE) and not caller.answers():
+        # That call also returns when the process has recovered and become the leader again.
+        with closing(PeerClient(peer.socket)) as client:
+            if peer.has(Flag.ALIVE) and not client.answers():
                 _signal(pid, signal.SIGKILL)
                 return
 
 
-def _in_this_pod(settings: NodeSettings) -> dict[Member, int]:
-    return {member: pid for member in living_members(Folder(settings.paths.run)) if (pid := _visible_pid(member))}
+def _in_this_pod(settings: NodeSettings) -> dict[Peer, int]:
+    return {peer: pid for peer in living_peers(SafeDir(settings.paths.run)) if (pid := _visible_pid(peer))}
 
 
 def _have_exited(pids: Iterable[int]) -> bool:
@@ -75,21 +75,21 @@ def _parent_of(pid: int) -> int:
     return 0
 
 
-def _visible_pid(member: Member) -> int:
+def _visible_pid(peer: Peer) -> int:
     """The kernel gives 0 for a process outside our PID namespace, which is to say in another pod."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(1)
-        connection.connect(str(member.socket))
+        connection.connect(str(peer.socket))
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         return int(_CREDENTIALS.unpack(credentials)[0])
     return 0
 
 
-def _leaves_by_itself(member: Member) -> bool:
-    with closing(Caller(member.socket)) as caller:
-        while not wait_until(lambda: not member.has(Flag.ALIVE), seconds=2, interval=0.05):
+def _leaves_by_itself(peer: Peer) -> bool:
+    with closing(PeerClient(peer.socket)) as client:
+        while not wait_until(lambda: not peer.has(Flag.ALIVE), seconds=2, interval=0.05):
             # One that no longer listens is in the last moments of an orderly exit.
-            if not caller.answers() and is_listening(member.socket):
+            if not client.answers() and is_listening(peer.socket):
                 return False
     return True
 

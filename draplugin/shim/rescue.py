@@ -1,39 +1,40 @@
-"""A shim under the name of any vanished driver, which starts out draining."""
+"""Runs a shim under the name of any driver that has vanished, until the kubelet has unprepared that driver's claims."""
 
 import logging
 
-from draplugin.claims.folder import Folder
 from draplugin.errors import Problem
-from draplugin.kubelet.foreign import ForeignPlugins
-from draplugin.kubelet.ledger import read_ledger
-from draplugin.kubelet.siblings import living_members
-from draplugin.shim.endpoint import NodeSettings
-from draplugin.shim.shim import serve_until_drained
+from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.kubelet.other_plugins import OtherPlugins
+from draplugin.plugin.peers import living_peers
+from draplugin.plugin.settings import NodeSettings
+from draplugin.reasons import Reason, tagged
+from draplugin.shim.main import serve_until_drained
+from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
-# The kubelet retries every release within a minute.
-_BLIND_SECONDS = 90
+# The kubelet retries every unprepare within a minute.
+_NO_CHECKPOINT_SECONDS = 90
 
 
 def rescue_this_node(settings: NodeSettings) -> None:
     paths = settings.paths
-    alive = ForeignPlugins(paths).find() or next((m.socket for m in living_members(Folder(paths.run))), None)
+    alive = OtherPlugins(paths).find() or next((m.socket for m in living_peers(SafeDir(paths.run))), None)
     if alive:
         raise Problem(
-            f"{paths.driver_name} is alive on node {settings.node_name}, at {alive}, and releasing its claims is "
+            f"{paths.driver_name} is alive on node {settings.node_name}, at {alive}, and unpreparing its claims is "
             "its own job: see its log, or remove it and run this again"
         )
-    log.info(
-        "rescuing the pods of %s: its claims will be released, but any change that it made to the hardware "
-        "cannot be undone",
-        paths.driver_name,
+    started = (
+        f"rescuing the pods of {paths.driver_name}: its claims will be unprepared, but any change that it made to "
+        "the hardware cannot be undone"
     )
-    blind = read_ledger(paths) is None
+    log.info("%s", tagged(started, Reason.RESCUE_STARTED))
+    blind = read_kubelet_checkpoint(paths) is None
     if blind:
         log.warning(
             "cannot read %s, and so cannot tell which claims are stuck: answering for %d s, and then leaving",
-            paths.ledger,
-            _BLIND_SECONDS,
+            paths.kubelet_checkpoint,
+            _NO_CHECKPOINT_SECONDS,
         )
-    serve_until_drained(settings, withdraws=False, at_least=_BLIND_SECONDS if blind else 0)
+    serve_until_drained(settings, withdraws=False, at_least=_NO_CHECKPOINT_SECONDS if blind else 0)

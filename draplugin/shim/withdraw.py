@@ -1,7 +1,7 @@
-"""Deletes this node's ResourceSlices when no driver is left to.
+"""Deletes this node's ResourceSlices when there is no driver to do so.
 
-While a shim is registered the kubelet does not wipe them, and they would keep attracting pods. This is one
-request, so it is made with the standard library: the Kubernetes client would double the shim's size.
+While a shim is registered the kubelet does not delete them, and they would keep attracting pods. This is one request,
+so it is made with the standard library: the Kubernetes client would double the shim's size.
 """
 
 import base64

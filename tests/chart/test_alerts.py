@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 import yaml
 
-from draplugin.driver.board import Mode
+from draplugin.driver.snapshot import Mode
 from tests.harness import tools
 
 MINUTES = 90
@@ -56,7 +56,7 @@ def down(component):
 
 
 @dataclass
-class Case:
+class PodContext:
     changes: dict
     # The alerts that fire, with their labels other than node and severity, and the minute at which they start to.
     alerts: dict = field(default_factory=dict)
@@ -70,26 +70,26 @@ TWO_TENANTS = {
     series("gpu_holder", gpu="gpu-0", device="gpu-0-mig-1g10gb-19-1", claim="d", **POD | {"workload_pod": ""}): 1,
 }
 CASES = {
-    "all is well": Case({}),
-    "an idle GPU fails": Case(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
-    "a held GPU fails": Case(
+    "all is well": PodContext({}),
+    "an idle GPU fails": PodContext(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
+    "a held GPU fails": PodContext(
         FAILED | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD): 1},
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
         2,
     ),
-    "two drivers report one failure": Case(
+    "two drivers report one failure": PodContext(
         FAILED
         | {series("gpu_health", **GPU, health="Unhealthy", reason="xid-79", pod="new"): 1}
         | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD, pod=pod): 1 for pod in ("", "new")},
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
         2,
     ),
-    "a partitioned GPU fails, and one of its pods is not known": Case(
+    "a partitioned GPU fails, and one of its pods is not known": PodContext(
         FAILED | TWO_TENANTS,
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
         2,
     ),
-    "a MIG instance fails alone": Case(
+    "a MIG instance fails alone": PodContext(
         mode("Partial")
         | {series("gpu_health", **INSTANCE, health="Unhealthy", reason="xid-48"): 1}
         | {series("gpu_holder", gpu="gpu-0", device="gpu-0-mig-1g10gb-19-2", claim="e", workload_pod="beside"): 1}
@@ -100,27 +100,27 @@ CASES = {
         },
         2,
     ),
-    "a GPU is hot": Case(health("Degraded", "thermal"), {"GPUDegraded": GPU | {"reason": "thermal"}}, 15),
-    "a hot GPU is cordoned": Case(health("Degraded", "thermal") | {series("gpu_cordoned", **GPU): 1}),
-    "NVML hangs": Case(health("Unknown") | mode("Blind"), {"GPUHealthUnknown": GPU}, 10),
-    "a GPU is left out": Case(mode("Partial"), {"GPULeftOut": {}}, 15),
-    "no NVIDIA driver": Case(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
-    "a rival": Case(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
-    "a forgotten pause": Case(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),
-    "no API server": Case(mode("NoAPIServer") | {PUBLISHED: 0}, {"NotPublishing": {}}, 11),
-    "the driver crashes": Case(down("driver") | {series("driver_present", "shim"): 0}, {"DriverAbsent": {}}, 15),
-    "the shim crashes": Case(down("shim") | {series("in_front"): 1}, {"ShimDown": {}}, 15),
-    "the shim is turned off": Case(gone("shim") | {series("in_front"): 1}),
-    "both crash": Case(down("driver") | down("shim"), {"NobodyAnswers": {}}, 5),
-    "neither is in front": Case({series("in_front", "shim"): 0}, {"NobodyAnswers": {}}, 5),
-    "prepares keep failing": Case({ERRORS: f"0+1x{MINUTES}"}, {"CallsFailing": {"call": "prepare"}}, 11),
-    "one prepare fails": Case({ERRORS: f"0 0 1x{MINUTES}"}),
-    "a call hangs": Case({series("oldest_call_age_seconds"): f"0+60x{MINUTES}"}, {"CallStuck": {}}, 4),
-    "calls wait, within their deadline": Case({series("oldest_call_age_seconds", "shim"): 44}),
-    "an undo hangs": Case(
+    "a GPU is hot": PodContext(health("Degraded", "thermal"), {"GPUDegraded": GPU | {"reason": "thermal"}}, 15),
+    "a hot GPU is cordoned": PodContext(health("Degraded", "thermal") | {series("gpu_cordoned", **GPU): 1}),
+    "NVML hangs": PodContext(health("Unknown") | mode("Blind"), {"GPUHealthUnknown": GPU}, 10),
+    "a GPU is left out": PodContext(mode("Partial"), {"GPULeftOut": {}}, 15),
+    "no NVIDIA driver": PodContext(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
+    "a rival": PodContext(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
+    "a forgotten pause": PodContext(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),
+    "no API server": PodContext(mode("NoAPIServer") | {PUBLISHED: 0}, {"NotPublishing": {}}, 11),
+    "the driver crashes": PodContext(down("driver") | {series("driver_present", "shim"): 0}, {"DriverAbsent": {}}, 15),
+    "the shim crashes": PodContext(down("shim") | {series("in_front"): 1}, {"ShimDown": {}}, 15),
+    "the shim is turned off": PodContext(gone("shim") | {series("in_front"): 1}),
+    "both crash": PodContext(down("driver") | down("shim"), {"NobodyAnswers": {}}, 5),
+    "neither is in front": PodContext({series("in_front", "shim"): 0}, {"NobodyAnswers": {}}, 5),
+    "prepares keep failing": PodContext({ERRORS: f"0+1x{MINUTES}"}, {"CallsFailing": {"call": "prepare"}}, 11),
+    "one prepare fails": PodContext({ERRORS: f"0 0 1x{MINUTES}"}),
+    "a call hangs": PodContext({series("oldest_call_age_seconds"): f"0+60x{MINUTES}"}, {"CallStuck": {}}, 4),
+    "calls wait, within their deadline": PodContext({series("oldest_call_age_seconds", "shim"): 44}),
+    "an undo hangs": PodContext(
         {series("oldest_undo_age_seconds", gpu=GPU["gpu"]): f"0+60x{MINUTES}"}, {"UndoStuck": {"gpu": GPU["gpu"]}}, 11
     ),
-    "a long drain": Case({series("draining", "shim"): 1}, {"LongDrain": {}}, 60),
+    "a long drain": PodContext({series("draining", "shim"): 1}, {"LongDrain": {}}, 60),
 }
 
 

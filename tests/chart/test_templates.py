@@ -6,7 +6,7 @@ import yaml
 import draplugin
 from draplugin.cli.serve import model
 from draplugin.gpu.fake.models import MODELS
-from draplugin.ops.kept import Release
+from draplugin.ops.uninstall.helm import Release
 from tests.chart.rendering import CHART, environment, pod
 
 

@@ -6,10 +6,10 @@ import os
 from contextlib import contextmanager
 from datetime import datetime
 
-from draplugin.claims.folder import Folder
 from draplugin.cluster.slices import devices_of
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import install
+from draplugin.storage.safe_dir import SafeDir
 from tests.harness import images, tools
 from tests.waiting import eventually
 
@@ -163,8 +163,8 @@ class Install:
 
     def in_front(self):
         links = list(self.state.glob("run/endpoint-*.sock"))
-        door = Folder(links[0].parent).target(links[0].name) if len(links) == 1 else None
-        return door and door.partition("-")[0]
+        server = SafeDir(links[0].parent).target(links[0].name) if len(links) == 1 else None
+        return server and server.partition("-")[0]
 
     def pids(self, part):
         """As the node numbers them; the search sees only the cluster's own PID namespace."""

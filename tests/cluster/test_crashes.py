@@ -66,7 +66,7 @@ def test_with_the_driver_frozen_pods_go_even_in_mid_prepare_and_it_is_restarted(
     assert workloads.running(claim).gpu_nodes()
 
 
-def test_a_prepare_that_wakes_after_its_release_leaves_nothing(install, workloads):
+def test_a_prepare_that_wakes_after_its_unprepare_leaves_nothing(install, workloads):
     claim = workloads.claim()
     install.signal("STOP", "driver")
     pod = workloads.create(claim)

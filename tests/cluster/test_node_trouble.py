@@ -68,20 +68,20 @@ def test_when_every_pod_gets_sigterm_a_slow_workload_still_goes(cluster, install
     eventually(lambda: not install.pods("driver") + install.pods("shim"), "the last one to leave")
 
 
-def test_release_succeeds_with_the_api_server_down(cluster, install, workloads):
+def test_unprepare_succeeds_with_the_api_server_down(cluster, install, workloads):
     pod = workloads.running(script=SLOW_TO_STOP)
     container = container_id(pod)
     pod.delete()
     eventually(lambda: "Stopping container main" in pod.events(), "the kubelet to hear of the deletion")
     cluster.stop("apiserver")
     let_it_stop(cluster, container)
-    eventually(lambda: not pod.files(), "the release")
+    eventually(lambda: not pod.files(), "the unprepare")
     cluster.start("apiserver")
     pod.goes()
 
 
 @pytest.mark.parametrize("lost", ["clusterrolebindings", "serviceaccounts"], ids=["403", "401"])
-def test_release_succeeds_with_the_api_server_refusing(cluster, chart, workloads, lost):
+def test_unprepare_succeeds_with_the_api_server_refusing(cluster, chart, workloads, lost):
     chart.install()
     pod = workloads.running()
     cluster.run("kubectl", "-n", NAMESPACE, "delete", lost, "-l", "app.kubernetes.io/component in (driver,shim)")
@@ -108,7 +108,7 @@ def on_a_disk_of_its_own(cluster, install):
         cluster.run("umount", "--lazy", directory)
 
 
-def test_release_succeeds_with_our_directory_full_or_read_only(cluster, chart, workloads):
+def test_unprepare_succeeds_with_our_directory_full_or_read_only(cluster, chart, workloads):
     with on_a_disk_of_its_own(cluster, chart) as directory:
         chart.install()
         first, second = workloads.several_running(2)
@@ -120,7 +120,7 @@ def test_release_succeeds_with_our_directory_full_or_read_only(cluster, chart, w
         second.delete().goes()
         chart.says("shim", "is released, but its files will be removed later")
         cluster.run("chattr", "-i", *ours)
-        eventually(lambda: not list(chart.state.glob("claims/*")), "the release to be finished")
+        eventually(lambda: not list(chart.state.glob("claims/*")), "the unprepare to be finished")
         chart.uninstall()
         cluster.run("draplugin", "uninstall")
 
@@ -156,15 +156,15 @@ def test_after_a_force_deletion_the_new_pod_waits_for_the_old_container(cluster,
     force_delete_in_its_grace_period(old)
     new = workloads.create(wanted)
     new.wait_for(lambda: f"is still held by claim default/{old.name}" in install.log("driver"), "to wait")
-    # Within a minute the kubelet releases the old claim, though its container still runs.
-    eventually(lambda: not old.files(), "the kubelet's own sweep")
+    # Within a minute the kubelet unprepares the old claim, though its container still runs.
+    eventually(lambda: not old.files(), "the kubelet's own clean-up")
     eventually(lambda: "pod still runs" in install.log("driver") or new.nudge(), "it to go on waiting", interval=1)
     assert list(cluster.path("/run/cdi").iterdir()) == []
     let_it_stop(cluster, container)
     eventually(lambda: new.get()["status"]["phase"] == "Running" or new.nudge(), "it to start", interval=1)
 
 
-def test_the_sweep_frees_a_gpu_whose_unprepare_never_comes(cluster, install, workloads):
+def test_the_reconciler_frees_a_gpu_whose_unprepare_never_comes(cluster, install, workloads):
     pod = workloads.running()
     wanted = workloads.only(pod.devices()[0])
     cluster.stop("kubelet")

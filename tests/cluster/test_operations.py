@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.asking import ask, detail, stuck
 from tests.cluster.install import NAMESPACE, is_ready
-from tests.fast.test_config import gpu_config
+from tests.fast.driver.test_config import gpu_config
 from tests.harness import images
 from tests.waiting import eventually
 
@@ -66,7 +66,7 @@ def test_a_claim_with_a_config_gets_its_condition(cluster, chart, workloads):
     eventually(lambda: conditions() == [("Healthy", "True", "Degraded")], "its change")
 
 
-def test_the_kubelets_early_release_of_a_shared_claim_undoes_nothing_under_a_running_pod(cluster, chart, workloads):
+def test_the_kubelets_early_unprepare_of_a_shared_claim_undoes_nothing_under_a_running_pod(cluster, chart, workloads):
     chart.install("fakeGpus.count=1")
     claim = workloads.claim(config=LONG_TIME_SLICE)
     running = workloads.running(claim)
@@ -80,7 +80,7 @@ def test_the_kubelets_early_release_of_a_shared_claim_undoes_nothing_under_a_run
     eventually(lambda: never_starts.get() is None, "the pod to go")
     if "released claim" not in chart.log():
         pytest.skip("this kubelet does not have kubernetes#140212")
-    eventually(lambda: not list(chart.state.glob("claims/*")), "the driver to take note of the release")
+    eventually(lambda: not list(chart.state.glob("claims/*")), "the driver to take note of the unprepare")
     before = chart.pids("driver")
     chart.restart("driver")
     eventually(lambda: set(chart.pids("driver")).isdisjoint(before), "the driver to leave")
@@ -137,7 +137,7 @@ def test_the_retirer_stays_off_a_drained_node(cluster, install):
         cluster.run("kubectl", "uncordon", "node1")
 
 
-def test_pods_run_and_go_through_an_upgrade_from_the_last_release_and_a_rollback(cluster, chart, workloads):
+def test_pods_run_and_go_through_an_upgrade_from_the_last_version_and_a_rollback(cluster, chart, workloads):
     cluster.load(images.RELEASED)
     released = images.directory_of(images.RELEASED) / "source/charts/draplugin"
     values = chart.values("image.tag=released", "shim.image.tag=released")

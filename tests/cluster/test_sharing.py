@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.asking import ask
 from tests.cluster.workloads import Pod
-from tests.fast.test_config import gpu_config
+from tests.fast.driver.test_config import gpu_config
 from tests.foreign_plugin import example_driver
 from tests.harness import images, tools
 from tests.waiting import eventually

@@ -90,7 +90,7 @@ def test_pods_that_get_no_gpu_and_what_status_and_doctor_say_meanwhile(cluster, 
 
 def test_pods_that_do_not_start_or_do_not_go(cluster, install, workloads):
     old = workloads.running(workloads.only("gpu-7"))
-    # After a pod's forced deletion, the kubelet's next tidying would release the GPU. After a claim's, nothing does.
+    # After a pod's forced deletion, the kubelet would soon unprepare its claim. After a claim's, nothing does.
     path = f"{workloads.claims_path}/{old.claims()[0]['metadata']['name']}"
     cluster.request("PATCH", path, {"metadata": {"finalizers": None}})
     cluster.request("DELETE", path)

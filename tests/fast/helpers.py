@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from draplugin.claims.folder import Folder
 from draplugin.claims.model import Claim
 from draplugin.demo.node import NODE_NAME, StandInNode
-from draplugin.driver.report import read_report
+from draplugin.driver.publish.report import read_report
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import install, plug_in
-from draplugin.kubelet.links import Links
+from draplugin.kubelet.registration import RegistrationLinks
+from draplugin.storage.safe_dir import SafeDir
 from tests.waiting import eventually
 
 QUICK = ("--poll-seconds=1", "--settle-seconds=0")
@@ -45,8 +45,8 @@ class TestNode(StandInNode):
         return process
 
     def in_front(self):
-        registration = Links(self.paths).current()
-        return registration and registration.door.partition("-")[0]
+        registration = RegistrationLinks(self.paths).current()
+        return registration and registration.server.partition("-")[0]
 
     def prepare(self, claim, **options):
         return self.kubelet.prepare(claim, **options)[claim.uid]
@@ -62,7 +62,7 @@ class TestNode(StandInNode):
         assert self.prepare(claim).error == ""
         return claim
 
-    def release(self, claim):
+    def unprepare(self, claim):
         assert self.kubelet.unprepare(claim) == {claim.uid: ""}
 
     def spec(self, claim):
@@ -70,7 +70,7 @@ class TestNode(StandInNode):
         return json.loads(file.read_text())
 
     def leftovers(self, claim):
-        """A failed prepare keeps its hold, since the kubelet still sends a release."""
+        """A failed prepare keeps its hold, since the kubelet still sends an unprepare."""
         return [file for file in self.files_of(claim) if file.suffix != ".hold"]
 
     def edit_claim(self, claim, change):
@@ -91,7 +91,7 @@ class TestNode(StandInNode):
         return self.hardware.read()
 
     def report(self):
-        return read_report(Folder(self.paths.state))
+        return read_report(SafeDir(self.paths.state))
 
     def held(self):
         return [Claim(hold.stem) for hold in self.paths.claims.glob("*.hold")]
@@ -167,4 +167,4 @@ def list_as_prepared(paths, claims):
 
     entries = [entry(*each) for each in claims.items()]
     data = {"kind": "DRACheckpoint", "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1", "ClaimInfoStateList": entries}
-    paths.ledger.write_text(json.dumps({"Data": json.dumps(data)}))
+    paths.kubelet_checkpoint.write_text(json.dumps({"Data": json.dumps(data)}))

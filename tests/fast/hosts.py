@@ -3,10 +3,10 @@
 import os
 import platform
 
-from draplugin.gpu.edits import common_edits
-from draplugin.gpu.files import FileFinder
-from draplugin.gpu.libraries import TRIPLET
-from draplugin.gpu.root import Root
+from draplugin.gpu.cdi import common_edits
+from draplugin.gpu.host_files.finder import FileFinder
+from draplugin.gpu.host_files.libraries import TRIPLET
+from draplugin.gpu.host_files.root import Root
 
 VERSION = "570.86.15"
 LIB = f"/usr/lib/{TRIPLET}"

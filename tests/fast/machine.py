@@ -6,28 +6,29 @@ import signal
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from draplugin.claims.checkpoint import Checkpoint
-from draplugin.claims.folder import Folder
-from draplugin.claims.model import Claim, Grant
+from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.claims import Allocation, NotAllocated
-from draplugin.driver.catalog import Catalog
-from draplugin.driver.hardware import Hardware
-from draplugin.driver.holders import Holders
-from draplugin.driver.prepare import Preparer
-from draplugin.driver.stragglers import Stragglers
-from draplugin.driver.sweep import Sweeper
+from draplugin.driver.devices import Catalog
+from draplugin.driver.prepare.hardware import Hardware
+from draplugin.driver.prepare.orphan_containers import OrphanContainers
+from draplugin.driver.prepare.prepare import Preparer
+from draplugin.driver.prepare.reconcile import Reconciler
+from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Problem
 from draplugin.gpu import scanner
-from draplugin.gpu.changer import Bystanders
 from draplugin.gpu.changes import ChangeLog
-from draplugin.gpu.device_nodes import DeviceNode
-from draplugin.gpu.inventory import Gpu, MigState
-from draplugin.gpu.nvml import Nvml
+from draplugin.gpu.client import NvmlClient
+from draplugin.gpu.configurator import ChangeHooks
+from draplugin.gpu.host_files.device_nodes import DeviceNode
+from draplugin.gpu.model import Gpu, MigState
 from draplugin.gpu.scanner import Scan, UsableGpu
-from draplugin.kubelet.ledger import read_ledger
+from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.paths import NodePaths
-from draplugin.timing import Deadline
+from draplugin.storage.safe_dir import SafeDir
+from draplugin.timing import Deadline, Signal
 
 GPUS = {
     f"gpu-{n}": UsableGpu(
@@ -61,32 +62,37 @@ class Machine:
 
     def start_driver(self):
         checkpoint = Checkpoint(self.paths)
-        holders = Holders(checkpoint, read_ledger(self.paths) or {})
+        reservations = Reservations(checkpoint, read_kubelet_checkpoint(self.paths) or {})
         checkpoint.tidy()
         host, scan, catalog = self._look_at_gpus()
+        orphans = OrphanContainers(self.home, self.home)
         self.driver = Preparer(
-            checkpoint,
-            holders,
-            Stragglers(self.home, self.home),
-            Hardware(host, holders, Bystanders(), lambda: None),
-            "node",
-            str(self.boots),
-            self._read,
-            lambda _: scan,
-            lambda _: catalog,
-            lambda _: None,
-            lambda *_: None,
+            checkpoint=checkpoint,
+            reservations=reservations,
+            orphans=orphans,
+            hardware=Hardware(machine=host, reservations=reservations, orphans=orphans, hooks=ChangeHooks()),
+            claims=SimpleNamespace(allocation=self._read),
+            scanner=SimpleNamespace(fresh=lambda _: scan),
+            names=SimpleNamespace(catalog=lambda _: catalog),
+            conflicts=SimpleNamespace(find=lambda _: None, held_by_other_installs=dict),
+            health=SimpleNamespace(check=lambda *_: None),
+            node_name="node",
+            boot_id=str(self.boots),
         )
-        self.sweeper = Sweeper(self.paths, self.driver, Scan)
+        self.reconciler = Reconciler(preparer=self.driver, scanner=SimpleNamespace(latest=scan), wake_on=Signal())
 
     def _look_at_gpus(self):
-        changes = ChangeLog(Folder(self.paths.changes), "")
-        return scanner.Machine(None, "/", "none", frozenset(), changes, lambda: Nvml(None), self.home), Scan(), CATALOG
+        changes = ChangeLog(SafeDir(self.paths.changes), "")
+        return (
+            scanner.Machine(None, "/", "none", frozenset(), changes, lambda: NvmlClient(None), self.home),
+            Scan(),
+            CATALOG,
+        )
 
     def _read(self, claim, seconds):
         if claim.uid not in self.allocations:
             raise NotAllocated("gone")
-        return Allocation(tuple(Grant("gpu", device) for device in sorted(self.allocations[claim.uid])))
+        return Allocation(tuple(AllocatedDevice("gpu", device) for device in sorted(self.allocations[claim.uid])))
 
     def reboot(self):
         shutil.rmtree(self.paths.cdi_dir)
@@ -111,7 +117,7 @@ class Machine:
     def granted(self):
         """What containers could be given, by claim."""
         specs = self.shim.specs
-        return {uid: {grant.device for grant in specs.grants(uid)} for uid in specs.uids()}
+        return {uid: {allocated.device for allocated in specs.allocated_devices(uid)} for uid in specs.uids()}
 
 
 def interrupted(action, step, interruption, patch):

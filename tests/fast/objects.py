@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 
 from draplugin.names import GPUS_ANNOTATION, OUR_LABEL
-from draplugin.ops.survey import Survey
+from draplugin.ops.view.snapshot import ClusterSnapshot
 
 DRIVER = "gpu.nvidia.com"
 NOW = 1_800_000_000
@@ -84,7 +84,7 @@ def event(about, reason, message, seconds=30):
     }
 
 
-def survey(**changes):
+def snapshot(**changes):
     """One node with one healthy GPU, a driver and a shim."""
     usual = {
         "nodes": [node()],
@@ -92,7 +92,7 @@ def survey(**changes):
         "classes": [device_class(), device_class("mig", "mig.nvidia.com")],
         "our_pods": [our_pod("driver"), our_pod("shim")],
     }
-    return Survey(now=NOW, **usual | changes)
+    return ClusterSnapshot(now=NOW, **usual | changes)
 
 
 def partitioned(notes=None):

@@ -11,7 +11,7 @@ import yaml
 
 from draplugin import logs
 from draplugin.cli import main, serve
-from draplugin.driver.rivals import find_rival
+from draplugin.driver.conflicts import find_conflict
 from tests.fast.helpers import read_only
 
 
@@ -111,7 +111,7 @@ def test_text_from_outside_stays_text():
 
 
 @pytest.mark.parametrize(
-    ("resource", "is_rival"),
+    ("resource", "is_conflict"),
     [
         ("nvidia.com/gpu", True),
         ("nvidia.com/gpu.shared", True),
@@ -119,14 +119,14 @@ def test_text_from_outside_stays_text():
         ("nvidia.com/hostdev", False),
     ],
 )
-def test_only_a_device_plugin_for_gpus_is_a_rival(resource, is_rival):
-    assert bool(find_rival("gpu.nvidia.com", {"status": {"allocatable": {resource: "1"}}}, [], [])) == is_rival
+def test_only_a_device_plugin_for_gpus_is_a_conflict(resource, is_conflict):
+    assert bool(find_conflict("gpu.nvidia.com", {"status": {"allocatable": {resource: "1"}}}, [], [])) == is_conflict
 
 
 def test_a_sigterm_that_lands_on_another_thread_is_heard():
     script = """
 import signal, threading
-from draplugin.cli.options import stop_signal
+from draplugin.cli.common.options import stop_signal
 stop = stop_signal()
 threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
 stop.wait()
@@ -135,9 +135,9 @@ stop.wait()
 
 
 @pytest.mark.parametrize("resource", ["volcano.sh/vgpu-number", "aliyun.com/gpu-mem", "tencent.com/vcuda-core"])
-def test_device_plugins_that_share_gpus_are_rivals(resource):
+def test_device_plugins_that_share_gpus_are_conflicts(resource):
     node = {"status": {"allocatable": {"amd.com/gpu": "1", resource: "10"}}}
-    assert f"as {resource}" in find_rival("gpu.nvidia.com", node, [], [])
+    assert f"as {resource}" in find_conflict("gpu.nvidia.com", node, [], [])
 
 
 @pytest.mark.parametrize("as_json", [False, True])

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from draplugin.gpu.root import Root
+from draplugin.gpu.host_files.root import Root
 from tests.harness.tools import REPO
 from tests.harness.tools import run as run_on_host
 

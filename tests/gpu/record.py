@@ -9,8 +9,8 @@ import sys
 
 import pynvml
 
-from draplugin.gpu.discovery import discover
-from draplugin.gpu.watching import watch
+from draplugin.gpu.worker.discovery import discover
+from draplugin.gpu.worker.watch import watch
 
 
 def ask(nvml):

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from draplugin.claims.folder import Folder
 from draplugin.demo.node import StandInNode
-from draplugin.driver.devices import semver
-from draplugin.driver.report import read_report
-from draplugin.gpu.device_nodes import UVM, majors
-from draplugin.gpu.files import FileFinder
+from draplugin.driver.publish.attributes import semver
+from draplugin.driver.publish.report import read_report
+from draplugin.gpu.host_files.device_nodes import UVM, majors
+from draplugin.gpu.host_files.finder import FileFinder
+from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.pci import gpus_on_bus
-from draplugin.gpu.root import Root
+from draplugin.storage.safe_dir import SafeDir
 from tests.gpu import container, record
 from tests.harness.tools import REPO
 from tests.waiting import eventually
@@ -121,7 +121,7 @@ def test_each_loader_finds_the_gpu(spec, workload, loader, vendor):
 
 
 def test_health_is_polled_and_xids_are_listened_for(node):
-    report = eventually(lambda: read_report(Folder(node.paths.state)), "the driver's report")
+    report = eventually(lambda: read_report(SafeDir(node.paths.state)), "the driver's report")
     assert (report.mode, report.why) == ("Normal", "")
     assert [gpu for gpu in report.gpus if gpu.health not in ("Healthy", "Degraded")] == []
     assert "only polled" not in node.processes[0].log

@@ -132,7 +132,7 @@ def _of_this_source(kind, digest, build):
 
 
 def directory_of(name):
-    """It has image.tar, and for a release its source too."""
+    """It has image.tar, and for a released version its source too."""
     system_packages()
     with exclusively("images"):
         plain = cached("image-plain", _plain)

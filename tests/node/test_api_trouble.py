@@ -5,8 +5,9 @@ import threading
 import pytest
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.mirror import Mirror
-from draplugin.ops.workloads import workloads_of
+from draplugin.cluster.informer import Informer
+from draplugin.ops.view.workloads import workloads_of
+from draplugin.timing import Signal
 from tests.fast.helpers import QUICK, free_port, mode_becomes, probe, says
 from tests.waiting import eventually
 
@@ -97,10 +98,10 @@ def test_a_watch_that_ends_in_an_error_is_a_failure_unless_it_has_only_expired()
         def watch(self, path, query):
             yield {"type": "ERROR", "object": {"code": int(path), "message": "no"}}
 
-    mirror = Mirror(Server(), "things", str, "", lambda: None)
-    assert mirror._watch("410", {}, "1") is None
+    informer = Informer(api=Server(), what="things", path=str, fields="", changed=Signal())
+    assert informer._watch("410", {}, "1") is None
     with pytest.raises(ApiError, match="ended a watch with 500"):
-        mirror._watch("500", {}, "1")
+        informer._watch("500", {}, "1")
 
 
 def test_gpu_pods_are_found_in_a_few_requests_also_through_a_pod_group(node):

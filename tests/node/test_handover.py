@@ -1,10 +1,13 @@
 """Drivers and shims coming and going, as real processes. tests/cluster shows what a real kubelet makes of it."""
 
+import re
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +22,16 @@ def nothing_is_left(node):
     return [file for directory in directories for file in directory.iterdir()] == [] and not node.offered()
 
 
+def watches_the_shim(node, process):
+    """Whether it waits for a shim's `staying` lock, as the kernel's list of locks shows."""
+    inodes = []
+    for file in node.paths.run.glob("shim-*.staying"):
+        with suppress(FileNotFoundError):
+            inodes.append(file.stat().st_ino)
+    locks = Path("/proc/locks").read_text()
+    return any(re.search(rf"-> FLOCK .* {process.popen.pid} \S+:{inode} ", locks) for inode in inodes)
+
+
 def test_one_registration_lasts_through_rollouts_and_crashes(node):
     old_driver = node.driver()
     claim = node.running("job", "gpu-0")
@@ -27,10 +40,12 @@ def test_one_registration_lasts_through_rollouts_and_crashes(node):
     for old in (old_driver, old_shim):
         old.popen.terminate()
     assert (exits(old_driver), exits(old_shim)) == (0, 0)
+    # A driver that has never seen the shim alive cannot tell how long ago it died, and so registers anew.
+    eventually(lambda: watches_the_shim(node, new_driver), "the driver to notice the new shim")
     new_shim.kill()
     says(new_driver, "took over the kubelet from shim")
     assert "still held by claim default/job" in node.prepare(node.allocate("rival", "gpu-0"), seconds=2).error
-    node.release(claim)
+    node.unprepare(claim)
     assert len(node.kubelet.history) == 1
     assert "deleted ResourceSlice" not in old_driver.log + new_driver.log
 
@@ -64,13 +79,13 @@ def test_a_refused_registration_is_made_again(node):
     eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
 
 
-def test_the_shim_holds_prepares_for_a_driver_and_releases_meanwhile(node):
+def test_the_shim_holds_prepares_for_a_driver_and_unprepares_meanwhile(node):
     node.shim("--patience=300")
     claims = [node.allocate(f"held-{n}", f"gpu-{n}") for n in range(50)]
     with ThreadPoolExecutor(50) as threads:
         held = [threads.submit(node.prepare, claim) for claim in claims]
         eventually(lambda: len(list(node.paths.claims.glob("*.hold"))) == 50, "50 held prepares")
-        node.release(claims[0])
+        node.unprepare(claims[0])
         assert not any(call.done() for call in held)
         node.driver(gpus=50)
         assert [bool(call.result().error) for call in held] == [True] + [False] * 49
@@ -78,13 +93,13 @@ def test_the_shim_holds_prepares_for_a_driver_and_releases_meanwhile(node):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_once_the_driver_is_gone_the_shim_refuses_withdraws_and_releases(node, fate):
+def test_once_the_driver_is_gone_the_shim_refuses_withdraws_and_unprepares(node, fate):
     driver, _ = node.driver(), node.shim("--patience=1")
     claim = node.running("job", "gpu-0")
     driver.popen.send_signal(fate)
     assert "no gpu.nvidia.com driver is running on node demo-node" in node.prepare(node.allocate("new", "gpu-1")).error
     eventually(lambda: not node.offered(), "the slice to go")
-    node.release(claim)
+    node.unprepare(claim)
     assert not list(node.paths.cdi_dir.iterdir())
 
 
@@ -93,14 +108,14 @@ def test_the_driver_registers_afresh_past_a_frozen_shim(node):
     claim = node.running("job", "gpu-0")
     with frozen(shim):
         eventually(lambda: len(node.kubelet.history) == 2, "a second registration")
-        node.release(claim)
+        node.unprepare(claim)
     says(shim, "took over the kubelet from driver", times=2)
     says(driver, "asking the kubelet to register", times=2)
     assert driver.log.count("asking the kubelet to register") == 2
 
 
 @pytest.mark.parametrize("commands", [("driver",), ("shim",), ("driver", "shim")])
-def test_when_all_are_told_to_stop_one_stays_until_the_last_release(node, commands):
+def test_when_all_are_told_to_stop_one_stays_until_the_last_unprepare(node, commands):
     processes = {"driver": node.driver()} | ({"shim": node.shim()} if "shim" in commands else {})
     claim, never_seen = node.running("job", "gpu-0"), Claim("u1", "default", "never-seen")
     node.kubelet.remember(never_seen)
@@ -115,9 +130,9 @@ def test_when_all_are_told_to_stop_one_stays_until_the_last_release(node, comman
     eventually(lambda: len(staying()) == 1, "all but one to leave")
     (last,) = staying()
     says(last, f"staying until these claims are released: default/job ({claim.uid}), default/never-seen (u1)")
-    node.release(claim)
+    node.unprepare(claim)
     says(last, "staying until these claims are released: default/never-seen (u1)")
-    node.release(never_seen)
+    node.unprepare(never_seen)
     assert exits(last) == 0
     assert nothing_is_left(node)
 
@@ -125,7 +140,7 @@ def test_when_all_are_told_to_stop_one_stays_until_the_last_release(node, comman
 def test_the_drain_falls_back_on_the_holds_and_needs_no_api(node):
     driver = node.driver()
     claim = node.running("job", "gpu-0")
-    node.paths.ledger.write_text("a format from the future")
+    node.paths.kubelet_checkpoint.write_text("a format from the future")
     node.api.interfere = lambda *_: 403
     driver.popen.terminate()
     says(driver, f"staying until these claims are released: {claim.uid}")
@@ -137,7 +152,7 @@ def test_the_drain_falls_back_on_the_holds_and_needs_no_api(node):
 def test_a_claim_that_arrives_at_the_last_moment_is_waited_for(node):
     driver, late = node.driver(), Claim("u1", "default", "late")
     deleting = threading.Event()
-    # The slice is deleted after the look that finds nothing owed, and before the registration goes.
+    # The slice is deleted after the look that finds no unprepare pending, and before the registration goes.
     node.api.interfere = lambda method, _: (
         (node.kubelet.remember(late) or deleting.set()) if method == "DELETE" else None
     )
@@ -145,7 +160,7 @@ def test_a_claim_that_arrives_at_the_last_moment_is_waited_for(node):
     deleting.wait()
     says(driver, "staying until these claims are released: default/late")
     eventually(lambda: node.in_front() and node.kubelet.endpoints.keys() == set(node.paths.registry.iterdir()))
-    node.release(late)
+    node.unprepare(late)
     assert exits(driver) == 0
 
 
@@ -155,7 +170,7 @@ def test_the_hook_returns_once_the_process_has_drained(node):
     hook = node.start("drain")
     says(driver, "staying until")
     assert not hook.has_exited
-    node.release(claim)
+    node.unprepare(claim)
     assert (exits(hook), exits(driver)) == (0, 0)
 
 
@@ -216,7 +231,7 @@ def test_a_driver_that_is_overtaken_before_it_has_published_still_turns_ready(no
     eventually(lambda: probe(port, "/readyz")[0] == 200, "readiness")
 
 
-def test_a_shim_may_retire_once_nothing_is_owed_or_a_newer_one_stays(node):
+def test_a_shim_may_retire_once_no_unprepare_is_pending_or_a_newer_one_stays(node):
     port, claim = free_port(), Claim("u1", "default", "job")
     node.shim("--patience=0", f"--probe-port={port}")
     eventually(lambda: probe(port, "/retirable")[0] == 200, "it to be retirable")
@@ -243,7 +258,7 @@ def test_a_drain_ends_in_order_on_a_read_only_disk(node):
     assert list(node.paths.registry.iterdir()) == []
 
 
-def test_releases_are_answered_while_nobody_reads_the_log(node):
+def test_unprepares_are_answered_while_nobody_reads_the_log(node):
     command = [sys.executable, "-m", "draplugin", "shim", "--node-name=n", f"--cdi-dir={node.paths.cdi_dir}"]
     command += [f"--kubelet-dir={node.paths.kubelet_dir}", f"--kubeconfig={node.kubeconfig}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as shim:
@@ -255,7 +270,7 @@ def test_releases_are_answered_while_nobody_reads_the_log(node):
 
 
 def test_rescue_that_cannot_read_the_kubelets_state_says_so_and_answers_all_the_same(node):
-    node.paths.ledger.unlink()
+    node.paths.kubelet_checkpoint.unlink()
     says(node.start("rescue", "--on-node", "--driver-name=gpu.nvidia.com"), "cannot tell which claims are stuck")
     with node.kubelet.connect() as plugin:
         assert plugin.unprepare([Claim("u1")]) == {"u1": ""}

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from draplugin.cli.host import the_machine
+from draplugin.cli.common.host import the_machine
 from draplugin.errors import Problem
+from draplugin.gpu.client import NvmlClient
 from draplugin.gpu.fake import faults
-from draplugin.gpu.nvml import Nvml
 from draplugin.gpu.scanner import scan
 from tests.fast.helpers import QUICK, free_port, mode_becomes, probe, says, taints
 from tests.waiting import eventually
@@ -53,7 +53,7 @@ def test_an_xid_takes_one_gpu_out_through_a_restart_until_it_is_reset(node, comm
     for exception in ({"adminAccess": True}, {"adminAccess": False, "tolerations": [{"operator": "Exists"}]}):
         node.edit_claim(claim, lambda devices, exception=exception: devices["results"][0].update(exception))
         assert node.prepare(claim).error == ""
-        node.release(claim)
+        node.unprepare(claim)
 
     # The fake refuses a reset while any process has the GPU open.
     eventually(lambda: not command("fake", "repair", "gpu-1"), "the reset")
@@ -106,14 +106,14 @@ def test_with_one_gpu_out_from_the_start_the_others_work(node, trouble):
     ],
     ids=["not loaded", "mismatch", "no GPUs"],
 )
-def test_with_no_usable_nvml_it_releases_and_offers_the_gpus_once_they_appear(node, trouble, why):
+def test_with_no_usable_nvml_it_unprepares_and_offers_the_gpus_once_they_appear(node, trouble, why):
     whole = node.plug_in(2)
     node.change_hardware(**trouble)
     port = free_port()
     node.start("serve", "--fake-gpus=2", f"--probe-port={port}")
     assert why in mode_becomes(node, "NoGPUs").why
     assert (node.offered(), probe(port, "/healthz")[0]) == ({}, 200)
-    node.release(node.allocate("stale", "gpu-0"))
+    node.unprepare(node.allocate("stale", "gpu-0"))
     node.hardware.write(whole)
     eventually(lambda: len(node.offered()) == 2, "the GPUs")
     mode_becomes(node, "Normal")
@@ -129,7 +129,7 @@ def test_while_nvml_hangs_or_its_worker_dies_health_is_unknown_and_the_rest_goes
     says(driver, "NVML did not answer in 3 s")
     assert len(workers(driver)) <= 2
     assert probe(port, "/healthz")[0] == 200
-    node.release(claim)
+    node.unprepare(claim)
     command("fake", "repair")
     assert {gpu.health for gpu in mode_becomes(node, "Normal").gpus} == {"Healthy"}
 
@@ -157,10 +157,10 @@ def test_a_degraded_gpu_is_still_listened_to_and_once_excluded_a_failed_one_is_n
 def test_a_worker_that_cannot_be_killed_gets_no_company(node, monkeypatch):
     node.plug_in(1)
     faults.hang(node.hardware)
-    nvml = Nvml(node.hardware.directory, deadline=0.1)
+    nvml = NvmlClient(node.hardware.directory, deadline=0.1)
     with monkeypatch.context() as patch:
         patch.setattr(subprocess.Popen, "kill", lambda _: None)
-        patch.setattr("draplugin.gpu.nvml.closing", lambda _: threading.Lock())  # Its pipes stay open too.
+        patch.setattr("draplugin.gpu.client.closing", lambda _: threading.Lock())  # Its pipes stay open too.
         for message in ("did not answer", "is stuck in the kernel: reboot the node"):
             with pytest.raises(Problem, match=message):
                 nvml.inventory(Path())
@@ -186,7 +186,7 @@ def test_a_pause_lets_go_of_nvml_and_a_resume_finds_the_new_driver(node, command
     assert command("gpu", "pause") == "pause: done\n"
     assert workers(driver) == []
     eventually(lambda: not node.offered(), "the GPUs to be withdrawn")
-    node.release(claim)
+    node.unprepare(claim)
     node.change_hardware(driver_version="590.01.02")
     command("gpu", "resume")
     assert "libcuda.so.590.01.02" in str(node.spec(node.running("new", "gpu-0")))
@@ -198,7 +198,7 @@ def test_a_cordon_outlasts_a_reboot_a_fault_does_not_and_clear_forgets_one(node,
     flags = (*QUICK, f"--boot-id-file={boot}")
     driver = node.driver(*flags)
     assert command("gpu", "cordon", " 1C:00.0", "--reason=fan\x1b[2J") == "cordon gpu-1: done\n"
-    assert "this node has gpu-0, gpu-1, gpu-2, gpu-3" in command("gpu", "cordon", "gpu-9")
+    assert "this node has gpu-0, gpu-1, gpu-2, gpu-3" in command("gpu", "cordon", "gpu-9", exit_code=1)
     for name in ("gpu-2", "gpu-3"):
         # The second comes while the listener is being replaced for the first.
         command("fake", "xid", name, "119")

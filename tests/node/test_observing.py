@@ -2,12 +2,15 @@
 
 import json
 import signal
+import socket
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from draplugin.claims.folder import Folder
-from draplugin.claims.journal import Journal
-from tests.fast.helpers import QUICK, free_port, frozen, probe, says, taints
+from draplugin.cli.common.diagnostics import FOUND_TROUBLE
+from draplugin.storage.journal import Journal
+from draplugin.storage.safe_dir import SafeDir
+from tests.fast.helpers import QUICK, exits, free_port, frozen, mode_becomes, probe, says
 from tests.fast.test_reference import rows
 from tests.waiting import eventually
 
@@ -45,7 +48,7 @@ def test_the_metrics_are_those_of_the_reference_and_a_pods_series_goes_with_it(n
 
     with frozen(driver), node.preparing(claim):
         eventually(lambda: value(of_shim, "oldest_call_age_seconds"), "the held call to show")
-        node.release(claim)
+        node.unprepare(claim)
         driver.popen.send_signal(signal.SIGCONT)
     eventually(lambda: not value(of_driver, "gpu_holder"), "the holder's series to go")
     assert value(of_shim, "call_duration_seconds_count", call="unprepare") == 1
@@ -54,13 +57,13 @@ def test_the_metrics_are_those_of_the_reference_and_a_pods_series_goes_with_it(n
 def test_status_shows_the_past_and_a_drain_with_the_driver_and_the_api_server_down(node, command):
     driver = node.driver(*QUICK, "--log-format=JSON", gpus=2)
     shim = node.shim()
-    node.release(node.running("finished", "gpu-0"))
+    node.unprepare(node.running("finished", "gpu-0"))
     running = node.running("running", "gpu-1")
     assert json.loads(command("status", "--local", "-o=json"))["mode"] == "Normal"
     command("fake", "xid", "gpu-0", "48")
+    mode_becomes(node, "Partial")
     eventually(
-        lambda: taints(node, "gpu-0") and "XID 48" in command("status", "--local").partition("Journal")[2],
-        "the journal",
+        lambda: "XID 48" in command("status", "--local", exit_code=FOUND_TROUBLE).partition("Journal")[2], "the journal"
     )
     lines = [json.loads(line) for line in driver.log.splitlines()]
     assert [line["claim"] for line in lines if "claim" in line] == ["default/finished", "default/running"]
@@ -69,7 +72,7 @@ def test_status_shows_the_past_and_a_drain_with_the_driver_and_the_api_server_do
     driver.kill()
     shim.popen.terminate()
     says(shim, "staying until")
-    shown = command("status", "--local", "--journal=50")
+    shown = command("status", "--local", "--journal=50", exit_code=FOUND_TROUBLE)
     for text in (
         "No driver is running",
         "Draining",
@@ -82,8 +85,23 @@ def test_status_shows_the_past_and_a_drain_with_the_driver_and_the_api_server_do
 
 
 def test_the_journal_is_bounded_keeps_the_newest_and_survives_a_cut_line(tmp_path):
-    journal = Journal(Folder(tmp_path), limit=1000)
+    journal = Journal(SafeDir(tmp_path), limit=1000)
     for number in range(500):
         journal.append(b'{"cut' if number == 498 else b'{"time": "%03d"}\n' % number)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2100
     assert [entry["time"] for entry in journal.entries()][-3:] == ["496", "497", "499"]
+
+
+@pytest.mark.parametrize("port_is_taken", [False, True])
+def test_the_stand_in_for_a_crashed_process_has_metrics_and_drains_without_them(node, port_is_taken):
+    driver = node.driver(gpus=1)
+    claim = node.running("job", "gpu-0")
+    driver.kill()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1] if port_is_taken else free_port()
+        stand_in = node.start("drain", "--stand-in", f"--metrics-port={port}")
+        says(stand_in, "staying until")
+        if not port_is_taken:
+            eventually(lambda: "draplugin_in_front 1" in probe(port, "/metrics")[1], "its metrics")
+        node.unprepare(claim)
+        assert exits(stand_in) == 0

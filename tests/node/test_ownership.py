@@ -6,12 +6,12 @@ import os
 import pytest
 
 from draplugin.claims.checkpoint import Checkpoint
-from draplugin.claims.folder import Folder
-from draplugin.claims.model import Claim, Grant
+from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.claims.records import Record
-from draplugin.claims.sealed import SealedFile
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import powered_on
+from draplugin.storage.checksummed import ChecksummedFile
+from draplugin.storage.safe_dir import SafeDir
 from tests.fast.helpers import QUICK, list_as_prepared, says
 from tests.node.test_sharing import DYNAMIC, LARGE, PER_GPU, SMALL, allocated, mig, nodes
 from tests.waiting import eventually
@@ -40,9 +40,9 @@ def test_removing_our_files_under_running_pods_costs_them_nothing(node, with_dri
         rival = node.allocate("rival", "gpu-1")
         # A new driver first has to read the GPUs' health.
         eventually(lambda: "still held by claim default/whole" in plugin.prepare([rival], 1)[rival.uid].error)
-        # The kubelet still lists it, as it does until the release has been answered.
+        # The kubelet still lists it, as it does until the unprepare has been answered.
         plugin.unprepare([instance])
-    eventually(lambda: mig(node) == (False, []) and not node.files_of(instance), "the release to count")
+    eventually(lambda: mig(node) == (False, []) and not node.files_of(instance), "the unprepare to count")
 
 
 def test_a_lost_gpus_spec_goes_once_its_neighbour_has_its_minor(node):
@@ -75,16 +75,16 @@ def test_a_spec_goes_once_an_admin_has_partitioned_its_gpu_anew(node):
     eventually(lambda: not has_spec(node, claim), "the spec to go")
 
 
-def test_a_prepare_that_is_released_on_its_way_sets_no_time_slice_on_anothers_gpu(node):
+def test_a_prepare_that_is_unprepared_on_its_way_sets_no_time_slice_on_anothers_gpu(node):
     node.driver(gpus=2)
-    # The claim's first GPU keeps it waiting, while its second is released and taken.
+    # The claim's first GPU keeps it waiting, while its second is unprepared and taken.
     (gate := node.hardware.directory / f"timeslice.{node.hardware.read().gpus[0].uuid}").parent.mkdir(exist_ok=True)
     os.mkfifo(gate)
     slow = allocated(node, "slow", "gpu-0", "Long")
     node.edit_claim(slow, lambda devices: devices["results"].append(devices["results"][0] | {"device": "gpu-1"}))
     with node.preparing(slow) as prepare:
         eventually(lambda: list(node.paths.changes.glob("*.json")), "the first time slice to be under way")
-        node.release(slow)
+        node.unprepare(slow)
         node.running("plain", "gpu-1")
         with open(gate) as fifo:
             gate.unlink()
@@ -97,10 +97,10 @@ def test_a_gpu_that_another_install_has_given_away_is_neither_offered_nor_prepar
     uuid = node.plug_in(2).gpus[1].uuid
     theirs = dataclasses.replace(node.paths, driver_name="gpu.other.example")
     theirs.create()
-    SealedFile(Folder(theirs.state), "names.json").update(gpus={"gpu-7": uuid})
+    ChecksummedFile(SafeDir(theirs.state), "names.json").update(gpus={"gpu-7": uuid})
     claim, checkpoint = Claim("theirs", "default", "theirs"), Checkpoint(theirs)
     checkpoint.hold(claim.uid)
-    checkpoint.records.write(Record(claim, (Grant("gpu", "gpu-7-mig-1g10gb-19-0"),), "", 1))
+    checkpoint.records.write(Record(claim, (AllocatedDevice("gpu", "gpu-7-mig-1g10gb-19-0"),), "", 1))
     list_as_prepared(node.paths, {claim: (theirs.driver_name, [])})
     node.driver(gpus=2, devices=1)
     ours = node.allocate("ours", "gpu-1")
@@ -119,7 +119,7 @@ def test_a_shared_gpu_is_withheld_once_shares_are_off_until_its_last_share_ends(
     driver.kill()
     node.driver(gpus=2, devices=1)
     assert list(node.offered()) == ["gpu-0"]
-    node.release(share)
+    node.unprepare(share)
     eventually(lambda: len(node.offered()) == 2, "the GPU")
 
 
@@ -134,7 +134,7 @@ def test_two_requests_on_one_gpu_are_each_told_their_own_booking(node):
         f"DRAPLUGIN_MEMORY_BYTES={size << 30}" for size in (40, 1)
     ]
     driver.kill()
-    assert [(each.device, each.memory >> 30) for each in Checkpoint(node.paths).specs.grants(claim.uid)] == [
+    assert [(each.device, each.memory >> 30) for each in Checkpoint(node.paths).specs.allocated_devices(claim.uid)] == [
         ("gpu-0", 40),
         ("gpu-0", 1),
     ]
@@ -152,7 +152,7 @@ def test_undo_passes_over_a_hold_that_another_vendors_plugin_has_unprepared(node
     claim = node.running("job", SMALL)
     driver.kill()
     list_as_prepared(node.paths, {claim: [SMALL]})
-    assert "for a pod that still runs" in command("undo", f"--cdi-dir={node.paths.cdi_dir}")
+    assert "for a pod that still runs" in command("undo", f"--cdi-dir={node.paths.cdi_dir}", exit_code=1)
     list_as_prepared(node.paths, {})
     assert "Nothing that draplugin changed is left" in command("undo", f"--cdi-dir={node.paths.cdi_dir}")
     assert mig(node) == (False, [])

@@ -6,8 +6,8 @@ import pytest
 
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeInstance
-from draplugin.ops.doctor.examine import examine
-from draplugin.ops.doctor.facts import Facts, Plan
+from draplugin.ops.doctor.checks import run_checks
+from draplugin.ops.doctor.model import Facts, Plan
 from draplugin.ops.status import node_statuses
 from tests.fast import objects as o
 from tests.fast.helpers import QUICK, mode_becomes, says, taints
@@ -30,9 +30,9 @@ def condition(node):
 
 def told(node):
     """What `status` and `doctor` make of the node's slices."""
-    survey = o.survey(nodes=[o.node("demo-node")], slices=node.api.items("resourceslices"), our_pods=[])
+    survey = o.snapshot(nodes=[o.node("demo-node")], slices=node.api.items("resourceslices"), our_pods=[])
     (status,) = node_statuses(survey, o.DRIVER)
-    (check,) = (each for each in examine(Facts(Plan(o.DRIVER), survey)) if each.name == "gpus")
+    (check,) = (each for each in run_checks(Facts(Plan(o.DRIVER), survey)) if each.name == "gpus")
     return "; ".join(status.troubles), f"{check.result}: {check.detail}"
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeInstance
+from tests.fast.driver.test_config import gpu_config
 from tests.fast.helpers import QUICK, says, taints
-from tests.fast.test_config import gpu_config
 from tests.waiting import eventually
 
 DYNAMIC = ("--dynamic-mig=true", *QUICK)
@@ -66,7 +66,7 @@ def test_an_admins_instances_are_published_as_they_change_and_each_has_its_own_h
         assert next(gpus for gpus in plugin.health() if {gpu.device: gpu.healthy for gpu in gpus} == expected)
     command("fake", "xid", "gpu-1", "95")
     eventually(lambda: taints(node, media), "the GPU's fault to reach all its instances")
-    node.release(claim)
+    node.unprepare(claim)
     assert mig(node, 1) == (True, [(9, 0, 3), (20, 4, 1)])
 
     node.hardware.change_gpu(parent.uuid, lambda _: {"instances": [FakeInstance(3, 9, 0, [1, 2])]})
@@ -74,7 +74,7 @@ def test_an_admins_instances_are_published_as_they_change_and_each_has_its_own_h
     eventually(lambda: set(node.offered()) == split, "the compute instances")
 
 
-def test_an_instance_is_made_on_prepare_redone_after_a_reboot_and_destroyed_after_release(node):
+def test_an_instance_is_made_on_prepare_redone_after_a_reboot_and_destroyed_after_unprepare(node):
     (boot := node.home / "boot").write_text("first")
     flags = (*DYNAMIC, f"--boot-id-file={boot}")
     driver = node.driver(*flags, gpus=2, devices=2 * PER_GPU)
@@ -91,14 +91,14 @@ def test_an_instance_is_made_on_prepare_redone_after_a_reboot_and_destroyed_afte
             f"{device} overlaps {SMALL}, which is still held by claim default/small"
             in node.prepare(rival, seconds=1).error
         )
-        node.release(rival)
+        node.unprepare(rival)
     peeker = node.allocate("peeker", "gpu-0-monitor")
     assert "is only for monitoring: set adminAccess" in node.prepare(peeker).error
     for device in ("gpu-0", "gpu-0-mig-7g80gb-0-0", "gpu-1-monitor"):
         monitor = allocated(node, "monitor", device, "Short", adminAccess=True)
         assert node.prepare(monitor).error == ""
         assert nodes(node, monitor)[1:] == ["/dev/nvidia-caps/nvidia-cap2"]
-        node.release(monitor)
+        node.unprepare(monitor)
     assert (mig(node), list(node.hardware.time_slices().values())) == hardware
 
     driver.kill()
@@ -109,7 +109,7 @@ def test_an_instance_is_made_on_prepare_redone_after_a_reboot_and_destroyed_afte
     assert {outcome.error for outcome in node.kubelet.prepare(small, large, sliced).values()} == {""}
     assert (mig(node), list(node.hardware.time_slices().values())) == hardware
 
-    node.release(small)
+    node.unprepare(small)
     eventually(lambda: mig(node) == (True, [(9, 4, 3)]), "the first instance to go")
     node.kubelet.unprepare(large, sliced)
     node.running("whole", "gpu-0")
@@ -138,7 +138,7 @@ def test_a_failure_or_a_crash_between_the_two_instances_is_rolled_back(node):
     assert mig(node) == (True, [(19, 0, 1)])
 
 
-def test_what_the_shim_released_is_undone_by_a_driver_or_the_command_and_the_admins_is_left(node, command):
+def test_what_the_shim_unprepared_is_undone_by_a_driver_or_the_command_and_the_admins_is_left(node, command):
     uuid = node.plug_in(1).gpus[0].uuid
     faults.partition(node.hardware, uuid, ["1g.10gb+me"])
     driver = node.start("serve", "--fake-gpus=1", *DYNAMIC)
@@ -146,17 +146,17 @@ def test_what_the_shim_released_is_undone_by_a_driver_or_the_command_and_the_adm
     offered = eventually(node.offered)
     assert [name for name in offered if name.endswith("-0") or "-me-" in name] == ["gpu-0-mig-1g10gb-me-20-0"]
     first, second = node.running("first", LARGE), node.running("second", "gpu-0-mig-1g10gb-19-1")
-    assert "a driver is running on this node" in command("undo")
+    assert "a driver is running on this node" in command("undo", exit_code=1)
     driver.kill()
-    node.release(first)
+    node.unprepare(first)
     faults.add_fault(node.hardware, uuid, "mig-in-use")
     driver = node.start("serve", "--fake-gpus=1")
     says(driver, f"cannot destroy {LARGE}: another process is using it")
     faults.repair(node.hardware, [uuid])
     eventually(lambda: mig(node) == (True, [(19, 1, 1), (20, 0, 1)]), "the returning driver to clean up")
     driver.kill()
-    assert "for a pod that still runs" in command("undo")
-    node.release(second)
+    assert "for a pod that still runs" in command("undo", exit_code=1)
+    node.unprepare(second)
     assert "Nothing that draplugin changed is left" in command("undo")
     assert mig(node) == (True, [(20, 0, 1)])
 
@@ -175,7 +175,7 @@ def test_shares_of_a_gpu_have_one_time_slice_which_lasts_until_the_last_of_them(
     for other, cause in [({"shareID": "x"}, "which has another time slice"), ({}, "is still held by claim")]:
         claim = allocated(node, "other", "gpu-0", **other)
         assert cause in node.prepare(claim, seconds=1).error
-        node.release(claim)
+        node.unprepare(claim)
     for booked, fits in [
         ({"memory": "20Gi"}, False),
         ({"shares": "3"}, False),
@@ -183,11 +183,11 @@ def test_shares_of_a_gpu_have_one_time_slice_which_lasts_until_the_last_of_them(
     ] * 2:
         claim = allocated(node, "third", "gpu-0", "Short", shareID="third", consumedCapacity=booked)
         assert node.prepare(claim, seconds=1).error[:11] == ("" if fits else "too much of")
-        node.release(claim)
-    node.release(second)
+        node.unprepare(claim)
+    node.unprepare(second)
     eventually(lambda: not node.files_of(second), "the record to go")
     assert list(node.hardware.time_slices().values()) == [1]
-    node.release(first)
+    node.unprepare(first)
     node.running("plain", "gpu-0")
     assert node.hardware.time_slices() == {}
 
@@ -208,7 +208,7 @@ def test_a_gpu_that_cannot_leave_mig_mode_is_not_offered_whole_until_it_has(node
     claim = node.running("job", SMALL)
     with open(node.hardware.open_device(node.hardware.read().gpus[0])) as monitor:
         fcntl.flock(monitor, fcntl.LOCK_SH)
-        node.release(claim)
+        node.unprepare(claim)
         says(driver, "out of MIG mode: another process is using it")
         eventually(lambda: "gpu-0" not in node.offered() and SMALL in node.offered(), "the whole GPU to leave")
     eventually(lambda: "gpu-0" in node.offered(), "it to return")

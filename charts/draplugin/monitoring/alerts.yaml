@@ -132,7 +132,7 @@ groups:
 
   - name: draplugin.claims
     rules:
-      # A process that cannot be scraped counts as not in front. One that yields has left the place to its rival.
+      # A process that cannot be scraped counts as not answering the kubelet. One that yields does so on purpose.
       - alert: DrapluginNobodyAnswers
         expr: |
           group by (node) (up{job="draplugin"})
@@ -173,7 +173,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A released claim's changes to {{ $labels.gpu }} on {{ $labels.node }} are not undone
+          summary: An unprepared claim's changes to {{ $labels.gpu }} on {{ $labels.node }} are not undone
           description: The GPU is still in use or does not answer, and no new claim can start on it.
           action: Read the driver's log on {{ $labels.node }}, and end the process that still uses the GPU.
           runbook: docs/runbook.md#drapluginundostuck
@@ -184,6 +184,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The last draplugin pod on {{ $labels.node }} has been Terminating for an hour
-          description: It was removed while pods still hold GPUs. If it crashes or the node reboots, they will stick.
+          description: It was removed while pods still hold GPUs. If the node reboots, they will stick.
           action: Bring draplugin back to {{ $labels.node }}, or delete the GPU pods there.
           runbook: docs/runbook.md#drapluginlongdrain

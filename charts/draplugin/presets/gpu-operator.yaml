@@ -6,7 +6,7 @@ nvidiaDriverRoot: /run/nvidia/driver
 
 driver:
   # The Operator pauses this label to get NVML's users off a node before it unloads the NVIDIA driver. The shim
-  # must not select it: it stays, to release the claims of the pods that the Operator evicts next.
+  # must not select it: it stays, to unprepare the claims of the pods that the Operator evicts next.
   # Before Operator 26.7, and in its gpuCluster mode, no node has the label:
   # add --set driver.nodeSelector=null.
   nodeSelector:

@@ -1,6 +1,6 @@
 {{/*
 Most helpers take (dict "root" $ "part" "driver"), where the part is driver, shim or retirer.
-The retirer derives the same names in draplugin/ops/kept.py.
+The retirer derives the same names in draplugin/ops/uninstall/helm.py.
 */}}
 
 {{- define "draplugin.prefix" -}}

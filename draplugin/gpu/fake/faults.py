@@ -7,11 +7,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from draplugin.errors import Problem
-from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, powered_on
+from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, place, powered_on
 from draplugin.gpu.fake.kernel import show_kernel_state
-from draplugin.gpu.fake.mig import place
 from draplugin.gpu.fake.models import MODELS, Shape
-from draplugin.kubelet.locks import try_lock
+from draplugin.storage.flock import try_lock
 from draplugin.timing import wait_until
 
 # By the name that `draplugin fake fault` takes.

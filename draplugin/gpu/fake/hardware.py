@@ -11,9 +11,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from draplugin.claims.folder import Folder
-from draplugin.gpu.fake.models import MODELS
-from draplugin.kubelet.locks import taking_turns
+from draplugin.gpu.fake.models import MODELS, Shape
+from draplugin.storage.flock import dir_lock
+from draplugin.storage.safe_dir import SafeDir
 
 _STATE = "state.json"
 
@@ -96,7 +96,7 @@ class FakeHardware:
         return _read(path, status.st_ino, status.st_mtime_ns)
 
     def change(self, how: Callable[[FakeState], FakeState]) -> None:
-        with taking_turns(Folder(self.directory)):
+        with dir_lock(SafeDir(self.directory)):
             self.write(how(self.read()))
 
     def change_gpu(self, uuid: str, how: Callable[[FakeGpu], dict[str, Any]]) -> None:
@@ -112,10 +112,10 @@ class FakeHardware:
 
     def open_device(self, gpu: FakeGpu) -> int:
         """NVML keeps a shared lock on this while it has the GPU open, and a reset needs it alone."""
-        return Folder(self.directory).open(f"nvidia{gpu.minor}", os.O_RDONLY | os.O_CREAT)
+        return SafeDir(self.directory).open(f"nvidia{gpu.minor}", os.O_RDONLY | os.O_CREAT)
 
     def write(self, state: FakeState) -> None:
-        Folder(self.directory).write(_STATE, json.dumps(dataclasses.asdict(state)).encode(), durable=False)
+        SafeDir(self.directory).write(_STATE, json.dumps(dataclasses.asdict(state)).encode(), durable=False)
         # Readers go by this time, and the kernel's own is too coarse.
         os.utime(self.directory / _STATE, ns=(time.time_ns(),) * 2)
 
@@ -127,3 +127,12 @@ def _read(path: str, *_version: int) -> FakeState:
         FakeGpu(**gpu | {"instances": tuple(FakeInstance(**each) for each in gpu["instances"])}) for gpu in body["gpus"]
     )
     return FakeState(**body | {"gpus": tuple(gpus)})
+
+
+def place(gpu: FakeGpu, shape: Shape, start: int) -> FakeInstance | None:
+    """None if there is no room."""
+    for other in gpu.instances:
+        its = next(each.shape for each in MODELS[gpu.model].mig_profiles if each.shape.id == other.profile)
+        if (start < other.start + its.size and other.start < start + shape.size) or (shape.media and its.media):
+            return None
+    return FakeInstance(min(set(range(1, 15)) - {other.id for other in gpu.instances}), shape.id, start)

@@ -4,13 +4,13 @@ import dataclasses
 import shlex
 from contextlib import suppress
 
-from draplugin.claims.folder import Folder
 from draplugin.gpu.fake.hardware import FakeHardware, FakeState, new_machine, powered_on
 from draplugin.gpu.fake.kernel import boot, show_kernel_state
 from draplugin.gpu.fake.models import MODELS
 from draplugin.gpu.fake.tree import put_file, put_link
-from draplugin.kubelet.locks import taking_turns
 from draplugin.paths import unwritable
+from draplugin.storage.flock import dir_lock
+from draplugin.storage.safe_dir import SafeDir
 
 FAKE_LIBRARY = "This GPU is fake, and cannot compute.\n"
 _NVIDIA_SMI = """\
@@ -58,7 +58,7 @@ def plug_in(hardware: FakeHardware, node_name: str, count: int, model: str, boot
 def install(hardware: FakeHardware, state: FakeState) -> None:
     root, version = hardware.root, state.driver_version
     root.mkdir(parents=True, exist_ok=True)
-    with taking_turns(Folder(hardware.directory)):
+    with dir_lock(SafeDir(hardware.directory)):
         hardware.write(state)
         put_file(root / "usr/bin/nvidia-smi", _nvidia_smi(state), 0o755)
         for library in ("libcuda.so", "libnvidia-ml.so"):

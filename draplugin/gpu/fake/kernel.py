@@ -4,13 +4,13 @@ import os
 import shutil
 from pathlib import Path
 
-from draplugin.claims.folder import Folder
-from draplugin.gpu.device_nodes import UVM, majors
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
 from draplugin.gpu.fake.models import MODELS
 from draplugin.gpu.fake.tree import put_file, put_link
-from draplugin.gpu.root import Root
-from draplugin.kubelet.locks import taking_turns
+from draplugin.gpu.host_files.device_nodes import UVM, majors
+from draplugin.gpu.host_files.root import Root
+from draplugin.storage.flock import dir_lock
+from draplugin.storage.safe_dir import SafeDir
 
 # These are set aside for experiments, so no real device has them.
 _MAJORS = {"nvidia-caps": 60, "nvidia": 61, UVM: 62, "drm": 63}
@@ -24,14 +24,14 @@ def boot(hardware: FakeHardware) -> None:
 
 
 def load_module(hardware: FakeHardware, module: str) -> None:
-    with taking_turns(Folder(hardware.directory)):
+    with dir_lock(SafeDir(hardware.directory)):
         _list_modules(hardware.root, {*majors(Root(hardware.root)), module})
 
 
 def show_kernel_state(hardware: FakeHardware) -> None:
     """Call after a change of the GPUs or their faults."""
     root = hardware.root
-    with taking_turns(Folder(hardware.directory)):
+    with dir_lock(SafeDir(hardware.directory)):
         state = hardware.read()
         _list_modules(root, {*majors(Root(root)), "nvidia-caps", "nvidia"})
         put_file(root / "proc/meminfo", f"MemTotal:       {_MEMORY_KIB} kB\n")

@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
-from draplugin.claims.folder import Folder
+from draplugin.storage.safe_dir import SafeDir
 
 
 def put_file(path: Path, text: str, mode: int = 0o644) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists() or path.read_bytes() != text.encode():
-        Folder(path.parent).write(path.name, text.encode(), durable=False, mode=mode)
+        SafeDir(path.parent).write(path.name, text.encode(), durable=False, mode=mode)
 
 
 def put_link(path: Path, target: str | None) -> None:
     """With None, there is to be no link."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if Folder(path.parent).target(path.name) != target:
+    if SafeDir(path.parent).target(path.name) != target:
         path.unlink(missing_ok=True)
         if target:
             path.symlink_to(target)

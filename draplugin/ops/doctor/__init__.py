@@ -1,1 +1,1 @@
-"""Whether a cluster can run draplugin. `gather` reads the cluster, and all the rest is pure."""
+"""Whether a cluster can run draplugin. `collect_facts` reads the cluster, and all the rest is pure."""

@@ -1,14 +1,15 @@
-"""Whether the API server would admit our pods. It is asked, by dry runs, so policy engines have their say too.
+"""Checks whether the API server would admit our pods. It uses dry runs, so policy engines are included.
 
-The runs are made as the operator. An exemption for that user, such as OpenShift gives its admins, hides a refusal.
+The dry runs are made as the operator. An exemption for that user, such as OpenShift gives its admins, hides a refusal.
 """
 
 from collections.abc import Iterator
 from functools import partial
 
-from draplugin.cluster.api import Object
-from draplugin.ops.doctor.facts import Check, Facts, Result
-from draplugin.ops.objects import name_of, quantity, status_of
+from draplugin.cluster.quantity import quantity
+from draplugin.cluster.types import JsonObject
+from draplugin.ops.doctor.model import Check, Facts, Result
+from draplugin.ops.view.objects import name_of, status_of
 
 # The chart's defaults for the driver.
 PRIORITY_CLASS = "system-node-critical"
@@ -19,12 +20,12 @@ _MAY_NOT_TRY = "cannot create resource"
 _NO_QUOTA_FOR_PRIORITY = "insufficient quota to match these scopes"
 
 
-def privileged_pod(facts: Facts) -> Object:
+def privileged_pod(facts: Facts) -> JsonObject:
     volumes = [{"name": "host", "hostPath": {"path": "/"}}]
     return _pod(facts, {"privileged": True, "runAsUser": 0}, volumes=volumes)
 
 
-def harmless_pod(facts: Facts) -> Object:
+def harmless_pod(facts: Facts) -> JsonObject:
     """Quotas come last in admission, so only a pod that passes Pod Security reaches them."""
     security = {
         "allowPrivilegeEscalation": False,
@@ -35,9 +36,9 @@ def harmless_pod(facts: Facts) -> Object:
     return _pod(facts, security)
 
 
-def _pod(facts: Facts, security: Object, **more: object) -> Object:
-    container = {"name": "driver", "image": "draplugin", "resources": RESOURCES}
-    spec: Object = {"priorityClassName": PRIORITY_CLASS}
+def _pod(facts: Facts, security: JsonObject, **more: object) -> JsonObject:
+    container: JsonObject = {"name": "driver", "image": "draplugin", "resources": RESOURCES}
+    spec: JsonObject = {"priorityClassName": PRIORITY_CLASS}
     if driver := facts.our_daemonsets.get("driver"):
         installed = driver["spec"]["template"]["spec"]
         container |= {key: installed["containers"][0].get(key) for key in ("image", "resources")}
@@ -47,32 +48,32 @@ def _pod(facts: Facts, security: Object, **more: object) -> Object:
 
 
 def pod_security(facts: Facts) -> Iterator[Check]:
-    check, trial, namespace = partial(Check, "pod-security"), facts.privileged_trial, facts.namespace
-    if trial is None:
+    check, dry_run, namespace = partial(Check, "pod-security"), facts.privileged_dry_run, facts.namespace
+    if dry_run is None:
         yield check(Result.UNKNOWN, f"namespace {namespace} is not there to try in", f"kubectl create ns {namespace}")
         return
     where = f"namespace {namespace}"
-    if trial.namespace != namespace:
-        where += f" does not exist yet, and {trial.namespace}"
-    refusal = trial.refusal or ""
+    if dry_run.namespace != namespace:
+        where += f" does not exist yet, and {dry_run.namespace}"
+    refusal = dry_run.refusal or ""
     if _MAY_NOT_TRY in refusal:
-        detail = f"you may not create pods in {trial.namespace}, which a dry run needs; ours are privileged"
+        detail = f"you may not create pods in {dry_run.namespace}, which a dry run needs; ours are privileged"
         yield check(Result.UNKNOWN, detail, f"kubectl get namespace {namespace} --show-labels")
     elif not refusal or _is_about_quota(refusal):
         yield check(Result.OK, f"{where} admits a privileged pod")
     elif "violates PodSecurity" in refusal:
         fix = f"kubectl label --overwrite namespace {namespace} pod-security.kubernetes.io/enforce=privileged"
-        first = "" if trial.namespace == namespace else "; create the namespace first"
+        first = "" if dry_run.namespace == namespace else "; create the namespace first"
         yield check(Result.FAIL, f"{where} refuses our pods: {refusal}{first}", fix)
     else:
         yield check(Result.FAIL, f"{where} refuses a pod like ours: {refusal}", "exempt the namespace from that rule")
 
 
 def quota(facts: Facts) -> Iterator[Check]:
-    check, trial, namespace = partial(Check, "quota"), facts.harmless_trial, facts.namespace
+    check, dry_run, namespace = partial(Check, "quota"), facts.harmless_dry_run, facts.namespace
     look = f"kubectl describe resourcequotas -n {namespace}"
-    refusal = (trial and trial.refusal) or ""
-    if trial is None:
+    refusal = (dry_run and dry_run.refusal) or ""
+    if dry_run is None:
         yield check(Result.OK, f"namespace {namespace} does not exist yet, so it has no quota")
     elif _NO_QUOTA_FOR_PRIORITY in refusal and not facts.is_installed:
         yield check(Result.OK, f"{PRIORITY_CLASS} needs a quota of its own here, which the chart creates")
@@ -97,7 +98,7 @@ def _too_few_pods(facts: Facts) -> Iterator[str]:
         statuses = [status_of(daemonset) for daemonset in facts.our_daemonsets.values()]
         needed = sum(s.get("desiredNumberScheduled", 0) - s.get("currentNumberScheduled", 0) for s in statuses)
     for found in facts.quotas:
-        hard, used = (status_of(found).get(key) or {} for key in ("hard", "used"))
+        hard, used = status_of(found).get("hard") or {}, status_of(found).get("used") or {}
         if not (found["spec"].get("scopes") or found["spec"].get("scopeSelector")):
             for key in hard.keys() & {"pods", "count/pods"}:
                 if (room := quantity(hard[key]) - quantity(used.get(key, "0"))) < needed:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from draplugin.ops.doctor.facts import Check, Facts, Result
-from draplugin.ops.objects import version
+from draplugin.ops.doctor.model import Check, Facts, Result
+from draplugin.ops.view.objects import version
 
 _DRA = "DynamicResourceAllocation"
 
@@ -77,7 +77,7 @@ def kubelet_gates(facts: Facts) -> Iterator[Check]:
             fix = f"on the node, look for {_DRA} in the kubelet's featureGates; it is on by default from 1.34"
             yield Check(name, Result.UNKNOWN, f"{who}: the kubelet's metrics cannot be read", fix, (node,))
             continue
-        # Those that the server lacks too have been told of.
+        # A gate that is off in the API server too has been reported there.
         wanted = [gate for gate in (_BASIC, _HEALTH) if gate is _BASIC or facts.server_gates.get(gate.name)]
         missing = [gate for gate in wanted if gates.get(gate.name) is False]
         for gate in missing:
@@ -96,5 +96,5 @@ def _is_on(gate: Gate, minor: int, gates: Mapping[str, bool]) -> bool | None:
         return gates[gate.name]
     if minor < gate.since:
         return False
-    # A gate is removed some releases after it was locked on.
+    # A gate is removed some versions after it was locked on.
     return True if gates else None

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 
-from draplugin.cluster.api import Object
-from draplugin.ops.doctor.facts import Check, Facts, Result, by_node
-from draplugin.ops.objects import name_of, some
+from draplugin.cluster.types import Node
+from draplugin.ops.doctor.model import Check, Facts, Result, by_node
+from draplugin.ops.text import some
+from draplugin.ops.view.objects import name_of
 
 
 def left_out(facts: Facts) -> Iterator[Check]:
     check, driver = partial(Check, "gpus"), facts.plan.driver_name
 
-    def judge(node: Object) -> Check:
-        if reasons := facts.survey.left_out(driver, name_of(node)):
+    def judge(node: Node) -> Check:
+        if reasons := facts.snapshot.left_out(driver, name_of(node)):
             return check(Result.WARN, some(reasons, "; "), "draplugin status")
         return check(Result.OK, "no GPU is left out because of how the node is set up")
 
@@ -22,8 +23,8 @@ def left_out(facts: Facts) -> Iterator[Check]:
 def cdi_hook(facts: Facts) -> Iterator[Check]:
     check = partial(Check, "cdi-hook")
 
-    def judge(node: Object) -> Check:
-        note = facts.survey.node_note(facts.plan.driver_name, name_of(node))
+    def judge(node: Node) -> Check:
+        note = facts.snapshot.node_note(facts.plan.driver_name, name_of(node))
         if facts.setting("FAKE_GPUS"):
             return check(Result.OK, "the GPUs are fake, and need no hook")
         if note.get("cdiHook"):
@@ -40,5 +41,5 @@ def cdi_hook(facts: Facts) -> Iterator[Check]:
     return by_node(_reporting(facts), judge)
 
 
-def _reporting(facts: Facts) -> list[Object]:
-    return [node for node in facts.gpu_nodes if facts.survey.node_note(facts.plan.driver_name, name_of(node))]
+def _reporting(facts: Facts) -> list[Node]:
+    return [node for node in facts.gpu_nodes if facts.snapshot.node_note(facts.plan.driver_name, name_of(node))]

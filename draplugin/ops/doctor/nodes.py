@@ -1,52 +1,52 @@
-"""What the nodes must have: a sound kubelet, CDI, and the two directories that the chart is told of.
+"""Checks what the nodes must have: a kubelet with no known hang, CDI, and the two directories in the chart's values.
 
-No API shows a node's files. Before an install there are only signs to go by; after it, our pods have tried.
+No API shows a node's files. Before an install we can only go by signs such as labels. After it, our pods have tried.
 """
 
 import posixpath
 from collections.abc import Iterator
 from functools import partial
 
-from draplugin.cluster.api import Object
-from draplugin.ops import kubelets
-from draplugin.ops.doctor.facts import Check, Facts, Result, by_node
-from draplugin.ops.kept import APP_LABEL
-from draplugin.ops.objects import full_name, labels_of, name_of, status_of, version
-from draplugin.ops.parts import PartState
-
-_OFFERS_NONE = "offering no GPUs: "
+from draplugin.cluster.types import CoreEvent, Node
+from draplugin.ops.doctor.model import Check, Facts, Result, by_node
+from draplugin.ops.uninstall.helm import APP_LABEL
+from draplugin.ops.view import kubelets
+from draplugin.ops.view.components import ComponentState
+from draplugin.ops.view.objects import full_name, labels_of, name_of, status_of, version
+from draplugin.paths import DEFAULT_KUBELET_DIR
+from draplugin.reasons import NOT_OFFERING, Message, Reason, parse
 
 
 def kubelet_versions(facts: Facts) -> Iterator[Check]:
-    def judge(node: Object) -> Check:
-        check, release = partial(Check, "kubelet-version"), kubelets.kubelet_version(node)
+    def judge(node: Node) -> Check:
+        check, kubelet = partial(Check, "kubelet-version"), kubelets.kubelet_version(node)
         upgrade = "upgrade to 1.34.2 or later"
-        if not version(release):
+        if not version(kubelet):
             return check(Result.UNKNOWN, "the node reports no version", "on the node: kubelet --version")
         if kubelets.is_too_old(node):
-            return check(Result.FAIL, f"{release} is older than 1.32, and cannot talk to draplugin", upgrade)
+            return check(Result.FAIL, f"{kubelet} is older than 1.32, and cannot talk to draplugin", upgrade)
         if kubelets.deadlocks_when_idle(node):
-            detail = f"{release} can deadlock after 30 idle minutes, leaving pods Terminating (kubernetes#133920)"
+            detail = f"{kubelet} can deadlock after 30 idle minutes, leaving pods Terminating (kubernetes#133920)"
             return check(Result.FAIL, detail, upgrade)
         if kubelets.hangs_on_unprepared_pods(node):
-            detail = f"on {release}, a pod that arrives after the last plugin has left cannot be deleted"
+            detail = f"on {kubelet}, a pod that arrives after the last plugin has left cannot be deleted"
             return check(Result.WARN, detail, f"{upgrade}; until then, 'draplugin rescue' frees such a pod")
-        return check(Result.OK, f"{release} has none of the hangs that are checked for")
+        return check(Result.OK, f"{kubelet} has none of the hangs that are checked for")
 
     return by_node(facts.gpu_nodes, judge)
 
 
 def cdi_support(facts: Facts) -> Iterator[Check]:
-    def judge(node: Object) -> Check:
+    def judge(node: Node) -> Check:
         check, runtime = partial(Check, "cdi"), kubelets.node_info(node, "containerRuntimeVersion")
-        kind, release = runtime.partition(":")[0], version(runtime)
+        kind, number = runtime.partition(":")[0], version(runtime)
         on_by_default = {"containerd": (2,), "cri-o": (1, 27)}.get(kind)
-        if on_by_default and release >= on_by_default:
+        if on_by_default and number >= on_by_default:
             return check(Result.OK, f"{runtime} has CDI on by default")
-        if kind == "containerd" and release >= (1, 7):
+        if kind == "containerd" and number >= (1, 7):
             detail = f"{runtime} needs enable_cdi = true, which no API shows; without it, pods start with no GPU"
             return check(Result.UNKNOWN, detail, "on the node: containerd config dump | grep enable_cdi")
-        if kind == "containerd" and release:
+        if kind == "containerd" and number:
             return check(Result.FAIL, f"{runtime} has no CDI", "upgrade to containerd 2, or 1.7 with enable_cdi = true")
         detail = f"whether {runtime or 'its runtime'} has CDI is not known"
         return check(Result.UNKNOWN, detail, "after installing, run examples/one-gpu.yaml and read its log")
@@ -56,13 +56,13 @@ def cdi_support(facts: Facts) -> Iterator[Check]:
 
 def kubelet_dir(facts: Facts) -> Iterator[Check]:
     installed = facts.setting("KUBELET_DIR")
-    wanted = facts.plan.kubelet_dir or installed or "/var/lib/kubelet"
+    wanted = facts.plan.kubelet_dir or installed or DEFAULT_KUBELET_DIR
     check, others = partial(Check, "kubelet-dir"), _registries_of_others(facts)
-    look = "on the node, look for --root-dir in 'pgrep -a kubelet'; with none, it is /var/lib/kubelet"
+    look = f"on the node, look for --root-dir in 'pgrep -a kubelet'; with none, it is {DEFAULT_KUBELET_DIR}"
 
-    def judge(node: Object) -> Check:
-        parts = [facts.part(node, component) for component in ("driver", "shim")]
-        if any(part.state == PartState.READY for part in parts):
+    def judge(node: Node) -> Check:
+        components = [facts.component(node, role) for role in ("driver", "shim")]
+        if any(component.state == ComponentState.READY for component in components):
             if installed in (None, wanted):
                 return check(Result.OK, f"the kubelet has registered the plugin from {wanted}")
             return check(Result.FAIL, f"the kubelet uses {installed}, not {wanted}", f"keep kubeletDir={installed}")
@@ -70,10 +70,15 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
             _kubelet_dir_by_distribution(node) or others.get(wanted) or next(iter(others.values()), ("", ""))
         )
         fix = f"set kubeletDir={sign}" if sign and sign != wanted else f"correct kubeletDir: {look}"
-        events = (e for part in parts if part.pod and not part.is_running for e in facts.survey.events_of(part.pod))
+        events = (
+            e
+            for component in components
+            if component.pod and not component.is_running
+            for e in facts.snapshot.events_of(component.pod)
+        )
         if wanted == installed and any(_is_bad_mount(event, wanted) for event in events):
             return check(Result.FAIL, f"our pods cannot start, because {wanted}/plugins_registry is not there", fix)
-        if wanted == installed and "no kubelet has answered" in why_no_gpus(facts, node):
+        if wanted == installed and _not_offering(facts, node).reason == Reason.KUBELET_NOT_ANSWERING:
             return check(Result.FAIL, f"no kubelet has answered in {wanted}", fix)
         return _by_sign("kubelet-dir", wanted, sign, evidence, fix if sign else look)
 
@@ -86,24 +91,28 @@ def driver_root(facts: Facts) -> Iterator[Check]:
     check, is_tried = partial(Check, "driver-root"), facts.plan.driver_root in (None, installed)
     look = "on the node, see which directory has usr/bin/nvidia-smi or bin/nvidia-smi under it"
 
-    def judge(node: Object) -> Check:
+    def judge(node: Node) -> Check:
         if is_tried and facts.setting("FAKE_GPUS"):
             return check(Result.OK, "the GPUs are fake, and need no NVIDIA driver")
-        if is_tried and facts.part(node, "driver").state == PartState.READY:
+        if is_tried and facts.component(node, "driver").state == ComponentState.READY:
             return check(Result.OK, f"the driver has found NVIDIA's files under {wanted}")
         sign, evidence = _driver_root_by_labels(node)
         fix = f"set nvidiaDriverRoot={sign}" if sign and sign != wanted else f"correct nvidiaDriverRoot: {look}"
-        if is_tried and "nvidiaDriverRoot" in (reason := why_no_gpus(facts, node)):
-            return check(Result.FAIL, reason, fix)
+        if is_tried and (message := _not_offering(facts, node)).reason == Reason.DRIVER_FILES_MISSING:
+            return check(Result.FAIL, message.detail, fix)
         return _by_sign("driver-root", wanted, sign, evidence, fix if sign else look)
 
     return by_node(facts.gpu_nodes, judge)
 
 
-def why_no_gpus(facts: Facts, node: Object) -> str:
+def why_no_gpus(facts: Facts, node: Node) -> str:
     """In the driver's own words, if its log was read."""
-    lines = reversed(facts.driver_logs.get(name_of(node), []))
-    return next((line.partition(_OFFERS_NONE)[2] for line in lines if _OFFERS_NONE in line), "")
+    return _not_offering(facts, node).detail
+
+
+def _not_offering(facts: Facts, node: Node) -> Message:
+    messages = map(parse, reversed(facts.driver_logs.get(name_of(node), [])))
+    return next((message for message in messages if message.reason in NOT_OFFERING), Message(None, ""))
 
 
 def _by_sign(name: str, wanted: str, sign: str, evidence: str, fix: str) -> Check:
@@ -114,7 +123,7 @@ def _by_sign(name: str, wanted: str, sign: str, evidence: str, fix: str) -> Chec
     return Check(name, Result.WARN, f"{wanted} is likely wrong: {evidence}", fix)
 
 
-def _is_bad_mount(event: Object, directory: str) -> bool:
+def _is_bad_mount(event: CoreEvent, directory: str) -> bool:
     paths = (directory, posixpath.join(directory, "plugins_registry"))
     return any(f"{path} is not a directory" in event.get("message", "") for path in paths)
 
@@ -131,7 +140,7 @@ def _registries_of_others(facts: Facts) -> dict[str, tuple[str, str]]:
     return found
 
 
-def _kubelet_dir_by_distribution(node: Object) -> tuple[str, str] | None:
+def _kubelet_dir_by_distribution(node: Node) -> tuple[str, str] | None:
     if "+k0s" in kubelets.kubelet_version(node):
         return "/var/lib/k0s/kubelet", "this is k0s"
     if "microk8s.io/cluster" in labels_of(node):
@@ -139,7 +148,7 @@ def _kubelet_dir_by_distribution(node: Object) -> tuple[str, str] | None:
     return None
 
 
-def _driver_root_by_labels(node: Object) -> tuple[str, str]:
+def _driver_root_by_labels(node: Node) -> tuple[str, str]:
     labels = labels_of(node)
     operator = labels.get("nvidia.com/gpu.deploy.driver")
     if "cloud.google.com/gke-accelerator" in labels:

@@ -6,7 +6,7 @@ from pathlib import Path
 from draplugin.errors import Problem
 from draplugin.gpu.cuda import LIBCUDA, compute_on_each_gpu
 from draplugin.gpu.fake.install import FAKE_LIBRARY
-from draplugin.gpu.libraries import NVML, TRIPLET
+from draplugin.gpu.host_files.libraries import NVML, TRIPLET
 
 _LIBRARY_DIR = Path("/usr/lib", TRIPLET)
 _NVIDIA_SMI_SECONDS = 60

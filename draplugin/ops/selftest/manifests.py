@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from draplugin.cluster.api import Object
+from draplugin.cluster.types import ApiObject, JsonObject
 from draplugin.ops.selftest.plan import Target
 
 TERMINATION_LOG = "/dev/termination-log"
@@ -24,7 +24,7 @@ class Manifests:
     # OpenShift chooses a pod's user itself, and refuses one that names its own.
     is_openshift: bool = False
 
-    def job(self, name: str, target: Target) -> Object:
+    def job(self, name: str, target: Target) -> JsonObject:
         driver = target.driver_pod["spec"]
         container = {
             "name": "selftest",
@@ -69,7 +69,7 @@ class Manifests:
             },
         }
 
-    def claim(self, job: Object, target: Target) -> Object:
+    def claim(self, job: ApiObject, target: Target) -> JsonObject:
         expression = f"device.attributes['{self.driver_name}'].{target.attribute} == {json.dumps(target.uuid)}"
         # An instance that is made on demand has no UUID, and reading an attribute that is missing fails the claim.
         guard = f"'{target.attribute}' in device.attributes['{self.driver_name}']"
@@ -78,7 +78,12 @@ class Manifests:
             "selectors": [{"cel": {"expression": f"{guard} && {expression}"}}],
         }
         request = {"name": "gpu"} | (wanted if self.resource_api.endswith("/v1beta1") else {"exactly": wanted})
-        owner = {"apiVersion": "batch/v1", "kind": "Job"} | {key: job["metadata"][key] for key in ("name", "uid")}
+        owner = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "name": job["metadata"]["name"],
+            "uid": job["metadata"]["uid"],
+        }
         return {
             "metadata": {"name": job["metadata"]["name"], "labels": self.labels, "ownerReferences": [owner]},
             "spec": {"devices": {"requests": [request]}},

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from draplugin.cluster.api import Object
-from draplugin.ops.objects import condition, container_states, status_of
+from draplugin.cluster.types import ContainerState, ContainerStateDetail, CoreEvent, Pod
 from draplugin.ops.selftest.plan import Result
+from draplugin.ops.view.objects import condition, container_states, status_of
 
 # A container that waits for any other reason will not start by itself.
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
@@ -22,13 +22,13 @@ class Progress:
     needs_retry: bool = False
 
 
-def progress(pod: Object | None, warnings: list[Object]) -> Progress:
+def progress(pod: Pod | None, warnings: list[CoreEvent]) -> Progress:
     """`warnings` are the Events of the Job and its pod, newest first."""
     said = {event["reason"]: str(event.get("message")) for event in reversed(warnings)}
     if pod is None:
         refusal = said.get("FailedCreate")
         return Progress(Result.FAILED, refusal) if refusal else Progress(None, "waiting for its pod to be created")
-    state = next(iter(container_states(pod)), {})
+    state: ContainerState = next(iter(container_states(pod)), ContainerState())
     if ended := state.get("terminated"):
         return _outcome(ended)
     if status_of(pod).get("phase") == "Failed":
@@ -49,12 +49,12 @@ def progress(pod: Object | None, warnings: list[Object]) -> Progress:
     return Progress(None, scheduled.get("message") or "waiting for the scheduler", is_unschedulable=is_refused)
 
 
-def _outcome(ended: Object) -> Progress:
+def _outcome(ended: ContainerStateDetail) -> Progress:
     lines = str(ended.get("message") or "").strip().splitlines()
     if ended["exitCode"] == 0:
         return Progress(Result.PASSED, " ".join(lines))
     if ended["exitCode"] == 2:
-        return Progress(Result.FAILED, "the image is of a release with no selftest: give a newer one with --image")
+        return Progress(Result.FAILED, "the image is of a version with no selftest: give a newer one with --image")
     # Of a crash, the message is the end of the log.
     status = f"it ended with status {ended['exitCode']} ({ended.get('reason')})"
     return Progress(Result.FAILED, " ".join(lines[-3:]) or status)

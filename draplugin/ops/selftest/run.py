@@ -7,15 +7,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import Any
 
-from draplugin.cluster.api import Api, ApiError, Object
-from draplugin.driver.catalog import gpu_of
+from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.claims import results_of
+from draplugin.cluster.types import ApiObject
+from draplugin.driver.devices import gpu_of
 from draplugin.names import selector
-from draplugin.ops.objects import full_name, last_seen, name_of, results_of, some
 from draplugin.ops.selftest.manifests import Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target
 from draplugin.ops.selftest.progress import Progress, progress
-from draplugin.ops.survey import Lister, collection
+from draplugin.ops.text import some
+from draplugin.ops.view.objects import full_name, last_seen, name_of
+from draplugin.ops.view.snapshot import Lister, collection
 from draplugin.timing import wait_until
 
 _POLL_SECONDS = 1
@@ -23,14 +27,14 @@ _CLEANUP_SECONDS = 90
 
 
 def new_labels() -> dict[str, str]:
-    # Not the chart's name, which would make these pods pass for a part of a release.
+    # Not the chart's name, which would make these pods look like a part of a Helm release.
     return {"app.kubernetes.io/name": "draplugin-selftest", "app.kubernetes.io/instance": secrets.token_hex(4)}
 
 
 @dataclass(frozen=True)
 class _Test:
     target: Target
-    job: Object
+    job: ApiObject
     ends_at: float
 
 
@@ -79,7 +83,7 @@ class Selftest:
 
         return not self._may_have_created or wait_until(is_clean, _CLEANUP_SECONDS, _POLL_SECONDS)
 
-    def _items(self, path: str) -> list[Object]:
+    def _items(self, path: str) -> list[Any]:
         return list(self._api.items(path, self._ours))
 
     def _start(self, number: int, target: Target) -> _Test:

@@ -1,1 +1,1 @@
-"""Why a pod waits. `ask` reads the cluster, and all the rest is pure."""
+"""`draplugin why`. collect.py reads the cluster, and explain.py picks the rules for the pod's state, which are pure."""

@@ -9,7 +9,7 @@ class State(StrEnum):
     PENDING = "Pending"
     STARTING = "Starting"
     RUNNING = "Running"
-    # Its containers have ended by themselves, and the kubelet has not released its claims.
+    # Its containers have ended by themselves, and the kubelet has not unprepared its claims.
     FINISHING = "Finishing"
     FINISHED = "Finished"
     TERMINATING = "Terminating"

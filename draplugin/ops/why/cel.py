@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from draplugin.cluster.api import Object
-from draplugin.ops.objects import quantity
+from draplugin.cluster.quantity import quantity
+from draplugin.cluster.types import JsonObject, SliceDevice
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|&&|\|\||!=|!|//[^\n]*|#""")
 # CEL's ! binds as tightly as ~ does.
@@ -32,7 +32,7 @@ class Subject:
 
     driver: str
     # As in a v1 slice.
-    entry: Object
+    entry: SliceDevice
     # Whether it may have more attributes than the entry shows.
     is_partial: bool = False
 
@@ -91,7 +91,7 @@ def _value(node: ast.expr, subject: Subject) -> Any:
     raise _CannotTell
 
 
-def _field(node: ast.expr, subject: Subject) -> Object | None:
+def _field(node: ast.expr, subject: Subject) -> JsonObject | None:
     """For device.attributes[domain].name, the same with [name], and their like in device.capacity."""
     match node:
         case ast.Attribute(
@@ -99,7 +99,7 @@ def _field(node: ast.expr, subject: Subject) -> Object | None:
         ) | ast.Subscript(
             ast.Subscript(ast.Attribute(ast.Name("device"), table), ast.Constant(domain)), ast.Constant(str(name))
         ) if table in ("attributes", "capacity") and isinstance(domain, str):
-            fields: dict[str, Object] = subject.entry.get(table) or {}
+            fields = (subject.entry.get("attributes") if table == "attributes" else subject.entry.get("capacity")) or {}
             return fields.get(f"{domain}/{name}") or (fields.get(name) if domain == subject.driver else None)
     raise _CannotTell
 

@@ -3,56 +3,61 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from draplugin.cluster.api import Object
-from draplugin.ops.objects import condition, consumers_of, container_states, moment, name_of, some, status_of
-from draplugin.ops.survey import Survey
+from draplugin.cluster.claims import consumers_of
+from draplugin.cluster.types import Pod, ResourceClaim
+from draplugin.deprecation import accepts_old_names
+from draplugin.ops.text import some
+from draplugin.ops.view.objects import condition, container_states, moment, name_of, status_of
+from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Answer, Cause, Code, State
-from draplugin.ops.why.case import Case, node_down, unhealthy_gpus
-from draplugin.ops.why.leaving import why_not_leaving
+from draplugin.ops.why.availability import Availability
+from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
 from draplugin.ops.why.pending import why_pending
 from draplugin.ops.why.starting import failing_containers, why_not_starting
-from draplugin.ops.why.supply import Supply
+from draplugin.ops.why.terminating import why_terminating
 
 # How long the controller may take to let go of a deleted claim.
 _USUAL_SECONDS = 15
 
 
-def explain(case: Case, supply: Supply) -> Answer:
-    state, since = state_of(case.pod)
-    seconds = case.survey.now - since
+@accepts_old_names
+def explain(context: PodContext, availability: Availability) -> Answer:
+    state, since = state_of(context.pod)
+    seconds = context.snapshot.now - since
     match state:
         case State.PENDING:
-            causes = why_pending(case, supply, seconds)
+            causes = why_pending(context, availability, seconds)
         case State.STARTING:
-            causes = why_not_starting(case, seconds)
+            causes = why_not_starting(context, seconds)
         case State.RUNNING:
-            causes = [*node_down(case, case.node), *failing_containers(case), *unhealthy_gpus(case)]
+            causes = [*node_down(context, context.node), *failing_containers(context), *unhealthy_gpus(context)]
         case State.TERMINATING | State.FINISHING:
-            causes = why_not_leaving(case, since)
+            causes = why_terminating(context, since)
         case State.FINISHED:
             causes = []
     return Answer(
         "Pod",
-        case.namespace,
-        name_of(case.pod),
-        case.node or None,
+        context.namespace,
+        name_of(context.pod),
+        context.node or None,
         state,
         _timestamp(since),
         max(0, int(seconds)),
-        case.claim_names,
+        context.claim_names,
         list(dict.fromkeys(causes)),
     )
 
 
-def explain_all(pods: Iterable[Object], claims: Iterable[Object], survey: Survey) -> list[Answer]:
+@accepts_old_names
+def explain_all(pods: Iterable[Pod], claims: Iterable[ResourceClaim], snapshot: ClusterSnapshot) -> list[Answer]:
     """Those that are stuck on a claim, longest first."""
-    supply = Supply(survey)
-    answers = [explain(Case(pod, survey), supply) for pod in pods]
-    answers += [_deleted_claim(claim, survey) for claim in claims if "deletionTimestamp" in claim["metadata"]]
+    availability = Availability(snapshot)
+    answers = [explain(PodContext(pod, snapshot), availability) for pod in pods]
+    answers += [_deleted_claim(claim, snapshot) for claim in claims if "deletionTimestamp" in claim["metadata"]]
     return sorted(filter(_is_stuck, answers), key=lambda answer: (answer.since, answer.namespace, answer.name))
 
 
-def state_of(pod: Object) -> tuple[State, float]:
+def state_of(pod: Pod) -> tuple[State, float]:
     """The times are those in the pod itself, which do not expire."""
     metadata, phase, states = pod["metadata"], status_of(pod).get("phase"), container_states(pod)
     created = moment(metadata["creationTimestamp"])
@@ -84,20 +89,20 @@ def _is_stuck(answer: Answer) -> bool:
     return bool(codes & {Code.CDI_FAILED, Code.KUBELET_BUG} if answer.state == State.RUNNING else codes)
 
 
-def _deleted_claim(claim: Object, survey: Survey) -> Answer:
+def _deleted_claim(claim: ResourceClaim, snapshot: ClusterSnapshot) -> Answer:
     metadata, name = claim["metadata"], name_of(claim)
     namespace, since = metadata["namespace"], moment(metadata["deletionTimestamp"])
     if pods := [pod["name"] for pod in consumers_of(claim)]:
         detail = f"It stays for as long as it is reserved for pod {some(pods)}. To end that:"
         cause = Cause(Code.CLAIM_IN_USE, detail, f"kubectl delete pod -n {namespace} {' '.join(pods)}")
-    elif survey.now - since < _USUAL_SECONDS:
+    elif snapshot.now - since < _USUAL_SECONDS:
         cause = Cause(Code.IN_PROGRESS, "It is being removed.")
     else:
         detail = (
             f"No pod has it, and it waits for the controller of finalizer {some(metadata.get('finalizers') or [])}:"
         )
         cause = Cause(Code.FINALIZER, detail, f"kubectl describe -n {namespace} resourceclaim/{name}")
-    seconds = max(0, int(survey.now - since))
+    seconds = max(0, int(snapshot.now - since))
     return Answer("ResourceClaim", namespace, name, None, State.TERMINATING, _timestamp(since), seconds, [], [cause])
 
 

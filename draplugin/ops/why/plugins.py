@@ -4,73 +4,81 @@ import shlex
 from collections.abc import Iterator
 
 from draplugin.cluster.slices import is_labelled_ours
-from draplugin.ops.kept import setting_of
-from draplugin.ops.parts import PartState
+from draplugin.deprecation import accepts_old_names
+from draplugin.ops.uninstall.helm import setting_of
+from draplugin.ops.view.components import ComponentState
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.case import Case, draplugin
+from draplugin.ops.why.context import PodContext, draplugin
+from draplugin.paths import DEFAULT_KUBELET_DIR
 
-_DEFAULT_KUBELET_DIR = "/var/lib/kubelet"
 
-
-def is_ours(case: Case, driver: str) -> bool:
+@accepts_old_names
+def is_ours(context: PodContext, driver: str) -> bool:
     """A plugin of another vendor under the same name wins, and its slices show that it has."""
-    return driver in case.survey.our_drivers and all(map(is_labelled_ours, case.survey.slices_on(driver, case.node)))
+    return driver in context.snapshot.our_drivers and all(
+        map(is_labelled_ours, context.snapshot.slices_on(driver, context.node))
+    )
 
 
-def nobody_prepares(case: Case) -> Iterator[Cause]:
-    for driver in case.drivers:
-        part = case.survey.part(driver, case.node, "driver")
-        if not is_ours(case, driver):
-            if _has_no_slices(case, driver):
-                yield vendor_missing(case, driver, "it publishes no devices there")
-        elif part.state == PartState.DOWN:
-            detail = f"The {driver} driver on {case.node} is {part.label}. The pod starts once it is back; see why:"
-            yield Cause(Code.DRIVER_MISSING, detail, part.kubectl("describe"))
-        elif part.state == PartState.MISSING and case.survey.knows("pods"):
-            detail = f"No {driver} driver is on {case.node}. Install draplugin there, or see what keeps it away:"
+@accepts_old_names
+def nobody_prepares(context: PodContext) -> Iterator[Cause]:
+    for driver in context.drivers:
+        component = context.snapshot.component(driver, context.node, "driver")
+        if not is_ours(context, driver):
+            if _has_no_slices(context, driver):
+                yield vendor_missing(context, driver, "it publishes no devices there")
+        elif component.state == ComponentState.DOWN:
+            detail = (
+                f"The {driver} driver on {context.node} is {component.label}. The pod starts once it is back; see why:"
+            )
+            yield Cause(Code.DRIVER_MISSING, detail, component.kubectl("describe"))
+        elif component.state == ComponentState.MISSING and context.snapshot.knows("pods"):
+            detail = f"No {driver} driver is on {context.node}. Install draplugin there, or see what keeps it away:"
             yield Cause(Code.DRIVER_MISSING, detail, draplugin("doctor", driver))
 
 
-def nobody_releases(case: Case) -> Iterator[Cause]:
-    for driver in case.drivers:
-        parts = [case.survey.part(driver, case.node, component) for component in ("driver", "shim")]
-        if any(part.is_running for part in parts):
+def nobody_unprepares(context: PodContext) -> Iterator[Cause]:
+    for driver in context.drivers:
+        components = [context.snapshot.component(driver, context.node, role) for role in ("driver", "shim")]
+        if any(component.is_running for component in components):
             continue
-        if is_ours(case, driver) and case.survey.knows("pods"):
+        if is_ours(context, driver) and context.snapshot.knows("pods"):
             detail = (
-                f"Nothing on {case.node} can release its claim: the {driver} driver is {parts[0].label} and the "
-                f"shim is {parts[1].label}. Bring either back, or answer the kubelet in their place:"
+                f"Nothing on {context.node} can unprepare its claim: the {driver} driver is {components[0].label} and "
+                f"the shim is {components[1].label}. Bring either back, or answer the kubelet in their place:"
             )
-            yield Cause(Code.DRIVER_MISSING, detail, rescue(case, driver))
-        elif _has_no_slices(case, driver) and case.survey.knows("pods"):
+            yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
+        elif _has_no_slices(context, driver) and context.snapshot.knows("pods"):
             detail = (
-                f"The kubelet needs {driver} to release its claim, and that driver seems gone from {case.node}: "
+                f"The kubelet needs {driver} to unprepare its claim, and that driver seems gone from {context.node}: "
                 "it publishes no devices there. Bring it back, or answer the kubelet in its place:"
             )
-            yield Cause(Code.DRIVER_MISSING, detail, rescue(case, driver))
+            yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
 
 
-def vendor_missing(case: Case, driver: str, evidence: str) -> Cause:
+@accepts_old_names
+def vendor_missing(context: PodContext, driver: str, evidence: str) -> Cause:
     detail = (
-        f"The driver {driver} is missing on {case.node}: {evidence}. Bring it back. "
+        f"The driver {driver} is missing on {context.node}: {evidence}. Bring it back. "
         "If you delete the pod instead and it stays Terminating, free it with:"
     )
-    return Cause(Code.DRIVER_MISSING, detail, rescue(case, driver))
+    return Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
 
 
-def rescue(case: Case, driver: str) -> str:
-    command = f"draplugin rescue --driver-name {driver} --node {case.node}"
+@accepts_old_names
+def rescue(context: PodContext, driver: str) -> str:
+    command = f"draplugin rescue --driver-name {driver} --node {context.node}"
     # Our own pods have the image, and know the kubelet's directory.
-    pods = case.survey.our_pods
-    directory = setting_of([pod for pod in pods if pod["spec"].get("nodeName") == case.node], "KUBELET_DIR")
-    if directory not in (None, _DEFAULT_KUBELET_DIR):
+    pods = context.snapshot.our_pods
+    directory = setting_of([pod for pod in pods if pod["spec"].get("nodeName") == context.node], "KUBELET_DIR")
+    if directory not in (None, DEFAULT_KUBELET_DIR):
         command += f" --kubelet-dir {shlex.quote(str(directory))}"
-    return command if case.survey.parts else f"{command} --image DRAPLUGIN_IMAGE"
+    return command if context.snapshot.components else f"{command} --image DRAPLUGIN_IMAGE"
 
 
-def _has_no_slices(case: Case, driver: str) -> bool:
+def _has_no_slices(context: PodContext, driver: str) -> bool:
     """The kubelet wipes the slices of a driver that has left. Those of no one node say nothing about this one."""
-    survey = case.survey
-    return survey.knows("resourceslices") and not (
-        survey.slices_on(driver, case.node) or survey.slices_on(driver, None)
+    snapshot = context.snapshot
+    return snapshot.knows("resourceslices") and not (
+        snapshot.slices_on(driver, context.node) or snapshot.slices_on(driver, None)
     )

@@ -1,24 +1,20 @@
 """Why a pod that has a node does not start.
 
-The kubelet tells of a failed prepare only in an Event. So what lasts comes first: nodes, slices, claims, our pods.
+The kubelet reports a failed prepare only in an Event, and Events expire. So we look first at what lasts: nodes,
+slices, claims and our own pods.
 """
 
 import re
 from collections.abc import Iterator
 
-from draplugin.ops.objects import (
-    condition,
-    container_states,
-    duration,
-    full_name,
-    last_seen,
-    name_of,
-    results_of,
-    status_of,
-)
+from draplugin.cluster.claims import results_of
+from draplugin.deprecation import accepts_old_names
+from draplugin.ops.text import duration
+from draplugin.ops.view.objects import condition, container_states, full_name, last_seen, name_of, status_of
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.case import Case, draplugin, missing_claims, node_down, unhealthy_gpus
+from draplugin.ops.why.context import PodContext, draplugin, missing_claims, node_down, unhealthy_gpus
 from draplugin.ops.why.plugins import is_ours, nobody_prepares, vendor_missing
+from draplugin.reasons import PREPARE_RESULTS, Message, Reason, parse
 
 # The kubelet's deadline for a prepare.
 _USUAL_SECONDS = 45
@@ -27,122 +23,131 @@ _FAILURES = (_PREPARE_FAILED, "FailedMount", "FailedAttachVolume", "FailedCreate
 _NOT_REGISTERED = re.compile(
     r"(?:DRA driver|plugin name) (\S+) (?:is not registered|not found in the list of registered DRA plugins)"
 )
-_HELD = re.compile(r"held by claim ")
 _FORGOTTEN = "unable to get claim info for ResourceClaim"
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
 
 
-def why_not_starting(case: Case, seconds: float) -> list[Cause]:
-    if causes := list(node_down(case, case.node)) or list(failing_containers(case)):
+@accepts_old_names
+def why_not_starting(context: PodContext, seconds: float) -> list[Cause]:
+    if causes := list(node_down(context, context.node)) or list(failing_containers(context)):
         return causes
-    if _is_past_prepare(case, seconds):
+    if _is_past_prepare(context, seconds):
         detail = "Any claims are prepared. It waits for an image or an init container:"
-        return [Cause(Code.NOT_DRA, detail, case.kubectl("describe"))]
-    lasting = [*missing_claims(case), *_not_allocated(case), *nobody_prepares(case), *unhealthy_gpus(case)]
-    return lasting or list(_given_twice(case)) or list(_last_failure(case)) or [_unexplained(case, seconds)]
+        return [Cause(Code.NOT_DRA, detail, context.kubectl("describe"))]
+    lasting = [*missing_claims(context), *_not_allocated(context), *nobody_prepares(context), *unhealthy_gpus(context)]
+    return lasting or list(_given_twice(context)) or list(_last_failure(context)) or [_unexplained(context, seconds)]
 
 
-def failing_containers(case: Case) -> Iterator[Cause]:
-    for state in container_states(case.pod):
+@accepts_old_names
+def failing_containers(context: PodContext) -> Iterator[Cause]:
+    for state in container_states(context.pod):
         waiting = state.get("waiting") or {}
         if waiting.get("reason") not in _ON_ITS_WAY:
             detail = f"Container {state['name']} is in {waiting['reason']}: {waiting.get('message', 'no message')}."
-            if _FORGOTTEN in f"{waiting.get('message')} {(case.event('Failed') or {}).get('message')}":
+            if _FORGOTTEN in f"{waiting.get('message')} {(context.event('Failed') or {}).get('message')}":
                 detail = (
-                    f"Container {state['name']} cannot restart, since the kubelet has released its claim. It does so "
+                    f"Container {state['name']} cannot restart, since the kubelet has unprepared its claim. It does so "
                     "when a pod that shares the claim is deleted before it has started (kubernetes#140212). Replace it:"
                 )
-                yield Cause(Code.KUBELET_BUG, detail, case.kubectl("delete"))
-            elif "CDI" in waiting.get("message", "") and status_of(case.pod).get("phase") == "Running":
+                yield Cause(Code.KUBELET_BUG, detail, context.kubectl("delete"))
+            elif "CDI" in waiting.get("message", "") and status_of(context.pod).get("phase") == "Running":
                 advice = "Its CDI spec has gone since it started, as happens when its device is lost. Replace it:"
-                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", case.kubectl("delete"))
+                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", context.kubectl("delete"))
             elif "CDI" in waiting.get("message", ""):
                 advice = "The runtime must read CDI specs from where the driver writes them:"
                 yield Cause(Code.CDI_FAILED, f"{detail} {advice}", "draplugin doctor")
             else:
-                yield Cause(Code.NOT_DRA, f"{detail} No claim is in the way:", case.kubectl("describe"))
+                yield Cause(Code.NOT_DRA, f"{detail} No claim is in the way:", context.kubectl("describe"))
 
 
-def _is_past_prepare(case: Case, seconds: float) -> bool:
-    if condition(case.pod, "PodReadyToStartContainers").get("status") == "True":
+def _is_past_prepare(context: PodContext, seconds: float) -> bool:
+    if condition(context.pod, "PodReadyToStartContainers").get("status") == "True":
         return True
     # That condition lags for as long as an image is being pulled, and GPU images are large.
-    event = case.event("Pulling", *_FAILURES)
-    return event is not None and event["reason"] == "Pulling" and case.survey.now - last_seen(event) <= seconds
+    event = context.event("Pulling", *_FAILURES)
+    return event is not None and event["reason"] == "Pulling" and context.snapshot.now - last_seen(event) <= seconds
 
 
-def _not_allocated(case: Case) -> Iterator[Cause]:
-    for claim in case.claims:
-        if claim not in case.survey.reserved_for(case.pod):
+def _not_allocated(context: PodContext) -> Iterator[Cause]:
+    for claim in context.claims:
+        if claim not in context.snapshot.reserved_for(context.pod):
             detail = (
                 f"ResourceClaim {name_of(claim)} is not {'reserved' if results_of(claim) else 'allocated'} for it, as "
                 "happens when spec.nodeName bypasses the scheduler. Create it again with a nodeSelector, after:"
             )
-            yield Cause(Code.NOT_ALLOCATED, detail, case.kubectl("delete"))
+            yield Cause(Code.NOT_ALLOCATED, detail, context.kubectl("delete"))
 
 
-def _given_twice(case: Case) -> Iterator[Cause]:
-    for result, device in case.grants:
+def _given_twice(context: PodContext) -> Iterator[Cause]:
+    for result, device in context.allocated_devices:
         if not (result.get("adminAccess") or result.get("shareID")):
             for other in device.holders:
-                if other.claim not in case.claims and not other.is_admin:
+                if other.claim not in context.claims and not other.is_admin:
                     detail = (
                         f"Its GPU, {device}, is also allocated to claim {full_name(other.claim)} ({other}). "
                         "Wait for that to end, or delete this pod, so that a new one gets another:"
                     )
-                    yield Cause(Code.GPU_HELD, detail, case.kubectl("delete"))
+                    yield Cause(Code.GPU_HELD, detail, context.kubectl("delete"))
 
 
-def _last_failure(case: Case) -> Iterator[Cause]:
-    event = case.event(*_FAILURES)
+def _last_failure(context: PodContext) -> Iterator[Cause]:
+    event = context.event(*_FAILURES)
     if event and event["reason"] != _PREPARE_FAILED:
-        yield Cause(Code.NOT_DRA, f"{event['reason']}: {event.get('message')}", case.kubectl("describe"))
+        yield Cause(Code.NOT_DRA, f"{event['reason']}: {event.get('message')}", context.kubectl("describe"))
     elif event:
-        yield _failed_prepare(case, event.get("message", ""), f"{duration(case.survey.now - last_seen(event))} ago")
-    elif error := _logged_error(case):
-        yield _failed_prepare(case, error, "says the driver's log")
+        yield _failed_prepare(
+            context, parse(event.get("message", "")), f"{duration(context.snapshot.now - last_seen(event))} ago"
+        )
+    elif error := _logged_error(context):
+        yield _failed_prepare(context, error, "says the driver's log")
 
 
-def _logged_error(case: Case) -> str | None:
-    """The last word on each claim counts: a refusal may have been followed by success."""
-    for claim in case.claims:
-        about = re.compile(rf"(cannot prepare|prepared) claim \S+ \({re.escape(claim['metadata']['uid'])}\):? (.*)")
-        last = next(filter(None, map(about.search, reversed(case.driver_log or ()))), None)
-        if last and last[1] != "prepared":
-            return last[2]
+def _logged_error(context: PodContext) -> Message | None:
+    """Only each claim's latest result counts, since a refusal may have been followed by success."""
+    for claim in context.claims:
+        lines = (line for line in reversed(context.driver_log or ()) if f"({claim['metadata']['uid']})" in line)
+        # A line that names the claim after its summary is about another claim, which this one is in the way of.
+        results = (
+            each
+            for each in map(parse, lines)
+            if each.reason in PREPARE_RESULTS and claim["metadata"]["uid"] in each.summary
+        )
+        if (latest := next(results, None)) and latest.reason != Reason.PREPARED:
+            return Message(latest.reason, latest.detail)
     return None
 
 
-def _failed_prepare(case: Case, error: str, when: str) -> Cause:
+def _failed_prepare(context: PodContext, message: Message, when: str) -> Cause:
+    error = message.text
     absent = _NOT_REGISTERED.search(error)
-    if absent and absent[1] in case.drivers and not is_ours(case, absent[1]):
-        return vendor_missing(case, absent[1], f"the kubelet found it unregistered {when}")
-    if _HELD.search(error):
+    if absent and absent[1] in context.drivers and not is_ours(context, absent[1]):
+        return vendor_missing(context, absent[1], f"the kubelet found it unregistered {when}")
+    if message.reason == Reason.DEVICE_HELD:
         detail = (
             f"Another claim holds its GPU ({when}): {error}. A pod or claim that was removed by force leaves "
             "its container running. Wait for it to end, or see the holder on the node:"
         )
-        driver = next((driver for driver in case.drivers if is_ours(case, driver)), None)
-        fix = draplugin(f"status --node {case.node}", driver) if driver else case.kubectl("describe")
+        driver = next((driver for driver in context.drivers if is_ours(context, driver)), None)
+        fix = draplugin(f"status --node {context.node}", driver) if driver else context.kubectl("describe")
         return Cause(Code.GPU_HELD, detail, fix)
     detail = f"Its prepare failed ({when}): {error}. The kubelet tries again within 90 s; once that is mended, at once:"
-    return Cause(Code.PREPARE_FAILED, detail, _retry(case))
+    return Cause(Code.PREPARE_FAILED, detail, _retry(context))
 
 
-def _unexplained(case: Case, seconds: float) -> Cause:
+def _unexplained(context: PodContext, seconds: float) -> Cause:
     if seconds < _USUAL_SECONDS:
         return Cause(Code.IN_PROGRESS, f"The kubelet is starting it. A prepare may take {_USUAL_SECONDS} s.")
-    if not case.claim_names:
-        return Cause(Code.NOT_DRA, "It has no claim, and no Event says what it waits for.", case.kubectl("describe"))
+    if not context.claim_names:
+        return Cause(Code.NOT_DRA, "It has no claim, and no Event says what it waits for.", context.kubectl("describe"))
     detail = "The cause is not known: no Event tells of a failure, though one may have expired."
-    if ours := [driver for driver in case.drivers if is_ours(case, driver)]:
-        if case.driver_log is None:
-            fix = f"draplugin why {name_of(case.pod)} -n {case.namespace}"
+    if ours := [driver for driver in context.drivers if is_ours(context, driver)]:
+        if context.driver_log is None:
+            fix = f"draplugin why {name_of(context.pod)} -n {context.namespace}"
             return Cause(Code.UNKNOWN, f"{detail} Have the driver's log searched too:", fix)
-        detail += f" The node's journal is in '{draplugin(f'status --node {case.node}', ours[0])}'."
-    return Cause(Code.UNKNOWN, f"{detail} Make the kubelet try again now, and then ask again:", _retry(case))
+        detail += f" The node's journal is in '{draplugin(f'status --node {context.node}', ours[0])}'."
+    return Cause(Code.UNKNOWN, f"{detail} Make the kubelet try again now, and then ask again:", _retry(context))
 
 
-def _retry(case: Case) -> str:
+def _retry(context: PodContext) -> str:
     """Any change to a pod makes the kubelet try again."""
-    return case.kubectl("annotate", "--overwrite", f"draplugin/retry={int(case.survey.now)}")
+    return context.kubectl("annotate", "--overwrite", f"draplugin/retry={int(context.snapshot.now)}")

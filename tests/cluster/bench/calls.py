@@ -7,12 +7,12 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from draplugin.claims.model import Claim, Grant
+from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.claims import Allocation
 from draplugin.kubelet.client import Client
 from tests.cluster.install import GPUS
+from tests.fast.claims.test_checkpoint import set_kubelet_checkpoint
 from tests.fast.machine import Machine
-from tests.fast.test_checkpoint import set_ledger
 from tests.waiting import eventually
 
 ROUNDS = 20
@@ -52,19 +52,19 @@ def all_at_once(plugin, claims):
     return dict(zip(names, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
-def sweep_milliseconds(size):
-    """In this process, since a sweep that finds all well leaves no trace to time it by."""
+def reconcile_milliseconds(size):
+    """In this process, since a pass that finds all well leaves no trace to time it by."""
 
     class Shared(Machine):
         def _read(self, claim, seconds):
-            return Allocation((Grant("gpu", "gpu-0", share=claim.uid),))
+            return Allocation((AllocatedDevice("gpu", "gpu-0", share=claim.uid),))
 
     with closing(Shared()) as machine:
         uids = [f"claim-{number}" for number in range(size)]
         for uid in uids:
             machine.prepare(uid)
-        set_ledger(machine, *uids)
-        return milliseconds(machine.sweeper._round)
+        set_kubelet_checkpoint(machine, *uids)
+        return milliseconds(machine.reconciler._step)
 
 
 class Calls:
@@ -117,7 +117,9 @@ class Calls:
                 for _ in range(samples):
                     for what, figure in one_by_one(plugin, claims).items():
                         self.note(f"{what} beside {size} claims", None, figure, "ms")
-                    self.note(f"A full sweep of {size} claims", None, sweep_milliseconds(size), "ms")
+                    self.note(
+                        f"A full pass of the reconciler over {size} claims", None, reconcile_milliseconds(size), "ms"
+                    )
             self.note(
                 f"`status` beside {size} claims",
                 None,

@@ -8,11 +8,11 @@ from collections import Counter
 from contextlib import suppress
 from http.client import HTTPException
 
-from draplugin.driver.catalog import gpu_of
-from draplugin.ops.objects import results_of
+from draplugin.cluster.claims import results_of
+from draplugin.driver.devices import gpu_of
 from tests.cluster.install import TASKS
 from tests.cluster.workloads import PODS
-from tests.fast.test_config import gpu_config
+from tests.fast.driver.test_config import gpu_config
 from tests.harness.cluster import ApiFailure
 
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
@@ -35,7 +35,7 @@ class Churn:
         }
         self.cluster, self.workloads, self.dice = workloads.cluster, workloads, dice
         self.created, self.ran, self.longest_terminating = Counter(), set(), 0
-        self._due, self._terminating_since, self._numbers = {}, {}, itertools.count()
+        self._dirty, self._terminating_since, self._numbers = {}, {}, itertools.count()
         label = {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
         self.cluster.request("PATCH", "/api/v1/namespaces/default", label)
         request, template = workloads.request, workloads.template
@@ -87,11 +87,11 @@ class Churn:
     def _age(self, pod, winding_down):
         """A pod is deleted soon after it starts, or else in whatever state it has got to."""
         name, now = pod["metadata"]["name"], time.monotonic()
-        due = self._due.setdefault(name, now + self.dice.choice([self.dice.uniform(0, 2), 15, 20, 25, 30]))
+        due = self._dirty.setdefault(name, now + self.dice.choice([self.dice.uniform(0, 2), 15, 20, 25, 30]))
         job = pod["metadata"].get("labels", {}).get("job-name")
         if pod["status"]["phase"] == ("Succeeded" if job else "Running") and name not in self.ran:
             self.ran.add(name)
-            due = self._due[name] = now + self.dice.choice([0, 1, 2, 8])
+            due = self._dirty[name] = now + self.dice.choice([0, 1, 2, 8])
         if "deletionTimestamp" not in pod["metadata"] and (winding_down or now > due):
             if job:
                 self.cluster.request("DELETE", f"{JOBS}/{job}?propagationPolicy=Background")

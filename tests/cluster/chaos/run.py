@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from draplugin.claims.folder import Folder
-from draplugin.claims.journal import Journal
+from draplugin.storage.journal import Journal
+from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.chaos.churn import JOBS, Churn
 from tests.cluster.chaos.faults import Faults
 from tests.cluster.install import GPUS, Install
@@ -72,4 +72,4 @@ def _check_nothing_is_left_of_claims(install):
 
     eventually(is_untouched, "the hardware to be as it was")
     eventually(lambda: not [file for file in install.files() if "claim" in str(file)], "the claims' files to go")
-    assert [entry for entry in Journal(Folder(install.state)).entries() if "traceback" in entry] == []
+    assert [entry for entry in Journal(SafeDir(install.state)).entries() if "traceback" in entry] == []

@@ -1,0 +1,94 @@
+{{/*
+What the DaemonSets in driver.yaml and shim.yaml have in common. Nothing here gives a pod a privilege or a mount.
+Each takes (dict "root" $ "part" "driver") or the same with "shim".
+*/}}
+
+{{/* The new pod starts before the old one goes, so that a node is never without one. */}}
+{{- define "draplugin.rollout" -}}
+selector:
+  matchLabels:
+    {{- include "draplugin.selector" . | nindent 4 }}
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxSurge: {{ .root.Values.maxSurge }}, maxUnavailable: 0}
+{{- end -}}
+
+{{- define "draplugin.podMetadata" -}}
+metadata:
+  labels:
+    {{- include "draplugin.selector" . | nindent 4 }}
+  annotations:
+    # Stay while an autoscaler empties the node, and do not keep it from doing so.
+    cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
+{{- end -}}
+
+{{- define "draplugin.scheduling" -}}
+{{- $values := .root.Values -}}
+{{- with $values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- range $key := list "imagePullSecrets" "tolerations" "affinity" }}
+{{- with get $values $key }}
+{{ $key }}:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- with merge (dict) ((get $values .part | default dict).nodeSelector | default dict) ($values.nodeSelector | default dict) }}
+nodeSelector:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- if not (or $values.affinity $values.nodeSelector (($values.fakeGpus).count | default 0 | int)) }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+        {{- range list "10de" "0300_10de" "0302_10de" }}
+        - matchExpressions: [{key: feature.node.kubernetes.io/pci-{{ . }}.present, operator: In, values: ["true"]}]
+        {{- end }}
+        - matchExpressions: [{key: feature.node.kubernetes.io/cpu-model.vendor_id, operator: In, values: [NVIDIA]}]
+        - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+{{- end }}
+{{- end -}}
+
+{{/* Empty if metrics are off. */}}
+{{- define "draplugin.metricsPort" -}}
+{{ and (.root.Values.metrics).enabled ((.root.Values.metrics).port | default 9401) | default "" }}
+{{- end -}}
+
+{{- define "draplugin.nodeEnv" -}}
+{{- $values := .root.Values -}}
+- name: DRAPLUGIN_NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+- {name: DRAPLUGIN_DRIVER_NAME, value: {{ $values.driverName | quote }}}
+- {name: DRAPLUGIN_KUBELET_DIR, value: {{ include "draplugin.literal" ($values.kubeletDir | trim | clean) }}}
+- {name: DRAPLUGIN_SUPERVISED, value: "true"}
+- {name: DRAPLUGIN_CDI_DIR, value: /cdi}
+- {name: DRAPLUGIN_PROBE_PORT, value: "8081"}
+- {name: DRAPLUGIN_METRICS_PORT, value: {{ include "draplugin.metricsPort" . | quote }}}
+- {name: DRAPLUGIN_LOG_FORMAT, value: {{ $values.logFormat | default "text" | quote }}}
+{{- end -}}
+
+{{- define "draplugin.portsAndProbes" -}}
+ports:
+  - {name: probes, containerPort: 8081}
+  {{- with include "draplugin.metricsPort" . }}
+  - {name: metrics, containerPort: {{ . }}}
+  {{- end }}
+# Without a grace period of its own, a failed probe would wait out the pod's, which is a year, before the restart.
+startupProbe:
+  httpGet: {path: /healthz, port: probes}
+  periodSeconds: 1
+  failureThreshold: 300
+  terminationGracePeriodSeconds: 2
+livenessProbe:
+  httpGet: {path: /healthz, port: probes}
+  periodSeconds: 20
+  timeoutSeconds: 15
+  failureThreshold: 2
+  terminationGracePeriodSeconds: 2
+readinessProbe:
+  httpGet: {path: /readyz, port: probes}
+  periodSeconds: 4
+  timeoutSeconds: 3
+{{- end -}}

@@ -1,0 +1,61 @@
+"""How one node is shown, by `status` and `gpu list`."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from draplugin.cli.common.output import say, say_table
+from draplugin.driver.device_state import GpuRow
+from draplugin.ops.node.status import NodeState, ProcessRow
+
+
+def say_gpus(mode: str, why: str, gpus: Iterable[GpuRow], *, has_driver: bool) -> None:
+    if not has_driver:
+        say("No driver is running, or it does not answer. This is what one last reported.")
+    say(f"Mode: {mode}" + (f" ({why})" if why else ""))
+    say_table(
+        ("NAME", "HEALTH", "CORDON", "PRODUCT", "PCI", "UUID", "REASON"),
+        (
+            (g.name, g.health, "yes" if g.cordon == "" else g.cordon, g.product, g.pci_bus_id, g.uuid, g.reason)
+            for g in gpus
+        ),
+    )
+
+
+def say_node(node: NodeState) -> None:
+    say_gpus(node.mode or "none yet", node.why, node.gpus, has_driver=node.has_driver)
+    say()
+    if node.processes:
+        say_table(("PROCESS", "STATE"), ((each.name, _state(each)) for each in node.processes))
+    else:
+        say("Neither driver nor shim is running, so pods with claims cannot be deleted: see 'draplugin rescue --help'.")
+    if node.is_draining:
+        say("Draining: nothing follows these processes, so one stays until the claims below are unprepared.")
+    say()
+    if node.claims:
+        rows = (
+            (c.claim, c.uid, ",".join(c.devices), c.state, c.held_since and _time(c.held_since)) for c in node.claims
+        )
+        say_table(("CLAIM", "UID", "DEVICES", "STATE", "SINCE"), rows)
+    else:
+        say("No claims.")
+    for uuid, changes in node.changes.items():
+        say(f"Changed on {uuid}: {changes}")
+    if node.journal:
+        say()
+        say("Journal:")
+        for entry in node.journal:
+            say("  " + " ".join(entry.get(key, "-") for key in ("time", "process", "level", "message")))
+
+
+def _state(process: ProcessRow) -> str:
+    words = {
+        "frozen": not process.answers,
+        "in front": process.in_front,
+        "active": process.active,
+        "draining": process.draining,
+    }
+    return ", ".join(word for word, applies in words.items() if applies) or "standing by"
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,36 @@
+"""For commands that act on one node: here, or with --node, in that node's driver pod."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from draplugin.cli.common.options import add_cluster_arguments, driver_name, object_name, option, path
+from draplugin.cli.common.output import say
+from draplugin.cluster.api import Api
+from draplugin.logs import printable
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.node.remote import run_on_node
+from draplugin.paths import DEFAULT_CDI_DIR, DEFAULT_KUBELET_DIR, NodePaths
+
+
+def add_where_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--node", type=object_name, help="do it on this node, through the API server")
+    option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
+    option(parser, "--kubelet-dir", path, DEFAULT_KUBELET_DIR, "without --node: the kubelet's --root-dir")
+    add_cluster_arguments(parser, "with --node: the driver's namespace (default: any)")
+
+
+def local_paths(arguments: Namespace) -> NodePaths:
+    return NodePaths(arguments.kubelet_dir, path(DEFAULT_CDI_DIR), arguments.driver_name)
+
+
+def pass_to_node(arguments: Namespace, command: Sequence[str], parts: Sequence[str] = ("driver",)) -> int:
+    api = Api(arguments.kubeconfig, arguments.context)
+    status, output, errors = run_on_node(
+        api, arguments.node, arguments.namespace, arguments.driver_name, command, parts
+    )
+    for line in output.splitlines():
+        say(line)
+    for line in errors.splitlines():
+        print(printable(line), file=sys.stderr)
+    return status

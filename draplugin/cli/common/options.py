@@ -1,0 +1,136 @@
+"""Flags that several commands share, and the checks on what people type into them."""
+
+import faulthandler
+import os
+import signal
+import threading
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from draplugin.claims.model import is_object_name
+from draplugin.errors import Problem
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.paths import DEFAULT_CDI_DIR, DEFAULT_KUBELET_DIR, NodePaths
+from draplugin.plugin.settings import NodeSettings
+
+
+def option(parser: ArgumentParser, flag: str, kind: Callable[[str], Any], default: str | None, text: str) -> None:
+    """Add a flag that can also be given in the environment, where empty means unset."""
+    variable = "DRAPLUGIN_" + flag.removeprefix("--").upper().replace("-", "_")
+    parser.add_argument(
+        flag,
+        type=lambda value: kind(value.strip()),
+        default=os.environ.get(variable, "").strip() or default,
+        metavar=kind.__name__.upper().rpartition("_")[2],
+        help=f"{text} ({f'default: {default}; ' if default else ''}or set {variable})",
+    )
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("the path is empty")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def object_name(text: str) -> str:
+    if not is_object_name(text.lower()):
+        raise ArgumentTypeError(f"{text!r} is not a Kubernetes name: use letters, digits, '-' and '.'")
+    return text.lower()
+
+
+def driver_name(text: str) -> str:
+    if len(text) > 63:
+        raise ArgumentTypeError(f"{text!r} is longer than the 63 characters that a driver's name may have")
+    return object_name(text)
+
+
+def log_format(text: str) -> str:
+    if text.lower() not in ("text", "json"):
+        raise ArgumentTypeError(f"{text!r} is not text or json")
+    return text.lower()
+
+
+def switch(text: str) -> bool:
+    answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if text.lower() not in answers:
+        raise ArgumentTypeError(f"{text!r} is not true or false")
+    return answers[text.lower()]
+
+
+def between(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return number
+
+
+def add_path_arguments(parser: ArgumentParser) -> None:
+    option(parser, "--kubelet-dir", path, DEFAULT_KUBELET_DIR, "the kubelet's --root-dir")
+    option(parser, "--cdi-dir", path, DEFAULT_CDI_DIR, "where the container runtime looks for CDI specs")
+
+
+def add_node_arguments(parser: ArgumentParser) -> None:
+    option(parser, "--node-name", object_name, None, "this node's name in Kubernetes")
+    option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
+    add_path_arguments(parser)
+    option(parser, "--kubeconfig", path, None, "needed outside a pod")
+    option(parser, "--probe-port", between(1, 65535), None, "serve /healthz and /readyz; off unless set")
+    option(parser, "--metrics-port", between(1, 65535), None, "serve /metrics; off unless set")
+    option(parser, "--log-format", log_format, "text", "text or json")
+    option(parser, "--patience", between(0, 3600), "20", "seconds after which an absent plugin counts as gone")
+
+
+def node_settings(arguments: Namespace) -> NodeSettings:
+    if not arguments.node_name:
+        raise Problem("this node's name is needed: give --node-name, or set DRAPLUGIN_NODE_NAME")
+    if arguments.kubeconfig and not os.path.isfile(arguments.kubeconfig):
+        raise Problem(f"{arguments.kubeconfig} is not a file: correct --kubeconfig")
+    paths = NodePaths(arguments.kubelet_dir, arguments.cdi_dir, arguments.driver_name)
+    paths.check()
+    return NodeSettings(
+        arguments.node_name,
+        paths,
+        arguments.kubeconfig,
+        arguments.probe_port,
+        arguments.metrics_port,
+        arguments.patience,
+    )
+
+
+def add_cluster_arguments(parser: ArgumentParser, namespace_help: str) -> None:
+    parser.add_argument("--kubeconfig", type=path, help="as for kubectl")
+    parser.add_argument("--context", help="as for kubectl")
+    parser.add_argument("-n", "--namespace", type=object_name, help=namespace_help)
+    parser.add_argument(
+        "--timeout", type=seconds, default=300, metavar="SECONDS", help="how long to wait (default: 300)"
+    )
+
+
+def seconds(text: str) -> int:
+    """Also as kubectl takes it: 90s, 5m."""
+    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:].lower())
+    return between(0, 86400)(text[:-1] if unit else text) * (unit or 1)
+
+
+def stop_signal() -> threading.Event:
+    """Set by SIGTERM or SIGINT. A SIGINT after that ends the process without a drain, and SIGUSR1 logs every stack."""
+    stop = threading.Event()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def listen() -> None:
+        while os.read(reader, 1)[0] != signal.SIGINT or not stop.is_set():
+            stop.set()
+        os._exit(130)
+
+    # The kernel may give a signal to any thread, and a Python handler would then wait for the main one to wake.
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=listen, name="signals", daemon=True).start()
+    faulthandler.register(signal.SIGUSR1)
+    return stop

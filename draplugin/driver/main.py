@@ -1,0 +1,174 @@
+"""The driver process. It registers first, and then finds its GPUs and the API server in the background."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
+from draplugin.cluster.api import Api
+from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.slices import is_labelled_ours
+from draplugin.driver.active import ActiveDriver, DriverContext
+from draplugin.driver.devices import Sharing
+from draplugin.errors import NotActive
+from draplugin.gpu.scanner import GpuScanner, Machine
+from draplugin.health.monitor import HealthSettings
+from draplugin.health.overrides import OverrideStore
+from draplugin.logs import ChangeLogger
+from draplugin.plugin.peers import Flag, Role
+from draplugin.plugin.probes import serve_probes
+from draplugin.plugin.runtime import PluginRuntime
+from draplugin.plugin.settings import NodeSettings
+from draplugin.storage.flock import try_lock_dir
+from draplugin.storage.safe_dir import SafeDir
+from draplugin.timing import Deadline, DirtyCheck, Loop, wait_until
+
+log = logging.getLogger(__name__)
+
+_WITHDRAW_SECONDS = 3
+_UNDO_SECONDS = 15
+
+
+class Driver:
+    def __init__(
+        self, *, settings: NodeSettings, health: HealthSettings, sharing: Sharing, machine: Machine, boot_id: str
+    ) -> None:
+        self._settings = settings
+        self._runtime = PluginRuntime(settings=settings, role=Role.DRIVER)
+        self._overrides = OverrideStore(SafeDir(settings.paths.state))
+        self._overrides.refresh()
+        self._scanner = GpuScanner(machine=machine, paused=self._overrides.latest.paused)
+        api = Api(settings.kubeconfig, waits_out_throttling=False, lazy=True)
+        self._cache = NodeCache(api=api, node_name=settings.node_name)
+        self._context = DriverContext(
+            settings=settings,
+            health=health,
+            sharing=sharing,
+            machine=machine,
+            boot_id=boot_id,
+            runtime=self._runtime,
+            scanner=self._scanner,
+            cache=self._cache,
+            overrides=self._overrides,
+        )
+        self._active: ActiveDriver | None = None
+        self._active_lock: int | None = None
+        # Whether another driver should be the active one.
+        self._is_superseded = False
+        self._state_log = ChangeLogger(log)
+        self._dirty = DirtyCheck(30, settings.paths.state, settings.paths.run)
+        self._activation_loop = Loop("becoming the active driver", self._step)
+        self._scanner.changed.subscribe(self._decide_again)
+        self._cache.changed.subscribe(self._decide_again)
+        # These run for the life of the process. ActiveDriver lists those that run only while it is active.
+        self.loops = [*self._runtime.loops, self._scanner.loop, *self._cache.loops, self._activation_loop]
+
+    def run(self, stop: threading.Event) -> None:
+        """Serve until `stop` is set, then drain."""
+        runtime = self._runtime
+        if port := self._settings.probe_port:
+            serve_probes(port, {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready})
+        if port := self._settings.metrics_port:
+            from draplugin.driver.metrics import DriverMetrics
+            from draplugin.plugin.metrics import serve_metrics
+
+            serve_metrics(port, runtime, DriverMetrics(self._settings.paths, lambda: self._active).collect)
+        runtime.listen(self)
+        for loop in self.loops:
+            loop.start()
+        stop.wait()
+        runtime.drain(self)
+        self._activation_loop.stop()
+        self._deactivate()
+        self._scanner.stop()
+        runtime.close()
+
+    def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, PrepareResult]:
+        if active := self._active:
+            return active.prepare(claims, deadline)
+        raise NotActive
+
+    def health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:
+        return active.health(listening) if (active := self._active) else iter(())
+
+    def no_peer_stays(self) -> None:
+        if active := self._active:
+            active.publisher.withdraw()
+
+    def final_cleanup(self) -> None:
+        self._runtime.unprepare_leftovers()
+        if active := self._active:
+            active.publisher.withdraw()
+            wait_until(lambda: not active.publisher.has_slices(), _WITHDRAW_SECONDS)
+            wait_until(lambda: not active.hardware.changes(), _UNDO_SECONDS)
+
+    def _why_not_ready(self) -> str | None:
+        if refusal := self._cache.api.why_unauthorized:
+            return refusal
+        if active := self._active:
+            return active.publisher.why_none or self._runtime.why_not_working()
+        # A superseded driver is Ready as long as the other one publishes. It may well be in the newer pod, if the old
+        # pod's process has restarted since, and the rollout would otherwise wait for it for ever.
+        if self._is_superseded and any(map(is_labelled_ours, self._cache.slices)):
+            return self._why_unfit()
+        return self._why_unfit() or "waiting for the active driver to make way"
+
+    def _why_unfit(self) -> str | None:
+        scan = self._scanner.latest
+        if scan is None or not scan.gpus:
+            return "; ".join(scan.troubles) if scan else "waiting for NVML"
+        return self._cache.api.why_unauthorized or self._cache.why_incomplete()
+
+    def _decide_again(self) -> None:
+        self._dirty.mark()
+        self._activation_loop.wake()
+
+    def _step(self) -> float:
+        if not self._dirty.is_dirty():
+            return 1
+        self._overrides.refresh()
+        self._scanner.pause(self._overrides.latest.paused)
+        delay = self._activate_or_stand_by()
+        # Another driver's flags can change with no sign in a directory, so we keep looking while there is one.
+        if self._active and not any(other.role == Role.DRIVER for other in self._runtime.peers.others()):
+            self._dirty.done()
+        return delay
+
+    def _activate_or_stand_by(self) -> float:
+        peers = self._runtime.peers
+        unfit = self._why_unfit()
+        peers.set(Flag.FIT, not unfit)
+        peers.set(Flag.UNAUTHORIZED, bool(self._cache.api.why_unauthorized))
+        # The newest driver takes over, but only once it is fit. So a broken rollout leaves the old one at work.
+        self._is_superseded = any(other.has(Flag.FIT) and (unfit or other > peers.me) for other in peers.staying())
+        if self._is_superseded:
+            self._deactivate()
+        elif self._active is None:
+            self._activate()
+        if self._active is None:
+            self._state_log.say(unfit and f"standing by: {unfit}", logging.INFO)
+            return 1 if self._is_superseded or unfit else 0.05
+        return 1
+
+    def _activate(self) -> None:
+        # This raises if the kubeconfig is unusable. A driver that can never reach the API server must not be active.
+        self._cache.api.load()
+        if self._active_lock is None:
+            self._active_lock = try_lock_dir(self._runtime.checkpoint.folder)
+        if self._active_lock is not None:
+            active = ActiveDriver(self._context)
+            active.start()
+            self._active = active
+            self._runtime.peers.set(Flag.ACTIVE, True)
+            log.info("this is now the active driver")
+
+    def _deactivate(self) -> None:
+        if active := self._active:
+            self._active = None
+            active.stop()
+            log.info("this is no longer the active driver")
+        self._runtime.peers.set(Flag.ACTIVE, False)
+        if self._active_lock is not None:
+            os.close(self._active_lock)
+            self._active_lock = None

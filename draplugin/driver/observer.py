@@ -1,0 +1,86 @@
+"""Joins what the driver's parts know into the current NodeSnapshot, and signals when that may have changed."""
+
+from collections.abc import Mapping
+
+from draplugin.cluster.features import Feature
+from draplugin.cluster.informer import NodeCache
+from draplugin.driver.conflicts import Conflicts
+from draplugin.driver.devices import DeviceNames, Sharing
+from draplugin.driver.prepare.hardware import Hardware
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
+from draplugin.health.monitor import HealthMonitor
+from draplugin.timing import Loop, Signal
+
+
+class NodeObserver:
+    def __init__(
+        self,
+        *,
+        monitor: HealthMonitor,
+        hardware: Hardware,
+        reservations: Reservations,
+        conflicts: Conflicts,
+        cache: NodeCache,
+        names: DeviceNames,
+        sharing: Sharing,
+    ) -> None:
+        self._monitor = monitor
+        self._hardware = hardware
+        self._reservations = reservations
+        self._conflicts = conflicts
+        self._cache = cache
+        self._names = names
+        self._sharing = sharing
+        # The optional features that the API server lacks. The publisher finds these out, and sets them here.
+        self.missing_features: set[Feature] = set()
+        self._held_elsewhere = conflicts.held_by_other_installs()
+        self._left_over_shares = self._shares_from_an_earlier_setting()
+        # The latest snapshot, and the inputs that it was built from.
+        self._cached: tuple[object, NodeSnapshot] | None = None
+        self.changed = Signal()
+        self.loop = Loop(
+            "looking for holders that the scheduler does not know of", self._look_for_holders, wake_on=[self.changed]
+        )
+
+    def snapshot(self) -> NodeSnapshot | None:
+        """None until every GPU has had its first reading."""
+        if (health := self._monitor.latest) is None:
+            return None
+        scan, cached = health.scan, self._cached
+        inputs = (
+            self._hardware.changes(),
+            self._hardware.stuck,
+            self._conflicts.find(scan),
+            self._cache.failure,
+            self._sharing.dynamic_mig and Feature.COUNTERS not in self.missing_features,
+            self._withheld(self._names.uuids(scan)),
+        )
+        if cached is None or cached[0] != (health, inputs):
+            snapshot = build_snapshot(health, self._names.uuids(scan), self._names.catalog(scan), *inputs)
+            self._cached = cached = ((health, inputs), snapshot)
+        return cached[1]
+
+    def _withheld(self, uuids: Mapping[str, str]) -> dict[str, str]:
+        others = self._held_elsewhere
+        withheld = {name: f"it is held by {others[uuid]}" for name, uuid in uuids.items() if uuid in others}
+        why = "is still shared by claims from before consumableShares was turned off"
+        return withheld | {name: f"{name} {why}" for name in self._left_over_shares}
+
+    def _shares_from_an_earlier_setting(self) -> set[str]:
+        """The scheduler overlooks the shares of a device that is no longer offered as shared."""
+        if self._sharing.shares:
+            return set()
+        return {
+            allocated.device
+            for record in self._reservations.records()
+            for allocated in record.allocated_devices
+            if allocated.share and not allocated.admin_access
+        }
+
+    def _look_for_holders(self) -> float:
+        found = self._conflicts.held_by_other_installs(), self._shares_from_an_earlier_setting()
+        if found != (self._held_elsewhere, self._left_over_shares):
+            self._held_elsewhere, self._left_over_shares = found
+            self.changed.notify()
+        return 1 if any(found) else 10

@@ -1,0 +1,22 @@
+"""Keeps a claim from starting on a GPU that has failed since it was allocated."""
+
+from dataclasses import dataclass
+
+from draplugin.cluster.claims import Allocation
+from draplugin.driver.observer import NodeObserver
+from draplugin.driver.taints import Taints
+from draplugin.errors import Problem
+from draplugin.timing import Deadline
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthCheck:
+    observer: NodeObserver
+    taints: Taints
+
+    def check(self, allocation: Allocation, deadline: Deadline) -> None:
+        """Raises Busy if one of the claim's GPUs is not ready yet, and Problem if one is unhealthy."""
+        while (snapshot := self.observer.snapshot()) is None:
+            if not deadline.wait(0.02):
+                raise Problem("the GPUs' health is not known yet: see whether nvidia-smi works on the node")
+        self.taints.check(allocation, snapshot)

@@ -1,0 +1,104 @@
+"""Keeps a device from a new claim, and from being undone, while a container of an unprepared claim still runs.
+
+An unprepare is supposed to mean that none does. But once a minute the kubelet unprepares the claims of force-deleted
+pods, whatever their containers are doing. It also unprepares a shared claim when one of its pods is deleted before it
+has started (kubernetes#140212).
+"""
+
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from draplugin.claims.model import Claim, is_uid
+from draplugin.claims.records import Record
+from draplugin.errors import DeviceHeld
+from draplugin.storage.safe_dir import SafeDir
+
+_PRUNE_EVERY = 16
+_FILE = "users.json"
+
+
+@dataclass(frozen=True)
+class _User:
+    claim: Claim
+    pod_uids: tuple[str, ...]
+    is_share: bool
+
+
+class OrphanContainers:
+    def __init__(self, kubelet_dir: Path, processes: Path, folder: SafeDir | None = None) -> None:
+        """`processes` is the host's /proc. In `folder`, what is known outlives a restart of the driver."""
+        self._pods = kubelet_dir / "pods"
+        self._processes = processes
+        # By device and claim UID. Each inner dict is replaced and never changed, so any thread may read it.
+        self._users = _load(folder) if folder else {}
+        self._folder, self._saved = folder, dict(self._users)
+        self._lock = threading.Lock()
+
+    def save(self) -> None:
+        """It is not synced, since a reboot ends every container."""
+        if self._folder and (users := dict(self._users)) != self._saved:
+            content = msgspec.json.encode(users)
+            with suppress(OSError):
+                self._folder.write(_FILE, content, durable=False)
+                self._saved = users
+
+    def note(self, record: Record, pod_uids: Iterable[str]) -> None:
+        pods = tuple(pod_uids)
+        for allocated in (allocated for allocated in record.allocated_devices if not allocated.admin_access):
+            with self._lock:
+                earlier = self._users.get(allocated.device, {})
+                # Pruning reads the disk, so it is done only when a shared device has collected many users.
+                if len(earlier) >= _PRUNE_EVERY and len(earlier) % _PRUNE_EVERY == 0:
+                    earlier = {uid: user for uid, user in earlier.items() if any(map(self._is_known, user.pod_uids))}
+                self._users[allocated.device] = earlier | {
+                    record.claim.uid: _User(record.claim, pods, bool(allocated.share))
+                }
+
+    def check(self, claim: Claim, devices: Iterable[str]) -> None:
+        for device in devices:
+            for user in self._users.get(device, {}).values():
+                if user.claim.uid != claim.uid and not user.is_share and self._still_runs(device, user):
+                    raise DeviceHeld(
+                        f"{device} is still held by claim {user.claim}: the kubelet has unprepared it, but a "
+                        "container of its force-deleted pod still runs"
+                    )
+
+    def uses(self, device: str) -> bool:
+        """For a device that no claim holds: whether a container still has it."""
+        return any(self._still_runs(device, user) for user in self._users.get(device, {}).values())
+
+    def _still_runs(self, device: str, user: _User) -> bool:
+        if any(map(self._runs, user.pod_uids)):
+            return True
+        with self._lock:
+            self._users[device] = {uid: other for uid, other in self._users[device].items() if other is not user}
+        return False
+
+    def _is_known(self, pod_uid: str) -> bool:
+        return is_uid(pod_uid) and os.path.exists(self._pods / pod_uid)
+
+    def _runs(self, pod_uid: str) -> bool:
+        """Each container has a file from its pod's directory mounted, for its termination message."""
+        if not self._is_known(pod_uid):
+            return False
+        mark, seen = f"/pods/{pod_uid}/containers/".encode(), set()
+        for process in self._processes.glob("[0-9]*"):
+            with suppress(OSError):
+                if (namespace := os.readlink(process / "ns/mnt")) not in seen:
+                    if mark in (process / "mountinfo").read_bytes():
+                        return True
+                    seen.add(namespace)
+        return False
+
+
+def _load(folder: SafeDir) -> dict[str, dict[str, _User]]:
+    try:
+        return msgspec.json.decode(folder.read(_FILE), type=dict[str, dict[str, _User]])
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError):
+        return {}

@@ -1,0 +1,265 @@
+"""Prepares one claim: learn its devices, reserve them, record that, set up the hardware, and write the CDI spec.
+
+An unprepare can come at any moment, in another process, and does not wait for us. So a prepare keeps the claim's hold
+open and checks it last: if the hold has been removed, the prepare removes all that it wrote.
+"""
+
+import dataclasses
+import logging
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from draplugin.claims.cdi import spec_names
+from draplugin.claims.checkpoint import Checkpoint
+from draplugin.claims.holds import OpenHold, Unprepared
+from draplugin.claims.model import AllocatedDevice, Claim, PreparedDevice
+from draplugin.claims.records import REBUILT, Record
+from draplugin.cluster.api import ApiError
+from draplugin.cluster.claims import Allocation, ClaimReader
+from draplugin.driver.conflicts import Conflicts
+from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
+from draplugin.driver.prepare.config import configured
+from draplugin.driver.prepare.hardware import Hardware
+from draplugin.driver.prepare.health_check import HealthCheck
+from draplugin.driver.prepare.orphan_containers import OrphanContainers
+from draplugin.driver.prepare.reservations import Capacity, Reservations
+from draplugin.driver.publish.attributes import capacities_of
+from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
+from draplugin.gpu.cdi import device_edits
+from draplugin.gpu.scanner import GpuScanner, Scan
+from draplugin.paths import unwritable
+from draplugin.reasons import Reason, tagged
+from draplugin.timing import Backoff, Deadline
+
+log = logging.getLogger(__name__)
+
+_API_SECONDS = 5
+# A repeated prepare can fall back on its record, so it waits only this long for the API server.
+_RECHECK_SECONDS = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparer:
+    checkpoint: Checkpoint
+    reservations: Reservations
+    orphans: OrphanContainers
+    hardware: Hardware
+    claims: ClaimReader
+    scanner: GpuScanner
+    names: DeviceNames
+    conflicts: Conflicts
+    health: HealthCheck
+    node_name: str
+    boot_id: str
+    # How many shares each device has, if they are counted.
+    shares: int | None = None
+    # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
+    closing: threading.Event = field(default_factory=threading.Event)
+
+    def prepare(self, claim: Claim, deadline: Deadline) -> tuple[PreparedDevice, ...]:
+        claim.check()
+        with (
+            self.reservations.claim_lock(claim.uid, deadline.remaining()),
+            self.checkpoint.holds.opened(claim.uid) as hold,
+        ):
+            earlier = self.reservations.record(claim.uid)
+            # A record that was written under an earlier hold may describe an allocation that has ended since.
+            trusted = earlier if earlier and earlier.hold == hold.stamp else None
+            allocation = self._allocation(claim, trusted, hold, deadline)
+            if earlier and earlier.devices != {allocated.device for allocated in allocation.allocated_devices}:
+                self.reservations.forget(claim.uid)
+            allocated_devices = configured(allocation)
+            scan = self.scanner.fresh(deadline)
+            self._retry_while_busy(claim, partial(self.health.check, allocation, deadline), hold, deadline)
+            self._check_known(allocated_devices, scan)
+            if trusted and trusted.allocated_devices == allocated_devices:
+                # The reconciler writes the new boot ID to disk, so that a full disk cannot keep a pod from restarting.
+                self.reservations.update(dataclasses.replace(trusted, boot_id=self.boot_id))
+                self._set_up(claim, allocated_devices, scan, hold, deadline)
+            elif conflict := self.conflicts.find(scan):
+                raise Problem(conflict)
+            else:
+                record = Record(claim, allocated_devices, self.boot_id, hold.stamp)
+                self._prepare_anew(record, scan, hold, deadline)
+                self.orphans.note(record, allocation.pods.keys())
+        devices = ", ".join(allocated.device for allocated in allocated_devices)
+        log.info("prepared claim %s with %s", claim, tagged(devices, Reason.PREPARED))
+        names = spec_names(allocated_devices)
+        return tuple(self._prepared_device(claim, allocated, names[allocated]) for allocated in allocated_devices)
+
+    def restore(self, uid: str, scan: Scan) -> None:
+        """Rewrite a prepared claim's files. A container restarts from its spec, with no new prepare."""
+        with self.reservations.claim_lock(uid, 0), self.checkpoint.holds.opened(uid) as hold:
+            record = self.reservations.record(uid)
+            if record and record.hold in (hold.stamp, REBUILT):
+                if not self.checkpoint.records.matches(record):
+                    self._write_record(record)
+                if not self._spec_may_name_another_device(record, scan):
+                    self._write_spec(uid, self._spec(uid, record.allocated_devices, scan), hold)
+                elif self.checkpoint.specs.has(uid):
+                    self.checkpoint.specs.remove(uid)
+                    log.warning("claim %s has lost its device, so its containers cannot restart", record.claim)
+
+    def secure_hooks(self, uid: str) -> None:
+        """Give the spec's hooks an environment. Unlike `restore`, this works with NVML down or the GPU lost."""
+        with self.reservations.claim_lock(uid, 0), self.checkpoint.holds.opened(uid) as hold:
+            if spec := self.checkpoint.specs.with_hook_env(uid):
+                self._write_spec(uid, spec, hold)
+
+    def _prepare_anew(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
+        claim, catalog = record.claim, self.names.catalog(scan)
+
+        def capacity(device: str) -> Capacity:
+            return Capacity(capacities_of(catalog.devices[device]).get("memory", math.inf), self.shares or math.inf)
+
+        may_be_in_use = self.reservations.record(claim.uid) is not None
+        # This can wait: after a force-deletion the scheduler reallocates a GPU while the old container still runs.
+        reserve = partial(self.reservations.reserve, record, catalog.overlapping, capacity)
+        self._retry_while_busy(claim, reserve, hold, deadline, interval=0.05)
+        try:
+            held = [allocated.device for allocated in record.allocated_devices if not allocated.admin_access]
+            in_the_way = [other for device in held for other in (device, *catalog.overlapping(device))]
+            self._retry_while_busy(claim, partial(self.orphans.check, claim, in_the_way), hold, deadline)
+            self._write_record(record)
+            # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
+            self._retry_while_busy(claim, partial(self._check_not_held_elsewhere, held, catalog), hold, deadline)
+            self._set_up(claim, record.allocated_devices, scan, hold, deadline)
+        except Problem:
+            if not may_be_in_use:
+                self.reservations.forget(claim.uid)
+                with suppress(Problem):  # It is tried again in the background.
+                    self.hardware.undo_unwanted(scan, catalog)
+            raise
+
+    def _set_up(
+        self,
+        claim: Claim,
+        allocated_devices: tuple[AllocatedDevice, ...],
+        scan: Scan,
+        hold: OpenHold,
+        deadline: Deadline,
+    ) -> None:
+        """Make any MIG instances, set any time slices, and write the CDI spec."""
+        catalog, was_changed = self.names.catalog(scan), bool(self.hardware.changes())
+        for allocated in allocated_devices:
+            set_up = partial(self.hardware.set_up, scan, catalog, allocated, deadline.remaining() / 2, hold)
+            self._retry_while_busy(claim, set_up, hold, deadline)
+        if was_changed or self.hardware.changes():
+            scan = self.scanner.fresh(deadline)  # A change of MIG mode can change the GPU's minor.
+            self._restore_neighbours(claim.uid, allocated_devices, scan)
+        self._write_spec(claim.uid, self._spec(claim.uid, allocated_devices, scan), hold)
+
+    def _check_not_held_elsewhere(self, devices: list[str], catalog: Catalog) -> None:
+        others = self.conflicts.held_by_other_installs()
+        for device in devices:
+            if holder := others.get(catalog.devices[device].usable.gpu.uuid):
+                raise DeviceHeld(f"{gpu_of(device)} is still held by {holder}: it is free once its pods have stopped")
+
+    def _spec_may_name_another_device(self, record: Record, scan: Scan) -> bool:
+        """Whether its spec, which cannot be renewed, may name a GPU or a MIG instance that is not the claim's."""
+        catalog = self.names.catalog(scan)
+        for allocated in record.allocated_devices:
+            if device := catalog.devices.get(allocated.device):
+                if device.is_dynamic and not allocated.admin_access and not self.hardware.has_instance(device):
+                    return True
+            elif gpu_of(allocated.device) in catalog.gpus and not allocated.admin_access:
+                return True  # The GPU has been partitioned anew.
+        if record.devices <= catalog.devices.keys():
+            return False
+        own = set(map(gpu_of, record.devices))
+        others = {f"/dev/{usable.node.name}" for name, usable in catalog.gpus.items() if name not in own}
+        return not others.isdisjoint(self.checkpoint.specs.device_nodes(record.claim.uid))
+
+    def _restore_neighbours(self, uid: str, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
+        """A new MIG instance may have the ID of one that another claim lost in a reset."""
+        gpus = {
+            gpu_of(allocated.device) for allocated in allocated_devices if gpu_of(allocated.device) != allocated.device
+        }
+        for other in self.reservations.records() if gpus else ():
+            if other.claim.uid != uid and gpus & set(map(gpu_of, other.devices)):
+                with suppress(Problem):
+                    self.restore(other.claim.uid, scan)
+
+    def _check_known(self, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
+        catalog = self.names.catalog(scan)
+        for allocated in allocated_devices:
+            if allocated.device not in catalog.devices:
+                raise Problem(_unknown_device(allocated.device, catalog, scan))
+            if catalog.devices[allocated.device].is_monitor and not allocated.admin_access:
+                raise Problem(f"{allocated.device} is only for monitoring: set adminAccess in the request")
+
+    def _spec(self, uid: str, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> bytes:
+        self._check_known(allocated_devices, scan)
+        devices = self.names.catalog(scan).devices
+        edits = {
+            allocated: device_edits(self.hardware.nodes(devices[allocated.device], allocated), scan.hook)
+            for allocated in allocated_devices
+        }
+        return self.checkpoint.specs.render(uid, scan.common_edits, edits)
+
+    def _allocation(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> Allocation:
+        backoff = Backoff(2)
+        while True:
+            try:
+                seconds = _RECHECK_SECONDS if trusted else min(_API_SECONDS, deadline.remaining() / 4)
+                return self.claims.allocation(claim, seconds)
+            except ApiError as error:
+                if trusted:
+                    return Allocation(trusted.allocated_devices)
+                self._wait(backoff.next(), hold, deadline, Problem(f"cannot read the claim: {error}"))
+
+    def _retry_while_busy(
+        self, claim: Claim, action: Callable[[], None], hold: OpenHold, deadline: Deadline, interval: float = 0.5
+    ) -> None:
+        said = ""
+        while True:
+            try:
+                return action()
+            except Busy as busy:
+                if said != (said := str(busy)):
+                    log.info("claim %s is waiting: %s", claim, said)
+                self._wait(interval, hold, deadline, busy)
+
+    def _wait(self, seconds: float, hold: OpenHold, deadline: Deadline, otherwise: Problem) -> None:
+        if not deadline.wait(seconds):
+            raise otherwise
+        if self.closing.is_set():
+            raise NotActive
+        if hold.is_gone():
+            raise Unprepared
+
+    def _write_record(self, record: Record) -> None:
+        try:
+            self.checkpoint.records.write(record)
+        except OSError as error:
+            raise unwritable(self.checkpoint.folder.path, error, "--kubelet-dir") from error
+
+    def _write_spec(self, uid: str, spec: bytes, hold: OpenHold) -> None:
+        specs = self.checkpoint.specs
+        try:
+            specs.write(uid, spec)
+        except OSError as error:
+            raise unwritable(specs.folder.path, error, "--cdi-dir") from error
+        if hold.is_gone():
+            self.reservations.forget(uid)
+            raise Unprepared
+
+    def _prepared_device(self, claim: Claim, allocated: AllocatedDevice, name_in_spec: str) -> PreparedDevice:
+        # Pods name the request, never the subrequest that satisfied it.
+        request = allocated.request.partition("/")[0]
+        cdi_id = self.checkpoint.specs.device_id(claim.uid, name_in_spec)
+        return PreparedDevice((request,), self.node_name, allocated.device, (cdi_id,), allocated.share)
+
+
+def _unknown_device(device: str, catalog: Catalog, scan: Scan) -> str:
+    if scan.troubles:
+        return f"{device!r} is not usable on this node: {'; '.join(scan.troubles)}"
+    existing = (name for name, each in catalog.devices.items() if not (each.is_dynamic or each.is_monitor))
+    return (
+        f"this node has no device {device!r}, only {', '.join(existing)}: "
+        "delete the pod, so that its claim is allocated again"
+    )

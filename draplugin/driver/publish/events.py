@@ -1,0 +1,144 @@
+"""Reports each GPU's health to the cluster, in Events and conditions.
+
+Each round compares the current state with what was last reported, so a write that failed is made again.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from draplugin.claims.model import Claim
+from draplugin.cluster.events import Event, EventRecorder
+from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.types import Condition
+from draplugin.driver.device_state import DeviceState, for_the_claim
+from draplugin.driver.devices import gpu_of
+from draplugin.driver.observer import NodeObserver
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.snapshot import Mode, NodeSnapshot, unhealthy_ones
+from draplugin.errors import Problem
+from draplugin.health.model import Health
+from draplugin.timing import Loop
+
+NODE_CONDITION = "GPUUnhealthy"
+_ROUND_SECONDS = 2
+_BURST = 5
+_SECONDS_PER_EVENT = 60
+
+
+@dataclass
+class _EventLimiter:
+    """Limits the Events about one thing to a burst and then one a minute. The last always shows the latest state."""
+
+    reported: object
+    allowance: float = _BURST
+    counted_at: float = field(default_factory=time.monotonic)
+    due: tuple[object, Event] | None = None
+
+    def report(self, state: object, reason: str, message: str, is_warning: bool, send: Callable[[Event], None]) -> None:
+        now = time.monotonic()
+        self.allowance = min(_BURST, self.allowance + (now - self.counted_at) / _SECONDS_PER_EVENT)
+        self.counted_at = now
+        if state != self.reported and self.allowance >= 1:
+            if self.due is None or self.due[0] != state:
+                self.due = (state, Event(reason, message, is_warning, time.time()))
+            send(self.due[1])
+            self.reported, self.due, self.allowance = state, None, self.allowance - 1
+
+
+class HealthReporter:
+    def __init__(
+        self,
+        *,
+        recorder: EventRecorder,
+        cache: NodeCache,
+        reservations: Reservations,
+        observer: NodeObserver,
+        node_condition: bool,
+    ) -> None:
+        self._recorder = recorder
+        self._cache = cache
+        self._reservations = reservations
+        self._observer = observer
+        self._node_condition = node_condition
+        self._mode = _EventLimiter(Mode.NORMAL)
+        self._gpus: dict[str, _EventLimiter] = {}
+        # The conditions written to each claim, by UID and hold.
+        self._written: dict[tuple[str, int], dict[str, Condition]] = {}
+        self._reported: object = None
+        self._reported_at = 0.0
+        self.loop = Loop("reporting health to the API server", self._step, wake_on=[observer.changed])
+
+    def _step(self) -> float:
+        snapshot, failures = self._observer.snapshot(), []
+        seen = (snapshot, self._reservations.version, self._cache.node)
+        if seen == self._reported and time.monotonic() < self._reported_at + _SECONDS_PER_EVENT / 2:
+            return _ROUND_SECONDS
+        # One write that fails must not keep the others back.
+        for write in self._writes(snapshot) if snapshot and snapshot.mode != Mode.NO_API_SERVER else ():
+            try:
+                write()
+            except Problem as problem:
+                failures.append(problem)
+        if failures:
+            raise failures[0]
+        self._reported, self._reported_at = seen, time.monotonic()
+        return _ROUND_SECONDS
+
+    def _writes(self, snapshot: NodeSnapshot) -> Iterator[Callable[[], None]]:
+        in_use = list(filter(None, map(snapshot.find, self._reservations.devices())))
+        conditions = {device.name: for_the_claim(device) for device in in_use}
+        records = {
+            (record.claim.uid, record.hold): record for record in self._reservations.records() if record.claim.name
+        }
+        self._written = {key: written for key, written in self._written.items() if key in records}
+        for key, record in records.items():
+            wanted = {name: conditions[name] for name in record.devices if name in conditions}
+            if wanted != self._written.get(key, {}):
+                yield partial(self._write_conditions, key, record.claim, wanted)
+        if self._node_condition and (node := self._cache.node):
+            yield partial(self._recorder.node_condition, node, _node_condition(snapshot))
+        for gpu in snapshot.gpus:
+            yield partial(self._report_gpu, gpu)
+        # These cover an instance's own fault and its recovery. A fault of its whole GPU is reported above.
+        for name in snapshot.instances.keys() | {name for name in self._gpus if gpu_of(name) != name}:
+            if (instance := snapshot.find(name)) and (
+                name in snapshot.instances or instance.verdict.health == Health.HEALTHY
+            ):
+                yield partial(self._report_gpu, instance)
+        # Partial gets no Event of its own, since each failed GPU has one.
+        mode = Mode.NORMAL if snapshot.mode == Mode.PARTIAL else snapshot.mode
+        message = "the driver is back in service" if mode == Mode.NORMAL else f"mode {mode}: {snapshot.why}"
+        yield partial(
+            self._mode.report, mode, f"GPUDriver{mode}", message, mode != Mode.NORMAL, self._recorder.node_event
+        )
+
+    def _write_conditions(self, key: tuple[str, int], claim: Claim, wanted: dict[str, Condition]) -> None:
+        self._recorder.claim_conditions(claim, wanted)
+        self._written[key] = wanted
+
+    def _report_gpu(self, gpu: DeviceState) -> None:
+        def send(event: Event) -> None:
+            self._recorder.node_event(event)
+            for record in self._reservations.records():
+                if gpu.name in {*record.devices, *map(gpu_of, record.devices)} and record.claim.name:
+                    self._recorder.pod_events(record.claim, event)
+
+        verdict = gpu.verdict
+        limiter = self._gpus.setdefault(gpu.name, _EventLimiter((Health.HEALTHY, "")))
+        message = f"{gpu.name} ({gpu.uuid}) is {verdict.health}" + (f": {verdict.reason}" if verdict.reason else "")
+        # A healthy GPU that waits for its fabric after a boot gets no Event.
+        state = (verdict.health, "" if verdict.health == Health.HEALTHY else verdict.code)
+        limiter.report(state, f"GPU{verdict.health}", message, verdict.health != Health.HEALTHY, send)
+
+
+def _node_condition(snapshot: NodeSnapshot) -> Condition:
+    def condition(status: str, reason: str, message: str) -> Condition:
+        return {"type": NODE_CONDITION, "status": status, "reason": reason, "message": message}
+
+    if bad := unhealthy_ones([*snapshot.gpus, *snapshot.instances.values()]):
+        return condition("True", "GPUUnhealthy", "; ".join(bad))
+    if snapshot.mode in (Mode.PAUSED, Mode.NO_GPUS, Mode.BLIND):
+        return condition("Unknown", str(snapshot.mode), snapshot.why)
+    return condition("False", "GPUsHealthy", "no GPU is unhealthy")

@@ -1,0 +1,131 @@
+"""Keeps the node's ResourceSlices up to date, and deletes them while the node can offer no GPUs."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+
+from draplugin.cluster.api import ApiError
+from draplugin.cluster.features import Features
+from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.slices import DesiredPool, SliceWriter, is_labelled_ours
+from draplugin.cluster.types import Node, ResourceSlice, SliceDevice
+from draplugin.driver.devices import DeviceNames, Sharing
+from draplugin.driver.observer import NodeObserver
+from draplugin.driver.publish.slices import SliceBuilder
+from draplugin.driver.snapshot import Mode, NodeSnapshot
+from draplugin.driver.taints import Taints
+from draplugin.logs import ChangeLogger
+from draplugin.plugin.runtime import PluginRuntime
+from draplugin.plugin.settings import NodeSettings
+from draplugin.reasons import Reason, tagged
+from draplugin.timing import Loop
+
+log = logging.getLogger(__name__)
+
+_OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING)
+_AT_REST_SECONDS = 60
+
+
+class Publisher:
+    def __init__(
+        self,
+        *,
+        settings: NodeSettings,
+        cache: NodeCache,
+        observer: NodeObserver,
+        sharing: Sharing,
+        taints: Taints,
+        names: DeviceNames,
+        runtime: PluginRuntime,
+    ) -> None:
+        self._driver_name = settings.paths.driver_name
+        self._cache = cache
+        self._observer = observer
+        self._sharing = sharing
+        self._taints = taints
+        self._names = names
+        self._runtime = runtime
+        self._writer = SliceWriter(cache.api, self._driver_name, settings.node_name)
+        self._leaving = False
+        # None while GPUs are published.
+        self.why_none: str | None = "starting"
+        self.lacks: list[str] = []
+        self.last_published = 0.0
+        self._state_log = ChangeLogger(log)
+        self.loop = Loop("publishing the node's GPUs", self._step, wake_on=[observer.changed])
+
+    def withdraw(self) -> None:
+        """Offer nothing from now on."""
+        self._leaving = True
+        self.loop.wake()
+
+    def has_slices(self) -> bool:
+        return any(map(is_labelled_ours, self._slices_under_our_name()))
+
+    def _slices_under_our_name(self) -> list[ResourceSlice]:
+        return [found for found in self._cache.slices if found["spec"]["driver"] == self._driver_name]
+
+    def _step(self) -> float:
+        snapshot, node, observed = self._observer.snapshot(), self._cache.node, self._slices_under_our_name()
+        # Slices without our label were left by another vendor's plugin. We delete them, unless it is still running.
+        if not all(map(is_labelled_ours, observed)) and self._runtime.election.find_other_plugin():
+            observed = list(filter(is_labelled_ours, observed))
+        waiting, reason = self._why_waiting()
+        if waiting or node is None or (snapshot is None and not self._leaving):
+            # What an earlier driver published stays up meanwhile, so that the scheduler does not notice a restart.
+            self._offering_none(waiting or "waiting for NVML", logging.INFO, reason)
+            return 0.2
+        if snapshot is None or self._leaving or snapshot.mode in _OFFERS_NONE:
+            if snapshot and not self._leaving:
+                self._offering_none(snapshot.why, logging.WARNING, snapshot.scan.reason)
+            else:
+                self._offering_none("the driver is leaving this node", logging.WARNING)
+            return self._converge(node, observed, lambda _: DesiredPool([], ""))
+        try:
+            self._names.save()
+            delay = self._converge(node, observed, partial(self._offer, snapshot))
+        except (ApiError, OSError) as error:
+            # A server that is down or throttles us would take no other write either.
+            if not isinstance(error, ApiError) or error.status not in (None, HTTPStatus.TOO_MANY_REQUESTS):
+                self._writer.take_out(observed, partial(self._is_wrongly_offered, snapshot))
+            raise
+        if delay == _AT_REST_SECONDS:
+            self._offering_none(None, logging.INFO)
+        return delay
+
+    def _why_waiting(self) -> tuple[str | None, Reason | None]:
+        if (incomplete := self._cache.why_incomplete()) or self._runtime.election.other_plugin:
+            return incomplete, None
+        unregistered = self._runtime.why_not_registered()
+        return unregistered, Reason.KUBELET_NOT_ANSWERING if self._runtime.registration_is_overdue() else None
+
+    def _is_wrongly_offered(self, snapshot: NodeSnapshot, device: SliceDevice) -> bool:
+        name, has = device["name"], {taint["key"] for taint in device.get("taints") or []}
+        if name not in snapshot.catalog.devices or snapshot.is_withheld(name):
+            return True
+        is_monitor = snapshot.catalog.devices[name].is_monitor
+        return not is_monitor and any(taint["key"] not in has for taint in self._taints.of(snapshot.find(name)))
+
+    def _converge(self, node: Node, observed: list[ResourceSlice], offer: Callable[[Features], DesiredPool]) -> float:
+        if not self._writer.converge(node, observed, offer):
+            return 0.5
+        if not self._cache.failure:
+            self.last_published = time.time()
+        return _AT_REST_SECONDS
+
+    def _offer(self, snapshot: NodeSnapshot, features: Features) -> DesiredPool:
+        builder = SliceBuilder(snapshot, self._sharing, self._taints, features.has)
+        offer = builder.offer()
+        for lack in set(builder.lacks) - set(self.lacks):
+            log.warning("%s", lack)
+        self.lacks = sorted(set(builder.lacks))
+        if builder.missing_features != self._observer.missing_features:
+            self._observer.missing_features = builder.missing_features
+            self.loop.wake()  # They bear on why a GPU is not offered.
+        return offer
+
+    def _offering_none(self, why: str | None, level: int, reason: Reason | None = None) -> None:
+        self.why_none = why
+        self._state_log.say(why and tagged(f"offering no GPUs: {why}", reason or Reason.NOT_OFFERING), level)

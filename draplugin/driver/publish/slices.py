@@ -1,0 +1,165 @@
+"""Decides which devices the node offers, on what terms, and how they are spread over slices."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from draplugin.cluster.features import Feature
+from draplugin.cluster.slices import DesiredPool
+from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
+from draplugin.driver.device_state import DeviceState, for_the_slice
+from draplugin.driver.devices import Device, Sharing
+from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
+from draplugin.driver.snapshot import NodeSnapshot
+from draplugin.driver.taints import Taints
+from draplugin.gpu.changes import NO_CHANGES
+
+# The limit for a slice in which any device has a taint.
+_DEVICES_PER_SLICE = 64
+# The limit for a device's attributes and capacities together.
+_FIELDS_PER_DEVICE = 32
+_MIB = 1 << 20
+
+
+@dataclass
+class SliceBuilder:
+    """Builds the slices for one snapshot. `has` may make a request, so it is called only for needed features."""
+
+    snapshot: NodeSnapshot
+    sharing: Sharing
+    taints: Taints
+    has: Callable[[Feature], bool]
+    # A warning for each setting that has no effect here.
+    lacks: list[str] = field(default_factory=list)
+    missing_features: set[Feature] = field(default_factory=set)
+
+    def offer(self) -> DesiredPool:
+        snapshot = self.snapshot
+        plain = (
+            [describe(each, snapshot.scan) for each in snapshot.catalog.monitors] if self.sharing.dynamic_mig else []
+        )
+        partitioned = []
+        for gpu in self.snapshot.gpus:
+            devices = self.snapshot.catalog.by_gpu.get(gpu.name, [])
+            if self._partitions(gpu):
+                partitioned += self._with_counters(gpu, devices)
+            else:
+                # The whole GPU cannot be offered while it still has instances from when dynamicMig was on.
+                is_partitioned = self.snapshot.changes.get(gpu.uuid, NO_CHANGES).mig_mode
+                plain += [
+                    self._describe(d)
+                    for d in devices
+                    if self._is_shown(d) and (d.static or not (d.profile or is_partitioned))
+                ]
+        # Scheduler 1.34 looks no further in a slice than its first shared device that is full (kubernetes#133705).
+        shared: list[SliceSpec] = [{"devices": [device]} for device in plain if "allowMultipleAllocations" in device]
+        plain = [device for device in plain if "allowMultipleAllocations" not in device]
+        chunks: list[SliceSpec] = [
+            {"devices": plain[at : at + _DEVICES_PER_SLICE]} for at in range(0, len(plain), _DEVICES_PER_SLICE)
+        ]
+        return DesiredPool([*chunks, *shared, *partitioned] or [{}], self._note(), self._node_note())
+
+    def _note(self) -> str:
+        states = [*self.snapshot.gpus, *self.snapshot.instances.values()]
+        return json.dumps({each.name: for_the_slice(each) for each in states})
+
+    def _node_note(self) -> str:
+        scan = self.snapshot.scan
+        return json.dumps({"troubles": scan.troubles, "cdiHook": scan.hook, "whyNoCdiHook": scan.why_no_hook})
+
+    def _require(self, feature: Feature, what: str) -> bool:
+        if not (is_on := self.has(feature)):
+            self.missing_features.add(feature)
+            self.lacks.append(f"{what} is off, since the API server lacks the gate {feature}")
+        return is_on
+
+    def _partitions(self, gpu: DeviceState) -> bool:
+        if not (self.sharing.dynamic_mig and gpu.usable and self._require(Feature.COUNTERS, "dynamic MIG")):
+            return False
+        facts = gpu.usable.gpu
+        if not facts.can_be_partitioned:
+            why = "have no MIG, or need 'nvidia-smi -mig 1' and a reset first"
+            why = "are vGPUs, and can be partitioned only by the hypervisor" if facts.is_vgpu else why
+            self.lacks.append(f"dynamic MIG leaves out GPUs of type {facts.product}, which {why}")
+        return facts.can_be_partitioned
+
+    def _is_shown(self, device: Device) -> bool:
+        if self.snapshot.is_withheld(device.name):
+            return False
+        return not self.taints.of(self.snapshot.find(device.name)) or self.has(Feature.TAINTS)
+
+    def _describe(self, device: Device, capacities: dict[str, int] | None = None) -> SliceDevice:
+        capacities = capacities or capacities_of(device)
+        described, published = describe(device, self.snapshot.scan), quantities(capacities)
+        if taints := self.taints.of(self.snapshot.find(device.name)):
+            described["taints"] = taints
+        if (shares := self._shares(capacities)) and self._require(Feature.SHARES, "sharing by consumable capacity"):
+            described["allowMultipleAllocations"], published = True, _shared(capacities, shares)
+        if len(described["attributes"]) + len(published) > _FIELDS_PER_DEVICE:
+            # The server would refuse the whole slice. The profile and the device's name tell the same as these.
+            published = {name: value for name, value in published.items() if not name.startswith("memorySlice")}
+        return described | {"capacity": published} if published else described
+
+    def _shares(self, capacities: dict[str, int]) -> int | str | None:
+        if self.sharing.shares == "memory" and "memory" not in capacities:
+            self.lacks.append("a GPU whose memory size is not known is not shared by memory")
+            return None
+        return self.sharing.shares
+
+    def _with_counters(self, gpu: DeviceState, devices: list[Device]) -> list[SliceSpec]:
+        """The GPU and its possible instances draw on one set of counters, so overlapping ones exclude each other."""
+        name, contents = f"{gpu.name}-counter-set", []
+        totals = _counters_of(devices[0]) if devices else {}
+        # The scheduler stops counting an allocated device that leaves its slice, so those that overlap it go too.
+        out = {device.name for device in devices if not self._is_shown(device)}
+        blocked = out & (self.snapshot.instances.keys() | self.snapshot.withheld.keys())
+        if stuck := self.snapshot.stuck.get(gpu.uuid):
+            blocked |= stuck.instances & self.snapshot.catalog.devices.keys()
+            out |= {gpu.name, *blocked}
+        out |= {other for each in blocked for other in self.snapshot.catalog.overlapping(each)}
+        for device in (device for device in devices if device.name not in out):
+            if device.static:
+                contents.append(self._describe(device))
+                continue
+            needs = _counters(device.profile.capacities, device.memory_slices) if device.profile else totals
+            if all(count <= totals[counter] for counter, count in needs.items()):
+                described = self._describe(device, None if device.profile else _largest(device))
+                contents.append(described | {"consumesCounters": [{"counterSet": name, "counters": quantities(needs)}]})
+        counters: SliceSpec = {"sharedCounters": [{"name": name, "counters": quantities(totals)}]} if totals else {}
+        if self.has(Feature.COUNTERS_BESIDE_DEVICES):
+            return [counters | {"devices": contents}]
+        return [{"devices": contents}, counters]
+
+
+def _largest(device: Device) -> dict[str, int]:
+    profiles = device.usable.gpu.mig_profiles
+    return {name: max(profile.capacities[name] for profile in profiles) for name in profiles[0].capacities}
+
+
+def _counters(capacities: dict[str, int], memory_slices: range) -> dict[str, int]:
+    named = {re.sub("[A-Z]", r"-\g<0>", name).lower(): count for name, count in capacities.items()}
+    return named | {f"memory-slice-{index}": 1 for index in memory_slices}
+
+
+def _counters_of(device: Device) -> dict[str, int]:
+    """The counters of the device's whole GPU, less what static MIG instances take."""
+    gpu = device.usable.gpu
+    left = _largest(device)
+    for profile in gpu.mig_profiles:
+        count = sum(instance.profile == profile.id for instance in gpu.mig.instances)
+        left = {name: max(0, rest - count * profile.capacities[name]) for name, rest in left.items()}
+    return _counters(left, range(max(start + profile.size for profile in gpu.mig_profiles for start in profile.starts)))
+
+
+def _shared(capacities: dict[str, int], shares: int | str) -> dict[str, JsonObject]:
+    def policy(default: int, least: int, most: int, step: int) -> JsonObject:
+        steps = {"step": quantity(step)} if least + step <= most else {}
+        limits = {"min": quantity(least), "max": quantity(most)} | steps
+        return {"value": quantity(most), "requestPolicy": {"default": quantity(default), "validRange": limits}}
+
+    # With no policy a claim takes all of a capacity, and so a MIG instance's engines would leave none to share.
+    shared = {name: policy(0, 0, count, 1) for name, count in capacities.items()}
+    if memory := capacities.get("memory", 0) // _MIB * _MIB:
+        shared["memory"] = policy(memory, _MIB, memory, _MIB) if shares == "memory" else policy(0, 0, memory, _MIB)
+    return shared | ({"shares": policy(1, 1, shares, 1)} if isinstance(shares, int) else {})

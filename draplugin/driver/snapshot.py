@@ -1,0 +1,101 @@
+"""The state of the node at one moment: each GPU by name, and the driver's mode. All reports are made from this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from draplugin.driver.device_state import DeviceState
+from draplugin.driver.devices import Catalog, gpu_of, why_not_offered
+from draplugin.driver.prepare.hardware import FailingUndo
+from draplugin.gpu.changes import NO_CHANGES, Changes
+from draplugin.gpu.scanner import Scan
+from draplugin.health.model import Health
+from draplugin.health.monitor import HealthSnapshot, instance_key
+from draplugin.health.overrides import Overrides
+
+
+class Mode(StrEnum):
+    NORMAL = "Normal"
+    PAUSED = "Paused"
+    NO_GPUS = "NoGPUs"
+    YIELDING = "Yielding"
+    NO_API_SERVER = "NoAPIServer"
+    BLIND = "Blind"
+    PARTIAL = "Partial"
+
+
+@dataclass(frozen=True)
+class NodeSnapshot:
+    scan: Scan
+    overrides: Overrides
+    catalog: Catalog
+    # What we have changed, by UUID.
+    changes: Mapping[str, Changes]
+    stuck: Mapping[str, FailingUndo]
+    gpus: list[DeviceState]
+    # By name, the MIG instances that are worse off than their GPU.
+    instances: Mapping[str, DeviceState]
+    mode: Mode
+    why: str
+    # By name, why a healthy device is not offered: it is in use in a way that the scheduler cannot see.
+    withheld: Mapping[str, str] = field(default_factory=dict)
+
+    def is_withheld(self, name: str) -> bool:
+        return name in self.withheld or gpu_of(name) in self.withheld
+
+    def find(self, name: str) -> DeviceState | None:
+        gpu = next((gpu for gpu in self.gpus if gpu.name == gpu_of(name)), None)
+        return self.instances.get(name) or (gpu and replace(gpu, name=name))
+
+
+def build_snapshot(
+    health: HealthSnapshot,
+    names: Mapping[str, str],
+    catalog: Catalog,
+    changes: Mapping[str, Changes],
+    stuck: Mapping[str, FailingUndo],
+    conflict: str | None,
+    api_failure: str | None,
+    dynamic_mig: bool = False,
+    withheld: Mapping[str, str] | None = None,
+) -> NodeSnapshot:
+    scan, verdicts = health.scan, health.verdicts
+    usable = {each.gpu.uuid: each for each in scan.gpus}
+    idle = {uuid: why_not_offered(each.gpu, dynamic_mig=dynamic_mig) for uuid, each in usable.items()}
+    idle |= {names[gpu_of(name)]: why for name, why in (withheld or {}).items() if gpu_of(name) in names}
+    gpus = [
+        DeviceState(
+            name, uuid, usable.get(uuid), verdicts[uuid], health.overrides.cordons.get(uuid), idle.get(uuid, "")
+        )
+        for name, uuid in names.items()
+        if uuid in verdicts
+    ]
+    instances = {}
+    for gpu in gpus:
+        ids = {device.name: device.static[0].id for device in catalog.by_gpu.get(gpu.name, []) if device.static}
+        ids |= {ours.device: ours.ids[0] for ours in changes.get(gpu.uuid, NO_CHANGES).instances if ours.ids}
+        for name, number in ids.items():
+            own = verdicts.get(instance_key(gpu.uuid, number))
+            if own and own.health.is_worse_than(gpu.verdict.health):
+                instances[name] = replace(gpu, name=name, verdict=own, not_offered="")
+    mode = _mode(scan, [*gpus, *instances.values()], conflict, api_failure)
+    return NodeSnapshot(scan, health.overrides, catalog, changes, stuck, gpus, instances, *mode, withheld or {})
+
+
+def _mode(scan: Scan, gpus: list[DeviceState], conflict: str | None, api_failure: str | None) -> tuple[Mode, str]:
+    """The mode, and why."""
+    if not scan.gpus:
+        return Mode.PAUSED if scan.paused else Mode.NO_GPUS, "; ".join(scan.troubles)
+    if conflict:
+        return Mode.YIELDING, conflict
+    if api_failure:
+        return Mode.NO_API_SERVER, api_failure
+    if unknown := [gpu.verdict.reason for gpu in gpus if gpu.usable and gpu.verdict.health == Health.UNKNOWN]:
+        return Mode.BLIND, unknown[0]
+    if troubles := [*unhealthy_ones(gpus), *scan.troubles]:
+        return Mode.PARTIAL, "; ".join(troubles)
+    return Mode.NORMAL, ""
+
+
+def unhealthy_ones(gpus: list[DeviceState]) -> list[str]:
+    return [f"{gpu.name}: {gpu.verdict.reason}" for gpu in gpus if gpu.verdict.health == Health.UNHEALTHY]

@@ -1,0 +1,159 @@
+"""Starts NVML workers and reads their answers. A hung call cannot be cancelled, but a process can be abandoned."""
+
+import json
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from draplugin.errors import Busy, Problem
+from draplugin.gpu.model import Event, Gpu, Inventory, MigState, Reading
+
+# Without persistence mode, NVML needs a few seconds for each GPU.
+DEADLINE_SECONDS = 60
+_CHECK_SECONDS = 10
+
+Wanted = Callable[[], bool]
+Evidence = dict[str, Reading] | dict[str, Event]
+
+
+class WorkerUnresponsive(Problem):
+    """The worker hangs or has died, which says nothing of what GPUs there are."""
+
+
+class ProgramFailed(Problem):
+    """A program, such as nvidia-smi, has failed and changed nothing."""
+
+
+class NvmlClient:
+    """One caller, and so at most one worker, at a time. A worker is ended as soon as it is no longer `wanted`."""
+
+    def __init__(self, fake_hardware: Path | None, deadline: float = DEADLINE_SECONDS) -> None:
+        self._fake_hardware = fake_hardware
+        self._deadline = deadline
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._wakeup: socket.socket | None = None
+
+    def reconsider(self) -> None:
+        """Make the thread that reads the worker's answers check at once whether it is still `wanted`."""
+        with suppress(OSError):
+            if wakeup := self._wakeup:
+                wakeup.send(b"?")
+
+    def is_running(self) -> bool:
+        return self._worker is not None and self._worker.poll() is None
+
+    def has_open(self, device_node: str) -> bool:
+        """Whether the worker has this file of /dev open, as far as this system tells."""
+        with suppress(OSError):
+            descriptors = Path(f"/proc/{self._worker.pid}/fd").iterdir() if self._worker else ()
+            return any(descriptor.readlink().name == device_node for descriptor in descriptors)
+        return False
+
+    def inventory(self, library: Path, wanted: Wanted = lambda: True) -> Inventory:
+        for answer in list(self._answers({}, library, 0, wanted)):
+            return msgspec.convert(answer, Inventory)
+        raise Problem("the search for GPUs was called off")
+
+    def watch(self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted) -> Iterator[Evidence]:
+        """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
+        task = _about(list(gpus)) | {"seconds": seconds}
+        for answer in self._answers(task, library, seconds, wanted):
+            if "event" in answer:
+                yield {answer["uuid"]: Event(**answer["event"])}
+            else:
+                yield {uuid: Reading(**reading) for uuid, reading in answer["readings"].items()}
+
+    def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: int) -> tuple[MigState, int]:
+        """Make one of the worker's changes, or none. The answer is the GPU's MIG set-up and its minor."""
+        task = _about([gpu]) | {"change": change, "arguments": arguments}
+        for answer in list(self._answers(task, library, 0, lambda: True)):
+            return msgspec.convert(answer["mig"], MigState), answer["minor"]
+        raise Problem("the NVML worker ended without an answer: see the driver's log")
+
+    def set_time_slice(self, library: Path, nvidia_smi: Path, gpu: Gpu, level: int) -> None:
+        """NVML has no public call for this, so here nvidia-smi is the worker."""
+        command = [str(nvidia_smi), "compute-policy", "-i", gpu.uuid, "--set-timeslice", str(level)]
+        self.run_program("nvidia-smi", command, os.environ | {"LD_PRELOAD": str(library)})
+
+    def run_program(self, name: str, command: list[str], environment: dict[str, str]) -> str:
+        """The output of a program that calls into the kernel module, and so can hang as NVML does."""
+        self.check_not_stuck()
+        try:
+            self._worker = worker = subprocess.Popen(
+                command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+        except OSError as error:
+            raise ProgramFailed(f"cannot run {command[0]} ({error.strerror})") from error
+        try:
+            output = worker.communicate(timeout=self._deadline)[0].decode(errors="replace").strip()
+        except subprocess.TimeoutExpired:
+            worker.kill()
+            _status(worker)
+            raise Problem(f"{name} did not answer in {self._deadline:g} s") from None
+        if worker.returncode:
+            raise ProgramFailed(f"{name} ended with status {worker.returncode}: {output[-300:]}")
+        return output
+
+    def check_not_stuck(self) -> None:
+        if self._worker and self.is_running():
+            raise WorkerUnresponsive(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
+
+    def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
+        self.check_not_stuck()
+        task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
+        command = [sys.executable, "-P", "-m", "draplugin.gpu.worker", json.dumps(task)]
+        self._worker = worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert worker.stdin
+        assert worker.stdout
+        with closing(worker.stdin), closing(worker.stdout):
+            try:
+                for answer in map(json.loads, self._lines(worker.stdout.fileno(), pause, wanted)):
+                    if "problem" in answer:
+                        raise (Busy if answer.get("busy") else Problem)(answer["problem"])
+                    yield answer
+                if wanted() and _status(worker):
+                    raise WorkerUnresponsive(
+                        f"the NVML worker died with status {worker.returncode}: see the driver's log"
+                    )
+            finally:
+                worker.kill()
+                _status(worker)
+
+    def _lines(self, pipe: int, pause: float, wanted: Wanted) -> Iterator[bytes]:
+        unfinished, last_heard = b"", time.monotonic()
+        wakeup, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        with selectors.DefaultSelector() as selector, wakeup, self._wakeup:
+            selector.register(pipe, selectors.EVENT_READ)
+            selector.register(wakeup, selectors.EVENT_READ)
+            while wanted():
+                if (patience := last_heard + pause + self._deadline - time.monotonic()) < 0 and not selector.select(0):
+                    raise WorkerUnresponsive(
+                        f"NVML did not answer in {self._deadline:g} s: see if nvidia-smi works on the node"
+                    )
+                for ready, _ in selector.select(min(patience, _CHECK_SECONDS)):
+                    if not (chunk := os.read(ready.fd, 1 << 16)):
+                        return
+                    if ready.fd == pipe:
+                        *lines, unfinished = (unfinished + chunk).split(b"\n")
+                        yield from lines
+                        last_heard = time.monotonic()
+
+
+def _about(gpus: list[Gpu]) -> dict[str, Any]:
+    return {"gpus": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "minors": [gpu.minor for gpu in gpus]}
+
+
+def _status(worker: subprocess.Popen[bytes]) -> int | None:
+    with suppress(subprocess.TimeoutExpired):
+        return worker.wait(timeout=2)
+    return None

@@ -1,0 +1,157 @@
+"""What NVML reports: the GPUs and their MIG instances, polled readings, and events."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class MigProfile:
+    id: int
+    # Such as 1g.10gb+me.
+    name: str
+    compute_slices: int
+    # An instance takes `size` memory slices, from one of `starts`.
+    size: int
+    starts: tuple[int, ...]
+    capacities: dict[str, int]
+
+    @property
+    def has_graphics(self) -> bool:
+        return "+gfx" in self.name
+
+
+@dataclass(frozen=True)
+class ComputeInstance:
+    id: int
+    uuid: str
+    compute_slices: int
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class MigInstance:
+    id: int
+    profile: int
+    start: int
+    size: int
+    computes: tuple[ComputeInstance, ...]
+
+    def overlaps(self, start: int, size: int) -> bool:
+        return start < self.start + self.size and self.start < start + size
+
+
+@dataclass(frozen=True)
+class MigState:
+    enabled: bool = False
+    instances: tuple[MigInstance, ...] = ()
+
+    def at(self, profile: int, start: int) -> MigInstance | None:
+        return next((each for each in self.instances if (each.profile, each.start) == (profile, start)), None)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    minor: int
+    product: str
+    brand: str
+    architecture: str
+    compute_capability: str
+    # 0 if it is not known.
+    memory_bytes: int
+    pci_bus_id: str | None
+    addressing_mode: str | None
+    mig: MigState
+    mig_profiles: tuple[MigProfile, ...]
+    # A virtual machine's part of a GPU. It can read the MIG profiles, and only the hypervisor can apply them.
+    is_vgpu: bool = False
+
+    @property
+    def can_be_partitioned(self) -> bool:
+        # Ampere changes its MIG mode only with a reset, which is not ours to do.
+        return bool(self.mig_profiles) and not self.is_vgpu and (self.mig.enabled or self.architecture != "Ampere")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    # As the driver spells it, which is how its files are named: 580.65.06.
+    driver_version: str
+    cuda_version: str
+    gpus: tuple[Gpu, ...]
+    # One line for each GPU that is there but does not answer.
+    left_out: tuple[str, ...]
+    # The indices of those among them that this process may not open.
+    denied: tuple[int, ...] = ()
+
+
+class Failure(StrEnum):
+    LOST = "lost"
+    RESET_REQUIRED = "reset-required"
+    # It may have failed, or have been given to another kernel driver.
+    NOT_LISTED = "not-listed"
+    # This process may not open the GPU, which may be in perfect health.
+    NO_ACCESS = "no-access"
+
+
+@dataclass(frozen=True)
+class Reading:
+    # On the monotonic clock. Two workers may read one GPU, and their answers can cross.
+    began: float = 0
+    ended: float = 0
+    # Whether its XIDs are being listened for; None if that was not tried.
+    has_events: bool | None = None
+    # A `Failure`, or NVML's words for another. With one, the rest is empty.
+    failure: str | None = None
+    recovery_action: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    retirement_pending: bool | None = None
+    nvlinks_up: int | None = None
+    fabric_state: int | None = None
+    fabric_failed: bool | None = None
+    fabric_summary: int | None = None
+    slowdown_reasons: int | None = None
+    # These two only grow, until the GPU is reset or, outside persistence mode, closed by its last user.
+    uncorrected_errors: int | None = None
+    energy: int | None = None
+    is_persistent: bool = True
+    # The IDs of its MIG instances; None outside MIG mode.
+    mig_instances: list[int] | None = None
+
+
+class EventKind(StrEnum):
+    XID = "xid"
+    DOUBLE_BIT_ERROR = "double-bit-error"
+    ECC_STORM = "ecc-storm"
+    # Not a fault in itself: the reading that follows says what has changed.
+    STATE_CHANGED = "state-changed"
+    MIG_CHANGED = "mig-changed"
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    # The XID, for an event of that kind.
+    number: int = 0
+    # The MIG instance that it is attributed to.
+    instance: int | None = None
+
+
+_UUID = re.compile(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+
+
+def canonical(text: str) -> str | None:
+    """One spelling for a UUID, an index or a PCI address; None for anything else."""
+    text = text.strip().lower()
+    if uuid := _UUID.fullmatch(text):
+        return f"GPU-{uuid[1]}"
+    if address := _PCI_ADDRESS.fullmatch(text):
+        return f"{int(address[1] or '0', 16):04x}:{address[2]}"
+    return str(int(text)) if re.fullmatch(r"[0-9]{1,4}", text) else None
+
+
+def identifiers(gpu: Gpu) -> set[str | None]:
+    return {gpu.uuid, str(gpu.index), gpu.pci_bus_id}

@@ -1,0 +1,1 @@
+"""The child process that calls NVML. No other package may import `pynvml`."""

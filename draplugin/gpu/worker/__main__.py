@@ -1,0 +1,102 @@
+"""The child process that loads NVML. It is given one task, as JSON, and answers in lines of JSON.
+
+Exiting is the only way to let go of NVML: its handles block GPU resets, and it cannot be loaded anew.
+"""
+
+import ctypes
+import dataclasses
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from draplugin.errors import Problem
+from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.worker import mig
+from draplugin.gpu.worker.calls import initialised_for, open_gpu
+from draplugin.gpu.worker.device_mask import only_minors
+from draplugin.gpu.worker.discovery import discover
+from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
+from draplugin.gpu.worker.watch import Message, watch
+
+_CHANGES: dict[str, Callable[..., None]] = {"mode": mig.set_mode, "create": mig.create, "destroy": mig.destroy}
+
+
+def _load(task: dict[str, Any]) -> Any:
+    if task["fake"]:
+        return FakeNvml(FakeHardware(Path(task["fake"])))
+    try:
+        # pynvml asks the loader for the bare name, and is given the copy that is already loaded.
+        ctypes.CDLL(task["library"], os.RTLD_LAZY | os.RTLD_GLOBAL)
+    except OSError as error:
+        raise Problem(f"cannot load NVML ({error}): check the NVIDIA driver's installation") from error
+    return pynvml
+
+
+def _change(nvml: Any, task: dict[str, Any], mask: Callable[[], AbstractContextManager[object]]) -> Message:
+    """Make the change, if one is asked for, and tell how the GPU is after it."""
+    ((uuid, bus_id),) = task["gpus"].items()
+
+    def look(gpu: object) -> Message:
+        return {"mig": dataclasses.asdict(mig.state(nvml, gpu)), "minor": nvml.nvmlDeviceGetMinorNumber(gpu)}
+
+    with initialised_for(nvml, task["gpus"], mask()):
+        try:
+            gpu = open_gpu(nvml, uuid, bus_id)
+            if change := task["change"]:
+                _CHANGES[change](nvml, gpu, *task["arguments"])
+            if change != "mode":
+                return look(gpu)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_IN_USE:
+                return {"problem": "another process is using it: see nvidia-smi on the node", "busy": True}
+            return {"problem": f"NVML answered '{error}'"}
+    # A change of mode voids the handle, and may give the GPU another minor.
+    with initialised_for(nvml, task["gpus"], mask()):
+        return look(open_gpu(nvml, uuid, bus_id))
+
+
+def _answers(task: dict[str, Any]) -> Iterator[Message]:
+    try:
+        nvml = _load(task)
+        if "gpus" not in task:
+            yield dataclasses.asdict(discover(nvml))
+            return
+        mask = (
+            partial(FakeNvml.only_minors, nvml, task["minors"])
+            if task["fake"]
+            else partial(only_minors, task["minors"])
+        )
+        if "change" in task:
+            yield _change(nvml, task, mask)
+        else:
+            yield from watch(nvml, task["gpus"], task["seconds"], mask())
+    except Problem as problem:
+        yield {"problem": str(problem)}
+
+
+def _die_with_the_driver() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main(task: str) -> None:
+    threading.Thread(target=_die_with_the_driver, daemon=True).start()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # An answer can be on its way when the driver dies.
+    output = os.dup(1)
+    os.dup2(2, 1)  # Whatever the library prints must not end up among the answers.
+    with os.fdopen(output, "w") as answers:
+        for answer in _answers(json.loads(task)):
+            print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

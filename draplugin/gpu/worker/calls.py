@@ -1,0 +1,93 @@
+"""How the worker calls NVML. `nvml` is the `pynvml` module, or the fake that has its shape."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import pynvml
+
+from draplugin.errors import Problem
+
+_FIXES = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "reload the nvidia kernel module, or reboot the node",
+    pynvml.NVML_ERROR_NO_PERMISSION: "run the driver privileged",
+}
+# These come from how the node or the pod is set up, and say nothing of the GPU.
+SET_UP_ERRORS = (*_FIXES, pynvml.NVML_ERROR_OPERATING_SYSTEM)
+_NOT_AVAILABLE = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    # What an older driver says to a link number, a field or a struct version that it does not have.
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+
+
+@contextmanager
+def initialised(nvml: Any) -> Iterator[None]:
+    try:
+        nvml.nvmlInit()
+        try:
+            yield
+        finally:
+            nvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        fix = _FIXES.get(error.value, "see whether nvidia-smi works on the node")
+        raise Problem(f"NVML does not work ({error}): {fix}") from error
+
+
+@contextmanager
+def initialised_for(
+    nvml: Any, bus_ids: Mapping[str, str | None], mask: AbstractContextManager[object]
+) -> Iterator[None]:
+    """Start NVML with the other GPUs masked. If that fails, start it unmasked, so that no GPU wrongly seems lost."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(mask)
+            stack.enter_context(initialised(nvml))
+            for uuid, bus_id in bus_ids.items():
+                open_gpu(nvml, uuid, bus_id)
+        except (OSError, Problem, pynvml.NVMLError):
+            stack.close()
+            stack.enter_context(initialised(nvml))
+        yield
+
+
+def optional(query: Callable[..., Any], *arguments: object) -> Any:
+    """None if this GPU or this driver does not have the query."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NOT_AVAILABLE:
+            return None
+        raise
+
+
+def if_it_answers(query: Callable[..., Any], *arguments: object) -> Any:
+    """An error in one query is no reason to take a GPU out, unless it is about the GPU itself."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
+        return None
+
+
+def existing(find: Callable[..., Any], *arguments: object) -> Any:
+    """None also if there is nothing under that number."""
+    try:
+        return optional(find, *arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_FOUND:
+            return None
+        raise
+
+
+def open_gpu(nvml: Any, uuid: str, bus_id: str | None) -> Any:
+    # A search by UUID can take seconds.
+    handle = nvml.nvmlDeviceGetHandleByPciBusId(bus_id) if bus_id else nvml.nvmlDeviceGetHandleByUUID(uuid)
+    if nvml.nvmlDeviceGetUUID(handle) != uuid:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+    return handle

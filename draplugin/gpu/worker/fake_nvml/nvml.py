@@ -1,0 +1,205 @@
+"""An object with `pynvml`'s functions and errors, over fake hardware."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import pynvml
+
+from draplugin.gpu.host_files.finder import PERSISTENCED_SOCKET
+from draplugin.gpu.worker.fake_nvml.mig import FakeMig, MigHandle
+
+_SLOWDOWNS = {
+    "thermal": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
+    "power-brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
+}
+_EVENT_TYPES = (
+    pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError | pynvml.nvmlEventMigConfigChange
+)
+
+
+@dataclass
+class _EventSet:
+    # By handle, the time of the last event that was delivered. Earlier ones are lost, as real ones are.
+    delivered: dict[int, float] = field(default_factory=dict)
+
+
+class FakeNvml(FakeMig):
+    def nvmlInit(self) -> None:
+        if code := self._hardware.read().init_error:
+            raise pynvml.NVMLError(code)
+        self._initialised = True
+        state = self._state()
+        for handle, gpu in enumerate(state.gpus):
+            if self._unmasked_minors is None or state.opens_all or gpu.minor in self._unmasked_minors:
+                self._open(handle)
+
+    def nvmlShutdown(self) -> None:
+        self._initialised = False
+        while self._opened:
+            os.close(self._opened.popitem()[1])
+
+    def nvmlSystemGetDriverVersion(self) -> str:
+        return self._state().driver_version
+
+    def nvmlSystemGetCudaDriverVersion(self) -> int:
+        return self._state().cuda_version
+
+    def nvmlDeviceGetCount(self) -> int:
+        return 0 if self._state().gpus_hidden else sum(gpu.is_listed for gpu in self._state().gpus)
+
+    def nvmlDeviceGetHandleByIndex(self, index: int) -> int:
+        listed = [handle for handle, gpu in enumerate(self._state().gpus) if gpu.is_listed]
+        return self._handle(listed[index] if 0 <= index < len(listed) else -1)
+
+    def _handle(self, handle: int) -> int:
+        if self._has(handle, "no-access"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        if handle not in self._opened:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return handle
+
+    def _find(self, wanted: str) -> int:
+        for index, gpu in enumerate(self._state().gpus):
+            if wanted in (gpu.uuid, gpu.address):
+                return self._handle(index)
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    def nvmlDeviceGetHandleByPciBusId(self, pciBusId: str) -> int:
+        return self._find(pciBusId)
+
+    def nvmlDeviceGetHandleByUUID(self, uuid: str) -> int:
+        return self._find(uuid)
+
+    def nvmlDeviceGetUUID(self, handle: int | MigHandle) -> str:
+        return self._mig_uuid(handle) if isinstance(handle, MigHandle) else self._gpu(handle).uuid
+
+    def nvmlDeviceGetMinorNumber(self, handle: int) -> int:
+        return self._gpu(handle).minor
+
+    def nvmlDeviceGetName(self, handle: int) -> str:
+        return self._model(handle).product
+
+    def nvmlDeviceGetBrand(self, handle: int) -> Any:
+        self._gpu(handle)
+        return pynvml.NVML_BRAND_NVIDIA
+
+    def nvmlDeviceGetArchitecture(self, device: int) -> Any:
+        return getattr(pynvml, f"NVML_DEVICE_ARCH_{self._model(device).architecture}")
+
+    def nvmlDeviceGetCudaComputeCapability(self, handle: int) -> tuple[int, int]:
+        return self._model(handle).compute_capability
+
+    def nvmlDeviceGetMemoryInfo(self, handle: int) -> Any:
+        if not (total := self._model(handle).memory_mib << 20):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return pynvml.c_nvmlMemory_t(total=total, free=total, used=0)
+
+    def nvmlDeviceGetPciInfo(self, handle: int) -> Any:
+        bus = self._gpu(handle).bus
+        return pynvml.nvmlPciInfo_t(bus=bus, busId=f"00000000:{bus:02X}:00.0")
+
+    def nvmlDeviceGetAddressingMode(self, device: int) -> Any:
+        self._since(580)
+        has_memory = self._model(device).memory_mib
+        return pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM if has_memory else pynvml.NVML_DEVICE_ADDRESSING_MODE_ATS
+
+    def nvmlDeviceGetVirtualizationMode(self, handle: int) -> Any:
+        is_vgpu = self._has(handle, "vgpu")
+        return pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU if is_vgpu else pynvml.NVML_GPU_VIRTUALIZATION_MODE_NONE
+
+    def nvmlDeviceGetPerformanceState(self, handle: int) -> Any:
+        self._gpu(handle)
+        return pynvml.NVML_PSTATE_0
+
+    def nvmlDeviceGetFieldValues(self, handle: int, fieldIds: list[int]) -> Any:
+        values = (pynvml.c_nvmlFieldValue_t * len(fieldIds))()
+        for value, field_id in zip(values, fieldIds, strict=True):
+            known = field_id == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+            value.nvmlReturn = pynvml.NVML_SUCCESS if known else pynvml.NVML_ERROR_NOT_SUPPORTED
+            value.value.uiVal = pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET * self._has(handle, "recovery-action")
+        return values
+
+    def nvmlDeviceGetRemappedRows(self, device: int) -> tuple[int, int, int, int]:
+        pending = self._has(device, "remap-pending", supported=self._model(device).architecture != "TURING")
+        return 0, int(pending), int(pending), int(self._has(device, "remap-failed"))
+
+    def nvmlDeviceGetRetiredPagesPendingStatus(self, device: int) -> int:
+        return int(self._has(device, "retirement-pending", supported=self._model(device).architecture == "TURING"))
+
+    def nvmlDeviceGetNvLinkState(self, device: int, link: int) -> int:
+        one_down = self._has(device, "nvlink-down", supported=link < self._model(device).nvlinks)
+        # MIG mode switches the links off.
+        all_down = self._has(device, "nvlinks-down") or self._gpu(device).mig_mode
+        return int(not (all_down or (one_down and link == 0)))
+
+    def nvmlDeviceGetGpuFabricInfo(self, device: int, gpuFabricInfo: Any) -> Any:
+        model, info = self._model(device), gpuFabricInfo._obj
+        has_fabric = bool(model.nvlinks) and model.architecture != "AMPERE"
+        # MIG mode keeps a GPU from asking Fabric Manager.
+        if self._has(device, "fabric-down", supported=has_fabric) or self._gpu(device).mig_mode:
+            info.state = pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS
+        else:
+            info.state = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+            info.status = pynvml.NVML_ERROR_UNKNOWN * self._has(device, "fabric-failed")
+        return pynvml.NVML_SUCCESS
+
+    def nvmlDeviceGetGpuFabricInfoV(self, device: int, gpuFabricInfo: Any) -> Any:
+        self._since(550)
+        if isinstance(gpuFabricInfo._obj, pynvml.c_nvmlGpuFabricInfo_v3_t):
+            self._since(580, pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
+        return self.nvmlDeviceGetGpuFabricInfo(device, gpuFabricInfo)
+
+    def nvmlDeviceGetCurrentClocksThrottleReasons(self, handle: int) -> int:
+        return sum(bit for fault, bit in _SLOWDOWNS.items() if self._has(handle, fault))
+
+    def nvmlDeviceGetCurrentClocksEventReasons(self, handle: int) -> int:
+        self._since(535)
+        return self.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+
+    def nvmlDeviceGetTotalEccErrors(self, handle: int, errorType: int, counterType: int) -> int:
+        return sum(xid == 48 for _, xid, _ in self._gpu(handle).xids)
+
+    def nvmlDeviceGetTotalEnergyConsumption(self, handle: int) -> int:
+        # A real counter has grown for days when a reset starts it again. Here it grows too, and falls by far more.
+        return (1 << 50) // (1 + self._gpu(handle).resets) + int(time.time() * 10)
+
+    def nvmlDeviceGetPersistenceMode(self, handle: int) -> Any:
+        self._gpu(handle)
+        # Where the node runs nvidia-persistenced, NVML asks it, and says "off" if it cannot be reached.
+        has_daemon = (self._hardware.root / PERSISTENCED_SOCKET.lstrip("/")).exists()
+        return int(not has_daemon or os.path.exists(f"/var{PERSISTENCED_SOCKET}"))
+
+    def nvmlEventSetCreate(self) -> _EventSet:
+        return _EventSet()
+
+    def nvmlDeviceGetSupportedEventTypes(self, handle: int) -> Any:
+        self._gpu(handle)
+        return _EVENT_TYPES
+
+    def nvmlDeviceRegisterEvents(self, handle: int, eventTypes: int, eventSet: _EventSet) -> None:
+        if eventTypes & ~_EVENT_TYPES:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        eventSet.delivered[handle] = time.time()
+
+    def nvmlEventSetWait_v2(self, eventSet: _EventSet, timeoutms: int) -> Any:
+        end = time.monotonic() + timeoutms / 1000
+        gpus = None
+        while True:
+            before, gpus = gpus, self._state().gpus
+            for handle, delivered in eventSet.delivered.items() if gpus is not before else ():
+                events = [
+                    (at, pynvml.nvmlEventTypeXidCriticalError, xid, where) for at, xid, where in gpus[handle].xids
+                ]
+                events.append((gpus[handle].mig_changed_at, pynvml.nvmlEventMigConfigChange, 0, None))
+                if new := [event for event in events if event[0] > delivered]:
+                    eventSet.delivered[handle], kind, data, instance = min(new, key=lambda event: event[0])
+                    where = 0xFFFFFFFF if instance is None else instance
+                    return SimpleNamespace(device=handle, eventType=kind, eventData=data, gpuInstanceId=where)
+            if any(gpus[handle].lost for handle in eventSet.delivered):
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+            if time.monotonic() > end:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+            time.sleep(0.25)

@@ -1,0 +1,172 @@
+"""Listens for NVML's events, such as XIDs. It also polls, since events from before its start are lost."""
+
+import ctypes
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from draplugin.gpu.model import Event, EventKind, Failure, Reading
+from draplugin.gpu.worker import mig
+from draplugin.gpu.worker.calls import SET_UP_ERRORS, if_it_answers, initialised_for, open_gpu, optional
+
+_EVENTS = {
+    pynvml.nvmlEventTypeXidCriticalError: EventKind.XID,
+    pynvml.nvmlEventTypeDoubleBitEccError: EventKind.DOUBLE_BIT_ERROR,
+    pynvml.nvmlEventTypeSingleBitEccErrorStorm: EventKind.ECC_STORM,
+    pynvml.nvmlEventTypeDramRetirementFailure: EventKind.STATE_CHANGED,
+    pynvml.nvmlEventTypeGpuUnavailableError: EventKind.STATE_CHANGED,
+    pynvml.nvmlEventTypeGpuRecoveryAction: EventKind.STATE_CHANGED,
+    pynvml.nvmlEventMigConfigChange: EventKind.MIG_CHANGED,
+}
+_FAILURES = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: Failure.LOST,
+    pynvml.NVML_ERROR_NOT_FOUND: Failure.NOT_LISTED,
+    pynvml.NVML_ERROR_RESET_REQUIRED: Failure.RESET_REQUIRED,
+} | dict.fromkeys(SET_UP_ERRORS, Failure.NO_ACCESS)
+# After an event, the next poll comes this soon: promptly, but once for a burst.
+_AFTER_EVENT_SECONDS = 0.5
+_WHOLE_GPU = 0xFFFFFFFF
+
+Message = dict[str, Any]
+
+
+def watch(
+    nvml: Any, bus_ids: Mapping[str, str | None], seconds: float, mask: AbstractContextManager[object] | None = None
+) -> Iterator[Message]:
+    """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once."""
+    with initialised_for(nvml, bus_ids, mask or nullcontext()):
+        gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
+        while True:
+            yield {"readings": {uuid: vars(gpus.read(uuid)) for uuid in bus_ids}}
+            if not seconds:
+                return
+            next_poll = time.monotonic() + seconds
+            while (remaining := next_poll - time.monotonic()) > 0:
+                if found := gpus.next_event(remaining):
+                    yield {"uuid": found[0], "event": vars(found[1])}
+                    next_poll = min(next_poll, time.monotonic() + _AFTER_EVENT_SECONDS)
+
+
+class _Gpus:
+    def __init__(self, nvml: Any, bus_ids: Mapping[str, str | None], event_set: object) -> None:
+        self._nvml = nvml
+        self._bus_ids = bus_ids
+        self._event_set = event_set
+        self._handles: dict[str, Any] = {}
+        self._registered: set[str] = set()
+
+    def read(self, uuid: str) -> Reading:
+        began = time.monotonic()
+        try:
+            if uuid not in self._handles:
+                self._handles[uuid] = self._open(uuid)
+            reading = _read(
+                self._nvml, self._handles[uuid], None if self._event_set is None else uuid in self._registered
+            )
+        except pynvml.NVMLError as error:
+            reading = Reading(failure=_FAILURES.get(error.value) or str(error))
+        return replace(reading, began=began, ended=time.monotonic())
+
+    def _open(self, uuid: str) -> Any:
+        nvml = self._nvml
+        handle = open_gpu(nvml, uuid, self._bus_ids[uuid])
+        if self._event_set is not None:
+            # One unsupported bit would make the whole registration fail.
+            wanted = sum(_EVENTS) & (optional(nvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
+            optional(self._register, uuid, handle, wanted)
+        return handle
+
+    def _register(self, uuid: str, handle: object, event_types: int) -> None:
+        nvml = self._nvml
+        nvml.nvmlDeviceRegisterEvents(handle, event_types, self._event_set)
+        if event_types & pynvml.nvmlEventTypeXidCriticalError:
+            self._registered.add(uuid)
+
+    def next_event(self, seconds: float) -> tuple[str, Event] | None:
+        nvml = self._nvml
+        if self._event_set is not None:
+            try:
+                data = nvml.nvmlEventSetWait_v2(self._event_set, int(seconds * 1000) + 1)
+            except pynvml.NVMLError as error:
+                if error.value == pynvml.NVML_ERROR_TIMEOUT:
+                    return None
+            else:
+                uuid = self._uuid_of(data.device)
+                kind = _EVENTS.get(data.eventType, EventKind.STATE_CHANGED)
+                return (uuid, Event(kind, data.eventData, self._instance_of(data))) if uuid else None
+        # A lost GPU fails the wait at once, without saying which it is. The next poll finds out.
+        time.sleep(min(seconds, _AFTER_EVENT_SECONDS))
+        return None
+
+    def _instance_of(self, event: Any) -> int | None:
+        # Outside MIG mode the ID means nothing, whatever it is.
+        with suppress(pynvml.NVMLError):
+            if event.gpuInstanceId != _WHOLE_GPU and mig.is_enabled(self._nvml, event.device):
+                return int(event.gpuInstanceId)
+        return None
+
+    def _uuid_of(self, device: Any) -> str | None:
+        # By address first: a GPU that has just fallen off the bus no longer tells its UUID.
+        for uuid, handle in self._handles.items():
+            if ctypes.cast(handle, ctypes.c_void_p).value == ctypes.cast(device, ctypes.c_void_p).value:
+                return uuid
+        with suppress(pynvml.NVMLError):
+            return str(self._nvml.nvmlDeviceGetUUID(device))
+        return None
+
+
+def _read(nvml: Any, handle: object, has_events: bool | None) -> Reading:
+    # Every GPU has a power state, so one that supports none of the rest still shows that it answers.
+    optional(nvml.nvmlDeviceGetPerformanceState, handle)
+    *_, remap_pending, remap_failed = if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
+    fabric = if_it_answers(_fabric, nvml, handle)
+    uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+    return Reading(
+        has_events=has_events,
+        recovery_action=if_it_answers(_recovery_action, nvml, handle),
+        remap_pending=remap_pending,
+        remap_failed=remap_failed,
+        retirement_pending=if_it_answers(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
+        nvlinks_up=if_it_answers(_nvlinks_up, nvml, handle),
+        fabric_state=fabric.state if fabric else None,
+        fabric_failed=fabric.status != pynvml.NVML_SUCCESS if fabric else None,
+        fabric_summary=getattr(fabric, "healthSummary", None),
+        slowdown_reasons=if_it_answers(_slowdown_reasons, nvml, handle),
+        uncorrected_errors=if_it_answers(
+            nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC
+        ),
+        energy=if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        is_persistent=bool(if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
+        mig_instances=[number for number, _ in mig.devices(nvml, handle)] if mig.is_enabled(nvml, handle) else None,
+    )
+
+
+def _nvlinks_up(nvml: Any, handle: object) -> int:
+    # The numbers in use can have gaps, and a link that sleeps to save power is not down.
+    states = (optional(nvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    return sum(state not in (None, pynvml.NVML_NVLINK_STATE_INACTIVE) for state in states)
+
+
+def _fabric(nvml: Any, handle: object) -> Any:
+    # Only the newer struct has a summary, and an older driver refuses it.
+    for info in (pynvml.c_nvmlGpuFabricInfo_v3_t(), pynvml.c_nvmlGpuFabricInfoV_t()):
+        if optional(nvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(info)) is not None:
+            return info
+    # Drivers before 550 have only this call.
+    info = pynvml.c_nvmlGpuFabricInfo_t()
+    return None if optional(nvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(info)) is None else info
+
+
+def _slowdown_reasons(nvml: Any, handle: object) -> Any:
+    reasons = optional(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    # Drivers before 535 have only this name for it.
+    return optional(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
+
+
+def _recovery_action(nvml: Any, handle: object) -> int | None:
+    fields = optional(nvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None

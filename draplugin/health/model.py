@@ -1,0 +1,43 @@
+"""The grades of a GPU's health, and a finding: a grade with its reason."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Health(StrEnum):
+    HEALTHY = "Healthy"
+    # Usable, and worth a look.
+    DEGRADED = "Degraded"
+    UNHEALTHY = "Unhealthy"
+    UNKNOWN = "Unknown"
+
+    @property
+    def is_usable(self) -> bool | None:
+        """For the kubelet and for conditions, which know only yes, no and unknown (None)."""
+        return None if self == Health.UNKNOWN else self != Health.UNHEALTHY
+
+    def is_worse_than(self, other: "Health") -> bool:
+        best_first = (Health.HEALTHY, Health.DEGRADED, Health.UNKNOWN, Health.UNHEALTHY)
+        return best_first.index(self) > best_first.index(other)
+
+
+@dataclass(frozen=True)
+class Finding:
+    health: Health
+    # Short, and fit to be a taint's value.
+    code: str
+    reason: str
+    # Whether the cure is a reset or a reboot, which an open handle would block.
+    needs_reset: bool = False
+
+
+def unhealthy(code: str, reason: str, *, needs_reset: bool = True) -> Finding:
+    return Finding(Health.UNHEALTHY, code, reason, needs_reset)
+
+
+def degraded(code: str, reason: str) -> Finding:
+    return Finding(Health.DEGRADED, code, reason)
+
+
+# Not a fault: a GPU joins its fabric some time after each boot or reset, and CUDA fails until it has.
+STARTING = Finding(Health.HEALTHY, "starting", "not offered until it has joined its NVLink fabric")

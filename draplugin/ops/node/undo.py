@@ -1,0 +1,47 @@
+"""Undoes our changes to the GPUs once, on a node that no longer has a driver to do so."""
+
+import os
+
+from draplugin.claims.checkpoint import Checkpoint
+from draplugin.driver.devices import DeviceNames
+from draplugin.driver.prepare.hardware import Hardware
+from draplugin.driver.prepare.orphan_containers import OrphanContainers
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.errors import Problem
+from draplugin.gpu.configurator import ChangeHooks
+from draplugin.gpu.scanner import Machine, scan
+from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.paths import NodePaths
+from draplugin.storage.flock import try_lock_dir
+from draplugin.storage.safe_dir import SafeDir
+
+
+def undo_unprepared(paths: NodePaths, machine: Machine) -> list[str]:
+    """A line for each GPU on which something of ours is left."""
+    try:
+        if not machine.changes.uuids():
+            return []
+        checkpoint = Checkpoint(paths)
+        active_lock = try_lock_dir(checkpoint.folder)
+    except OSError as error:
+        raise Problem(f"cannot read {paths.changes} ({error.strerror}): run this as root") from error
+    if active_lock is None:
+        raise Problem("a driver is running on this node, and undoes the changes of unprepared claims by itself")
+    try:
+        # Holds are read first, since the kubelet lists a claim before it sends the prepare that makes one.
+        held, kubelet_claims = checkpoint.holds.uids(), read_kubelet_checkpoint(paths)
+        for uid in () if kubelet_claims is None else held - kubelet_claims.keys():
+            checkpoint.unprepare(uid)  # Another vendor's plugin has unprepared it.
+        orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
+        reservations = Reservations(checkpoint, kubelet_claims or {})
+        hardware = Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks())
+        if hardware.changes():
+            if not (found := scan(machine, lambda: True)).gpus:
+                raise Problem("; ".join(found.troubles))
+            hardware.undo_unwanted(found, DeviceNames(SafeDir(paths.state)).catalog(found))
+        return [
+            f"Left on {uuid}, for a pod that still runs or a GPU that does not answer: {changes}"
+            for uuid, changes in hardware.changes().items()
+        ]
+    finally:
+        os.close(active_lock)

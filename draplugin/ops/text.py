@@ -1,0 +1,26 @@
+"""Formats durations and lists of names for people."""
+
+import re
+from collections.abc import Iterable
+
+_MOST_NAMED = 5
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, such as 3d4h."""
+    whole = max(0, int(seconds))
+    parts = [(whole // 86400, "d"), (whole // 3600 % 24, "h"), (whole // 60 % 60, "m"), (whole % 60, "s")]
+    first = next((index for index, (count, _) in enumerate(parts) if count), None)
+    return "0s" if first is None else "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
+
+
+def some(names: Iterable[str], separator: str = ", ") -> str:
+    """A list that stays readable on a large cluster."""
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MOST_NAMED
+    return separator.join(distinct[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def naturally(name: str) -> list[str]:
+    """So that gpu-2 comes before gpu-10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

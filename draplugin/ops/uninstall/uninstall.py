@@ -1,0 +1,120 @@
+"""Finishes an uninstall with the operator's credentials. The only code that ever touches a workload."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from draplugin.cluster.api import Api, ApiError, unless_gone
+from draplugin.cluster.types import Pod
+from draplugin.errors import Problem
+from draplugin.names import OUR_LABEL, selector
+from draplugin.ops.uninstall.helm import APP_LABEL, Release, driver_name_of, label
+from draplugin.ops.view.workloads import Workload, workloads_of
+from draplugin.timing import wait_until
+
+_POLL_SECONDS = 1
+_RETRIES_PER_ROUND = 50
+
+
+@dataclass(frozen=True)
+class Uninstall:
+    api: Api
+    release: Release
+    seconds: float
+    say: Callable[[str], None]
+
+    def run(self, *, evict: bool) -> bool:
+        """For a release whose driver is gone. True if nothing of it is left."""
+        shims = self.release.shim_pods(self.api)
+        if driver_name := driver_name_of(shims):
+            self._remove_slices(driver_name)
+            workloads = self._keeping_the_shim(driver_name, shims)
+            if workloads := self._evict(driver_name, workloads) if evict else workloads:
+                self.say(f"The shim in namespace {self.release.namespace} stays for these pods:")
+                for workload in workloads:
+                    self.say(f"  {workload} on {workload.node}{', terminating' if workload.terminating else ''}")
+                self.say("It goes by itself after the last." + ("" if evict else " To evict them, add --evict."))
+                return False
+        return self._remove_kept()
+
+    def _keeping_the_shim(self, driver_name: str, shims: list[Pod]) -> list[Workload]:
+        """Not the pods of a node that has no shim of ours, or where some other driver of this name is at work."""
+        slices = self.api.items(self._slices, {"fieldSelector": f"spec.driver={driver_name}"})
+        nodes = {pod["spec"].get("nodeName") for pod in shims} - {found["spec"].get("nodeName") for found in slices}
+        return [workload for workload in workloads_of(self.api, driver_name) if workload.node in nodes]
+
+    @property
+    def _slices(self) -> str:
+        return f"/apis/{self.api.resource_api()}/resourceslices"
+
+    def _remove_slices(self, driver_name: str) -> None:
+        """Stale slices would draw evicted pods straight back. Those of a newer install are not stale."""
+        labels = selector(APP_LABEL | {"app.kubernetes.io/component": "driver"})
+        drivers = self.api.items("/apis/apps/v1/daemonsets", {"labelSelector": labels})
+        if not any(driver_name_of([driver["spec"]["template"]]) == driver_name for driver in drivers):
+            query = {"fieldSelector": f"spec.driver={driver_name}", "labelSelector": selector(OUR_LABEL)}
+            for found in list(self.api.items(self._slices, query)):
+                self._remove(f"{self._slices}/{found['metadata']['name']}")
+
+    def _evict(self, driver_name: str, first: list[Workload]) -> list[Workload]:
+        """Return those that remain."""
+        remaining = first
+        end = time.monotonic() + self.seconds
+        said: dict[Workload, str] = {}
+        while remaining and time.monotonic() < end:
+            # Each is tried once, and then those that were refused take turns, longest waiting first.
+            staying = {workload for workload in remaining if not workload.terminating}
+            again = [workload for workload in said if workload in staying][:_RETRIES_PER_ROUND]
+            for workload in (*sorted(staying - said.keys()), *again):
+                earlier = said.pop(workload, None)
+                said[workload] = result = self._try_eviction(workload)
+                if result != earlier:
+                    self.say(f"{workload}: {result}")
+            time.sleep(_POLL_SECONDS)
+            before, uids = len(remaining), {workload.uid for workload in remaining}
+            remaining = [workload for workload in workloads_of(self.api, driver_name) if workload.uid in uids]
+            if len(remaining) != before:
+                self.say(f"{len(first) - len(remaining)} of {len(first)} pods have gone.")
+        return remaining
+
+    def _try_eviction(self, workload: Workload) -> str:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": workload.name, "namespace": workload.namespace},
+            "deleteOptions": {"preconditions": {"uid": workload.uid}},
+        }
+        try:
+            with unless_gone():
+                self.api.request("POST", f"{workload.path}/eviction", eviction)
+        except ApiError as error:
+            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                return "waiting for its PodDisruptionBudget to allow an eviction"
+            return f"not evicted yet: {error}"
+        return "evicted"
+
+    def _remove_kept(self) -> bool:
+        # Safe even if the API hides a claim, as after a force-deletion: a shim pod drains before it exits.
+        shim, *rest = self.release.kept
+        self._remove(shim)
+        if not wait_until(lambda: not self.release.shim_pods(self.api), self.seconds, _POLL_SECONDS):
+            for pod in self.release.shim_pods(self.api):
+                self.say(f"Pod {pod['metadata']['name']} is still draining its node; its log says what for.")
+            return False
+        for path in rest:
+            self._remove(path)
+        self.say(f"Nothing of {self.release.prefix} in namespace {self.release.namespace} is left.")
+        return True
+
+    def _remove(self, path: str) -> None:
+        while found := self.api.find(path):
+            try:
+                if not self.release.delete(self.api, path, found):
+                    raise Problem(f"{self.release.prefix} has been installed again, so nothing more is removed")
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+            else:
+                self.say(f"Removed {label(path)}.")
+                return

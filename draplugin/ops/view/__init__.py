@@ -1,0 +1,1 @@
+"""A read-only view of a cluster, for `status`, `why`, `doctor` and `selftest`."""

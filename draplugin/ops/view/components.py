@@ -1,0 +1,91 @@
+"""Our own pods on a node, the driver and the shim, as the API shows them."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.types import Pod
+from draplugin.ops.uninstall.helm import APP_LABEL, driver_name_of
+from draplugin.ops.view.objects import container_states, is_ready, labels_of, name_of
+
+_LOG_LINES = 2000
+
+
+class ComponentState(StrEnum):
+    """Best first."""
+
+    READY = "Ready"
+    DRAINING = "Draining"
+    NOT_READY = "NotReady"
+    DOWN = "Down"
+    MISSING = "Missing"
+
+
+@dataclass(frozen=True)
+class Component:
+    pod: Pod | None = None
+
+    @property
+    def state(self) -> ComponentState:
+        if self.pod is None:
+            return ComponentState.MISSING
+        if not any("running" in state for state in container_states(self.pod)):
+            return ComponentState.DOWN
+        if "deletionTimestamp" in self.pod["metadata"]:
+            return ComponentState.DRAINING
+        return ComponentState.READY if is_ready(self.pod) else ComponentState.NOT_READY
+
+    @property
+    def is_running(self) -> bool:
+        return self.state not in (ComponentState.DOWN, ComponentState.MISSING)
+
+    @property
+    def why_down(self) -> str:
+        """Such as CrashLoopBackOff."""
+        states = container_states(self.pod) if self.pod else []
+        reasons = ((state.get("waiting") or state.get("terminated") or {}).get("reason") for state in states)
+        return next(filter(None, reasons), "")
+
+    @property
+    def label(self) -> str:
+        return f"{self.state} ({self.why_down})" if self.why_down else str(self.state)
+
+    def kubectl(self, verb: str) -> str:
+        assert self.pod
+        return f"kubectl {verb} -n {self.pod['metadata']['namespace']} pod/{name_of(self.pod)}"
+
+
+def is_component(pod: Pod) -> bool:
+    labels = labels_of(pod)
+    return APP_LABEL.items() <= labels.items() and labels.get("app.kubernetes.io/component") in ("driver", "shim")
+
+
+def index_components(pods: Iterable[Pod]) -> dict[tuple[str, str, str], Component]:
+    """By driver name, node and component. Of the two pods of a rollout, the one in the better state."""
+    worst_first = sorted(filter(is_component, pods), key=lambda pod: -list(ComponentState).index(Component(pod).state))
+    return {
+        (driver_name, node, labels_of(pod)["app.kubernetes.io/component"]): Component(pod)
+        for pod in worst_first
+        if (driver_name := driver_name_of([pod])) and (node := pod["spec"].get("nodeName"))
+    }
+
+
+def read_log(api: Api, component: Component) -> list[str]:
+    """The end of its log, in either format; nothing if it cannot be had."""
+    if component.pod is None:
+        return []
+    path = f"/api/v1/namespaces/{component.pod['metadata']['namespace']}/pods/{name_of(component.pod)}/log"
+    query = {"container": component.pod["spec"]["containers"][0]["name"], "tailLines": str(_LOG_LINES)}
+    try:
+        return [text for line in api.text(path, query).splitlines() for text in _texts(line)]
+    except ApiError:
+        return []
+
+
+def _texts(line: str) -> list[str]:
+    try:
+        return [str(value) for value in json.loads(line).values()]
+    except (ValueError, AttributeError):
+        return [line]

@@ -1,0 +1,63 @@
+"""Reads the parts of API objects that `status`, `why` and `doctor` share. All of it is pure."""
+
+import re
+from datetime import datetime
+from typing import cast
+
+from draplugin.cluster.types import ApiObject, Condition, ContainerState, CoreEvent, Node, Pod, Spec, Status, WithSpec
+
+
+class NamedState(ContainerState):
+    name: str
+    # The container runtime's ID.
+    id: str
+
+
+def name_of(found: ApiObject) -> str:
+    return found["metadata"]["name"]
+
+
+def full_name(found: ApiObject) -> str:
+    return f"{found['metadata']['namespace']}/{name_of(found)}"
+
+
+def labels_of(found: ApiObject) -> dict[str, str]:
+    return found["metadata"].get("labels") or {}
+
+
+def status_of(found: WithSpec[Spec, Status]) -> Status:
+    """Empty if the object has none yet."""
+    return found.get("status") or cast(Status, {})
+
+
+def condition(found: Node | Pod, kind: str) -> Condition:
+    conditions = found["status"].get("conditions") if found.get("status") else None
+    return next((each for each in conditions or [] if each["type"] == kind), Condition())
+
+
+def is_ready(found: Node | Pod) -> bool:
+    return condition(found, "Ready").get("status") == "True"
+
+
+def container_states(pod: Pod) -> list[NamedState]:
+    status = status_of(pod)
+    containers = [*(status.get("initContainerStatuses") or []), *(status.get("containerStatuses") or [])]
+    return [
+        {"name": each["name"], "id": each.get("containerID", "").rpartition("/")[2], **(each.get("state") or {})}
+        for each in containers
+    ]
+
+
+def moment(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+def last_seen(event: CoreEvent) -> float:
+    times = ((event.get("series") or {}).get("lastObservedTime"), event.get("lastTimestamp"), event.get("eventTime"))
+    return moment(next(filter(None, times), None) or event["metadata"]["creationTimestamp"])
+
+
+def version(text: str) -> tuple[int, ...]:
+    """(1, 34, 3) from v1.34.3-eks-1 or containerd://1.34.3; empty if there is none."""
+    found = re.search(r"\d+(\.\d+)+", text)
+    return tuple(map(int, found[0].split("."))) if found else ()

@@ -1,0 +1,175 @@
+"""One look at a cluster, in a few paged lists. What is concluded from it needs no further request.
+
+The lists are read one after another, so something that changes meanwhile can be seen half done.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from http import HTTPStatus
+from typing import Any
+
+from draplugin.cluster.api import Api, ApiError, Query
+from draplugin.cluster.claims import consumers_of
+from draplugin.cluster.slices import is_labelled_ours
+from draplugin.cluster.types import (
+    ApiObject,
+    CoreEvent,
+    DeviceClass,
+    JsonObject,
+    Node,
+    Pod,
+    ResourceClaim,
+    ResourceSlice,
+)
+from draplugin.names import NODE_ANNOTATION, selector
+from draplugin.ops.uninstall.helm import APP_LABEL
+from draplugin.ops.view.components import Component, index_components
+from draplugin.ops.view.devices import Device, Key, annotation, join_devices
+from draplugin.ops.view.objects import full_name, last_seen, name_of
+
+OURS = {"labelSelector": selector(APP_LABEL)}
+
+
+@dataclass(frozen=True)
+class ClusterSnapshot:
+    nodes: list[Node] = field(default_factory=list)
+    slices: list[ResourceSlice] = field(default_factory=list)
+    claims: list[ResourceClaim] = field(default_factory=list)
+    templates: list[ApiObject] = field(default_factory=list)
+    classes: list[DeviceClass] = field(default_factory=list)
+    our_pods: list[Pod] = field(default_factory=list)
+    events: list[CoreEvent] = field(default_factory=list)
+    # The resources that we may not list. Nothing can be concluded from their absence.
+    forbidden: frozenset[str] = frozenset()
+    now: float = field(default_factory=time.time)
+
+    def knows(self, *resources: str) -> bool:
+        return self.forbidden.isdisjoint(resources)
+
+    @cached_property
+    def node(self) -> Mapping[str, Node]:
+        return {name_of(found): found for found in self.nodes}
+
+    @cached_property
+    def device_class(self) -> Mapping[str, DeviceClass]:
+        return {name_of(found): found for found in self.classes}
+
+    @cached_property
+    def claim(self) -> Mapping[str, ResourceClaim]:
+        """By namespace/name."""
+        return {full_name(found): found for found in self.claims}
+
+    @cached_property
+    def template_names(self) -> set[str]:
+        return set(map(full_name, self.templates))
+
+    @cached_property
+    def devices(self) -> Mapping[Key, Device]:
+        return join_devices(self.slices, self.claims)
+
+    @cached_property
+    def components(self) -> Mapping[tuple[str, str, str], Component]:
+        return index_components(self.our_pods)
+
+    @cached_property
+    def our_drivers(self) -> set[str]:
+        """The driver names that draplugin serves here. NVIDIA's driver has our default name too."""
+        published = {found["spec"]["driver"] for found in self.slices if is_labelled_ours(found)}
+        return published | {driver for driver, _, _ in self.components}
+
+    def component(self, driver: str, node: str, role: str) -> Component:
+        return self.components.get((driver, node, role), Component())
+
+    def slices_on(self, driver: str, node: str | None) -> list[ResourceSlice]:
+        """With None for the node, those that belong to no one node."""
+        return self._slices.get((driver, node), [])
+
+    def devices_on(self, driver: str, node: str) -> list[Device]:
+        return self._devices.get((driver, node), [])
+
+    def node_note(self, driver: str, node: str) -> JsonObject:
+        """What our driver says of the node as a whole; empty if it has no slice there, or is of an older version."""
+        return next(filter(None, (annotation(each, NODE_ANNOTATION) for each in self.slices_on(driver, node))), {})
+
+    def troubles_on(self, driver: str, node: str) -> list[str]:
+        """Why discovery could not use some of the node's GPUs."""
+        troubles = self.node_note(driver, node).get("troubles")
+        return list(map(str, troubles)) if isinstance(troubles, list) else []
+
+    def left_out(self, driver: str, node: str) -> list[str]:
+        """A line for each GPU of the node that is not offered, for another reason than its health or a cordon."""
+        idle = (f"{d.name} is not offered: {d.not_offered}" for d in self.devices_on(driver, node) if d.not_offered)
+        return [*self.troubles_on(driver, node), *idle]
+
+    def reserved_for(self, pod: Pod) -> list[ResourceClaim]:
+        return self._reserved.get(pod["metadata"]["uid"], [])
+
+    def events_of(self, found: ApiObject) -> list[CoreEvent]:
+        """Newest first."""
+        return self._events.get(found["metadata"]["uid"], [])
+
+    @cached_property
+    def _slices(self) -> Mapping[tuple[str, str | None], list[ResourceSlice]]:
+        index = defaultdict(list)
+        for found in self.slices:
+            index[found["spec"]["driver"], found["spec"].get("nodeName")].append(found)
+        return index
+
+    @cached_property
+    def _devices(self) -> Mapping[tuple[str, str], list[Device]]:
+        index = defaultdict(list)
+        for device in self.devices.values():
+            index[device.driver, device.node or device.pool].append(device)
+        return index
+
+    @cached_property
+    def _reserved(self) -> Mapping[str, list[ResourceClaim]]:
+        index = defaultdict(list)
+        for claim in self.claims:
+            for consumer in consumers_of(claim):
+                index[consumer["uid"]].append(claim)
+        return index
+
+    @cached_property
+    def _events(self) -> Mapping[str, list[CoreEvent]]:
+        index = defaultdict(list)
+        for event in sorted(self.events, key=last_seen, reverse=True):
+            index[event["involvedObject"].get("uid", "")].append(event)
+        return index
+
+
+@dataclass
+class Lister:
+    """Lists what it may, and notes what it may not: a tenant of one namespace still deserves an answer."""
+
+    api: Api
+    forbidden: set[str] = field(default_factory=set)
+
+    def core(self, resource: str, namespace: str | None = None, query: Query | None = None) -> list[Any]:
+        return self.items(collection("api/v1", resource, namespace), query)
+
+    def dra(self, resource: str, namespace: str | None = None) -> list[Any]:
+        return self.items(collection(f"apis/{self.api.resource_api()}", resource, namespace))
+
+    def items(self, path: str, query: Query | None = None, keep: Callable[[Any], bool] = bool) -> list[Any]:
+        try:
+            return [slim(found) for found in self.api.items(path, query) if keep(found)]
+        except ApiError as error:
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+            self.forbidden.add(path.rpartition("/")[2])
+            return []
+
+
+def collection(group: str, resource: str, namespace: str | None = None) -> str:
+    return f"/{group}/namespaces/{namespace}/{resource}" if namespace else f"/{group}/{resource}"
+
+
+def slim(found: JsonObject) -> Any:
+    """Without the bulk that nothing here reads, since a large cluster has to fit in a laptop."""
+    found["metadata"].pop("managedFields", None)
+    (found.get("status") or {}).pop("images", None)
+    return found

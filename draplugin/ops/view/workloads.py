@@ -1,0 +1,53 @@
+"""Finds the pods for which a kubelet will still call a DRA driver."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from draplugin.cluster.api import Api
+from draplugin.cluster.claims import consumers_of, is_reserved_for_group, results_of
+from draplugin.cluster.types import Pod, ResourceClaim
+
+
+@dataclass(frozen=True, order=True)
+class Workload:
+    node: str
+    namespace: str
+    name: str
+    uid: str
+    terminating: bool
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+
+
+def workloads_of(api: Api, driver_name: str) -> list[Workload]:
+    """In two paged lists, however many pods there are."""
+    pod_uids: set[str] = set()
+    of_groups: set[tuple[str, str]] = set()
+    claims: Iterable[ResourceClaim] = api.items(f"/apis/{api.resource_api()}/resourceclaims")
+    for claim in claims:
+        if any(result["driver"] == driver_name for result in results_of(claim)):
+            pod_uids.update(pod["uid"] for pod in consumers_of(claim))
+            if is_reserved_for_group(claim):
+                of_groups.add((claim["metadata"]["namespace"], claim["metadata"]["name"]))
+    pods: Iterable[Pod] = api.items("/api/v1/pods") if pod_uids or of_groups else ()
+    found = []
+    for pod in pods:
+        metadata, node = pod["metadata"], pod["spec"].get("nodeName")
+        has_claim = metadata["uid"] in pod_uids or not of_groups.isdisjoint(_claims_named_by(pod))
+        # A pod reaches a final phase only after its claims are unprepared.
+        if has_claim and node and pod["status"].get("phase") not in ("Succeeded", "Failed"):
+            is_terminating = "deletionTimestamp" in metadata
+            found.append(Workload(node, metadata["namespace"], metadata["name"], metadata["uid"], is_terminating))
+    return sorted(found)
+
+
+def _claims_named_by(pod: Pod) -> set[tuple[str, str]]:
+    entries = [*(pod["spec"].get("resourceClaims") or []), *(pod["status"].get("resourceClaimStatuses") or [])]
+    return {
+        (pod["metadata"]["namespace"], each["resourceClaimName"]) for each in entries if "resourceClaimName" in each
+    }

@@ -1,0 +1,136 @@
+"""One pod with its claims, and the causes that can hold it up in more than one state."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from draplugin.cluster.claims import results_of, tolerations_of
+from draplugin.cluster.tolerations import blocking
+from draplugin.cluster.types import AllocationResult, CoreEvent, Pod, ResourceClaim, Taint
+from draplugin.health.model import Health
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.text import duration
+from draplugin.ops.view.devices import Device, key_of
+from draplugin.ops.view.objects import condition, full_name, is_ready, moment, name_of, status_of
+from draplugin.ops.view.snapshot import ClusterSnapshot
+from draplugin.ops.why.answers import Cause, Code
+
+
+@dataclass(frozen=True)
+class PodContext:
+    pod: Pod
+    snapshot: ClusterSnapshot
+    # The end of the log of our driver on its node; None if that has not been asked for.
+    driver_log: Sequence[str] | None = None
+
+    @property
+    def namespace(self) -> str:
+        return str(self.pod["metadata"]["namespace"])
+
+    @property
+    def node(self) -> str:
+        return str(self.pod["spec"].get("nodeName", ""))
+
+    @cached_property
+    def claim_names(self) -> list[str]:
+        status = status_of(self.pod)
+        entries = [
+            *(self.pod["spec"].get("resourceClaims") or []),
+            *(status.get("resourceClaimStatuses") or []),
+            status.get("extendedResourceClaimStatus") or {},
+        ]
+        named = (entry.get("resourceClaimName") for entry in entries)
+        # The claims' side of the link is still there when the pod's status has been erased.
+        return list(dict.fromkeys([*filter(None, named), *map(name_of, self.snapshot.reserved_for(self.pod))]))
+
+    @property
+    def templates_without_claim(self) -> list[str]:
+        made = {entry["name"] for entry in status_of(self.pod).get("resourceClaimStatuses") or []}
+        entries = (entry for entry in self.pod["spec"].get("resourceClaims") or [] if entry["name"] not in made)
+        return [name for entry in entries if (name := entry.get("resourceClaimTemplateName"))]
+
+    @cached_property
+    def claims(self) -> list[ResourceClaim]:
+        return [claim for name in self.claim_names if (claim := self.snapshot.claim.get(f"{self.namespace}/{name}"))]
+
+    @cached_property
+    def allocated_devices(self) -> list[tuple[AllocationResult, Device]]:
+        """Each allocation result, with its device."""
+        return [
+            (result, self.snapshot.devices[key_of(result)]) for claim in self.claims for result in results_of(claim)
+        ]
+
+    @property
+    def drivers(self) -> list[str]:
+        return sorted({device.driver for _, device in self.allocated_devices})
+
+    def event(self, *reasons: str) -> CoreEvent | None:
+        """The newest Event with one of these reasons."""
+        return next((event for event in self.snapshot.events_of(self.pod) if event.get("reason") in reasons), None)
+
+    def ago(self, timestamp: str) -> str:
+        return duration(self.snapshot.now - moment(timestamp))
+
+    def kubectl(self, verb: str, *more: str) -> str:
+        return " ".join(["kubectl", verb, "-n", self.namespace, f"pod/{name_of(self.pod)}", *more])
+
+
+def draplugin(command: str, driver: str) -> str:
+    return f"draplugin {command}" + ("" if driver == DEFAULT_DRIVER_NAME else f" --driver-name {driver}")
+
+
+def node_down(context: PodContext, name: str) -> Iterator[Cause]:
+    if not context.snapshot.knows("nodes"):
+        return
+    if (node := context.snapshot.node.get(name)) is None:
+        detail = f"Node {name} no longer exists. If its machine is gone too, nothing runs there; remove the pod:"
+        yield Cause(Code.NODE_DOWN, detail, context.kubectl("delete", "--force"))
+    elif not is_ready(node):
+        ready = condition(node, "Ready")
+        since = f" for {context.ago(ready['lastTransitionTime'])}" if ready.get("lastTransitionTime") else ""
+        detail = f"Node {name} has been down{since} ({ready.get('message') or 'it never was Ready'})."
+        if "deletionTimestamp" in context.pod["metadata"]:
+            advice = "Bring it back. Or, only if its machine is powered off, let all its pods go:"
+            fix = f"kubectl taint node {name} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
+        else:
+            advice, fix = "Bring it back, starting from:", f"kubectl describe node {name}"
+        yield Cause(Code.NODE_DOWN, f"{detail} {advice}", fix)
+
+
+def missing_claims(context: PodContext) -> Iterator[Cause]:
+    snapshot, where = context.snapshot, f"namespace {context.namespace}"
+    for name in context.claim_names if snapshot.knows("resourceclaims") else ():
+        claim = snapshot.claim.get(f"{context.namespace}/{name}")
+        if claim is None:
+            detail = f"ResourceClaim {name} does not exist. Create it, or name one of those in {where}:"
+            yield Cause(Code.CLAIM_MISSING, detail, f"kubectl get resourceclaims -n {context.namespace}")
+        elif "deletionTimestamp" in claim["metadata"] and claim not in snapshot.reserved_for(context.pod):
+            detail = f"ResourceClaim {full_name(claim)} is being deleted. Create it again once it has gone:"
+            yield Cause(
+                Code.CLAIM_MISSING, detail, f"kubectl wait --for=delete -n {context.namespace} resourceclaim/{name}"
+            )
+    for name in context.templates_without_claim:
+        if snapshot.knows("resourceclaimtemplates") and f"{context.namespace}/{name}" not in snapshot.template_names:
+            detail = f"ResourceClaimTemplate {name} does not exist. Create it, or name one of those in {where}:"
+            yield Cause(Code.CLAIM_MISSING, detail, f"kubectl get resourceclaimtemplates -n {context.namespace}")
+        elif event := context.event("FailedResourceClaimCreation"):
+            detail = f"No claim could be made from template {name}: {event.get('message')}. See what limits {where}:"
+            yield Cause(Code.CLAIM_MISSING, detail, f"kubectl describe namespace {context.namespace}")
+
+
+def unhealthy_gpus(context: PodContext) -> Iterator[Cause]:
+    for claim in context.claims:
+        for result in results_of(claim):
+            device = context.snapshot.devices[key_of(result)]
+            if device.health == Health.UNHEALTHY and not _may_use_unhealthy(claim, result, device):
+                detail = (
+                    f"Its GPU, {device}, is unhealthy: {device.reason}. A new pod gets another, so delete this one:"
+                )
+                yield Cause(Code.GPU_UNHEALTHY, detail, context.kubectl("delete"))
+
+
+def _may_use_unhealthy(claim: ResourceClaim, result: AllocationResult, device: Device) -> bool:
+    key = f"{device.driver}/unhealthy"
+    # With no device taints in the cluster, the device has left its slice and shows none.
+    taints = [taint for taint in device.taints if taint["key"] == key] or [Taint(key=key, effect="NoSchedule")]
+    return bool(result.get("adminAccess")) or not blocking(taints, tolerations_of(claim, result))

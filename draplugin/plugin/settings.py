@@ -1,0 +1,17 @@
+"""The settings that the driver and the shim have in common."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from draplugin.paths import NodePaths
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    node_name: str
+    paths: NodePaths
+    kubeconfig: Path | None = None
+    probe_port: int | None = None
+    metrics_port: int | None = None
+    # How long a plugin may be away before it counts as gone rather than as restarting.
+    patience: float = 20

@@ -1,0 +1,66 @@
+"""Reason codes, by which `doctor`, `why` and `rescue` understand a log line or an error.
+
+A message that carries one has the form `summary: detail [reason=Code]`. The code is stable, and the words may change.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    # Why a driver offers no GPUs.
+    KUBELET_NOT_ANSWERING = "KubeletNotAnswering"
+    DRIVER_FILES_MISSING = "DriverFilesMissing"
+    NOT_OFFERING = "NotOffering"
+    # How a prepare ended.
+    PREPARED = "Prepared"
+    DEVICE_HELD = "DeviceHeld"
+    PREPARE_FAILED = "PrepareFailed"
+    # A rescue Job has found the vanished driver absent, and answers the kubelet in its place.
+    RESCUE_STARTED = "RescueStarted"
+
+
+NOT_OFFERING = (Reason.KUBELET_NOT_ANSWERING, Reason.DRIVER_FILES_MISSING, Reason.NOT_OFFERING)
+PREPARE_RESULTS = (Reason.PREPARED, Reason.DEVICE_HELD, Reason.PREPARE_FAILED)
+
+_TAG = re.compile(r" \[reason=(\w+)\]")
+# Nodes that run 0.1.0 write no codes. These are their words, so they must not change; the first match counts.
+_WORDS_WITHOUT_CODES = {
+    Reason.KUBELET_NOT_ANSWERING: "offering no GPUs: .*no kubelet has answered",
+    Reason.DRIVER_FILES_MISSING: "offering no GPUs: .*nvidiaDriverRoot",
+    Reason.NOT_OFFERING: "offering no GPUs: ",
+    Reason.DEVICE_HELD: "^(?!.* is waiting: ).*held by claim ",
+    Reason.PREPARE_FAILED: "cannot prepare claim ",
+    Reason.PREPARED: "prepared claim ",
+    Reason.RESCUE_STARTED: "rescuing the pods of ",
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    # None if it has no code, or one from a later version.
+    reason: Reason | None
+    # Without the code.
+    text: str
+
+    @property
+    def summary(self) -> str:
+        return self.text.partition(": ")[0]
+
+    @property
+    def detail(self) -> str:
+        return self.text.partition(": ")[2]
+
+
+def tagged(text: str, reason: Reason | None) -> str:
+    return f"{text} [reason={reason}]" if reason else text
+
+
+def parse(text: str) -> Message:
+    """The last code counts, since a detail may quote what a user wrote."""
+    if codes := _TAG.findall(text):
+        return Message(next((reason for reason in Reason if reason == codes[-1]), None), _TAG.sub("", text))
+    return Message(
+        next((reason for reason, words in _WORDS_WITHOUT_CODES.items() if re.search(words, text)), None), text
+    )

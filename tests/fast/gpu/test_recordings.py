@@ -1,0 +1,30 @@
+"""Discovery against what a real H200 answered. `python -m tests.gpu.record` makes such files."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from draplugin.gpu.fake.hardware import FakeHardware, new_machine
+from draplugin.gpu.worker.discovery import discover
+from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
+from tests.gpu.record import Player
+
+H200 = Player(
+    json.loads((Path(__file__).parents[1] / "recordings/h200-580.178.04.json").read_text()),
+    ["nvmlDeviceGetVirtualizationMode"],
+)
+
+
+def test_a_real_h200_is_described():
+    inventory = discover(H200)
+    (gpu,) = inventory.gpus
+    assert (inventory.driver_version, inventory.cuda_version, inventory.left_out) == ("580.178.04", "13.0", ())
+    assert (gpu.product, gpu.architecture, gpu.memory_bytes) == ("NVIDIA H200", "Hopper", 143771 << 20)
+    assert (gpu.pci_bus_id, gpu.mig.enabled, gpu.can_be_partitioned) == ("0000:00:06.0", False, True)
+
+
+def test_the_fake_h200_is_like_the_real_one_down_to_its_mig_profiles(tmp_path):
+    (hardware := FakeHardware(tmp_path)).write(new_machine("node", 1, "h200"))
+    (fake,), (real,) = discover(FakeNvml(hardware)).gpus, discover(H200).gpus
+    its_own = {name: getattr(real, name) for name in ("uuid", "pci_bus_id", "addressing_mode")}
+    assert dataclasses.replace(fake, **its_own) == real
