@@ -12,6 +12,14 @@ OUR_LABEL = {"app.kubernetes.io/managed-by": "draplugin"}
 GPUS_ANNOTATION = "draplugin/gpus"
 # Beside it: {"troubles": [why some GPU is left out, ...], "cdiHook": its path or null, "whyNoCdiHook": ...}.
 NODE_ANNOTATION = "draplugin/node"
+# On a ResourceClaim: how long its pods may stay on an unhealthy GPU. It needs no feature gate, as a toleration does.
+TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"
+# This file is in the node's state directory for as long as the driver may have tainted the Node.
+NODE_TAINT_FILE = "node-taint"
+
+
+def evicting_taint_key(driver_name: str) -> str:
+    return f"{driver_name}/evicting"
 
 
 def selector(wanted: Mapping[str, str]) -> str:

@@ -55,6 +55,15 @@ class NodePaths:
         return self.state.with_name("draplugin-changes")
 
     @property
+    def resets(self) -> Path:
+        # It says which GPUs the driver is to go on resetting, so it too lies outside what the shim may write.
+        return self.state.with_name("draplugin-resets")
+
+    @property
+    def history(self) -> Path:
+        return self.state / "history"
+
+    @property
     def hooks(self) -> Path:
         # The runtime runs these as root, so they too lie outside what the shim may write.
         return self.state.with_name("draplugin-hooks")

@@ -54,6 +54,8 @@ class Message:
 
 
 def tagged(text: str, reason: Reason | None) -> str:
+    """The text may quote what a user wrote, which must not pass for a code."""
+    text = _TAG.sub(r" (reason=\1)", text)
     return f"{text} [reason={reason}]" if reason else text
 
 

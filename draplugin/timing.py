@@ -55,7 +55,7 @@ class Backoff:
 class Signal:
     """Announces that something has changed. Its owner need not know who listens, so calls point only downwards.
 
-    Listeners run in the notifying thread, so they must neither wait nor fail.
+    Listeners run in the notifying thread, so they must return quickly and never fail.
     """
 
     def __init__(self) -> None:

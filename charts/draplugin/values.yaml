@@ -40,8 +40,10 @@ health:
   fabricSeconds: 300
   # false offers a GPU that has not joined. For Fabric Manager's FABRIC_MODE=1, where one joins with its partition.
   requireFabric: true
-  # Evict the pods of an unhealthy GPU. Needs the DRADeviceTaints gate.
+  # Evict the pods of a GPU that has failed. This lets each node's driver delete that node's pods, and taint the node.
   evict: false
+  # Reset a failed GPU once no container has it, if a reset can cure its fault.
+  autoReset: false
   # Keep the condition GPUUnhealthy on each Node, for node auto-repair.
   nodeCondition: false
 

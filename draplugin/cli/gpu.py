@@ -4,57 +4,114 @@ A GPU is named by its device name, UUID, index or PCI address.
 
   draplugin gpu list --node gpu-node-1
   draplugin gpu cordon gpu-3 --reason "fan noise" --node gpu-node-1
+  draplugin gpu drain gpu-3 --node gpu-node-1 && draplugin gpu reset gpu-3 --node gpu-node-1
   draplugin gpu pause && upgrade-the-nvidia-driver && draplugin gpu resume
 """
 
+import json
+import signal
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 
-from draplugin.cli.common.node_output import say_gpus
+import msgspec
+
+from draplugin.cli.common.node_output import say_gpus, say_history
 from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
 from draplugin.cli.common.output import add_output_argument, say, say_json
+from draplugin.cluster.api import Api
+from draplugin.driver.device_state import GpuRow
+from draplugin.driver.devices import gpu_of
+from draplugin.errors import Problem
+from draplugin.gpu.model import canonical
 from draplugin.health.overrides import Overrides
-from draplugin.ops.node.gpus import NodeGpus
+from draplugin.health.timeline import Happening
+from draplugin.ops.drain_gpu import GpuDrain
+from draplugin.ops.node.gpus import NodeGpus, find_gpu
+from draplugin.ops.node.remote import run_on_node
 
 _ACTIONS = {
     "list": "show the driver's mode, and each GPU's health",
+    "history": "show a GPU's faults, evictions, resets and cordons, and its serial number",
     "cordon": "allocate a GPU to no new claim, and let go of it; this lasts through reboots",
+    "drain": "cordon a GPU, evict its pods within their PodDisruptionBudgets, and wait for them to go",
+    "reset": "reset a GPU that no container has, put back its settings, and test it",
     "uncordon": "end a cordon",
     "clear": "forget a GPU's past faults, or a GPU that was removed",
     "pause": "let go of NVML and offer no GPUs, so that the NVIDIA driver can be unloaded",
     "resume": "end a pause",
 }
-_FOR_ONE_GPU = ("cordon", "uncordon", "clear")
+_FOR_THE_NODE = ("list", "pause", "resume")
+_HAPPENINGS = {"cordon": Happening.CORDONED, "uncordon": Happening.UNCORDONED, "clear": Happening.CLEARED}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     for name, summary in _ACTIONS.items():
         action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in _FOR_ONE_GPU:
+        if name not in _FOR_THE_NODE:
             action.add_argument("gpu")
-        if name == "cordon":
-            action.add_argument("--reason", default="", help="shown by 'gpu list'")
-        if name == "list":
+        if name in ("cordon", "drain"):
+            action.add_argument("--reason", default="", help="shown by 'gpu list' and 'gpu history'")
+        if name in ("list", "history"):
             add_output_argument(action)
         add_where_arguments(action)
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.action == "drain":
+        return _drain(arguments)
     if arguments.node:
-        flags = [
-            f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "output", "timeout")
-        ]
-        gpu = ["--", arguments.gpu] if arguments.action in _FOR_ONE_GPU else []
-        return pass_to_node(arguments, ["gpu", arguments.action, *flags, *gpu])
+        return _on_node(arguments, arguments.action)
     node = NodeGpus(local_paths(arguments))
-    if arguments.action == "list":
-        _list(node, arguments.output)
-        return 0
-    row = node.find(arguments.gpu) if arguments.action in _FOR_ONE_GPU else None
+    match arguments.action:
+        case "list":
+            _list(node, arguments.output)
+        case "history":
+            _history(node, arguments.gpu, arguments.output)
+        case "reset":
+            gpu = node.find(node.find(arguments.gpu).uuid)  # The name of a MIG instance means its GPU.
+            node.reset(gpu, arguments.timeout, say)
+            say(f"reset {gpu.name}: done")
+        case _:
+            _override(node, arguments)
+    return 0
+
+
+def _on_node(arguments: Namespace, action: str) -> int:
+    flags = [f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "output", "timeout")]
+    gpu = [] if action in _FOR_THE_NODE else ["--", arguments.gpu]
+    return pass_to_node(arguments, ["gpu", action, *flags, *gpu])
+
+
+def _override(node: NodeGpus, arguments: Namespace) -> None:
+    row = None if arguments.action in _FOR_THE_NODE else node.find(arguments.gpu)
+    if row:
+        node.timeline.add(row.uuid, _HAPPENINGS[arguments.action], row.name, getattr(arguments, "reason", ""))
     done = node.override(lambda overrides: _changed(overrides, arguments, row.uuid if row else ""), arguments.timeout)
     what = f"{arguments.action} {row.name}" if row else arguments.action
     say(f"{what}: done" if done else f"{what}: saved for when the driver starts")
+
+
+def _drain(arguments: Namespace) -> int:
+    if not arguments.node:
+        raise Problem("a drain evicts pods with your own credentials, so run it where kubectl works, and give --node")
+    api = Api(arguments.kubeconfig, arguments.context)
+    status, output, errors = run_on_node(
+        api, arguments.node, arguments.namespace, arguments.driver_name, ["gpu", "list", "--output=json"], ["driver"]
+    )
+    if status:
+        raise Problem(errors.strip().removeprefix("draplugin: "))
+    row = find_gpu(msgspec.convert(json.loads(output)["gpus"], list[GpuRow]), arguments.gpu)
+    arguments.reason = arguments.reason or row.cordon or ""
+    if status := _on_node(arguments, "cordon"):
+        return status
+    # The drain may have tainted the node, and removes that taint on its way out.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    drain = GpuDrain(api=api, driver_name=arguments.driver_name, node=arguments.node, gpu=gpu_of(row.name), say=say)
+    if not drain.run(arguments.timeout):
+        raise Problem(f"{drain.gpu} is not drained after {arguments.timeout} s. It stays cordoned; run this again")
+    say(f"drain {drain.gpu}: done")
     return 0
 
 
@@ -76,3 +133,18 @@ def _list(node: NodeGpus, output: str) -> None:
         say_json({"driver_running": running, "mode": report.mode, "why": report.why, "gpus": rows})
         return
     say_gpus(report.mode, report.why, report.gpus, has_driver=running)
+
+
+def _history(node: NodeGpus, text: str, output: str) -> None:
+    try:
+        row = node.find(node.find(text).uuid)
+    except Problem:
+        # A card that was removed and cleared has left the report, and its UUID still leads to its history.
+        if not ((uuid := canonical(text)) and (entries := node.timeline.entries(uuid))):
+            raise
+        row = GpuRow(gpu_of(entries[-1].device), uuid, None, None, None, "Removed", "", None)
+    entries = node.timeline.entries(row.uuid)
+    if output == "json":
+        say_json({"gpu": asdict(row), "history": list(map(asdict, entries))})
+    else:
+        say_history(row, entries)

@@ -23,10 +23,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     stop = stop_signal()
     api, release = Api(arguments.kubeconfig), Release(arguments.namespace, arguments.prefix)
-    loop = Loop("retiring", Retirer(api, release).step)
-    loop.start()
-    for part in ("driver", "shim") if arguments.watch_rollouts else ():
-        Loop(f"watching the {part}'s rollout", RolloutWatcher(api, release, part).step).start()
+    retiring = Loop("retiring", Retirer(api, release).step)
+    parts = ("driver", "shim") if arguments.watch_rollouts else ()
+    loops = [retiring, *(Loop(f"watching the {p}'s rollout", RolloutWatcher(api, release, p).step) for p in parts)]
+    for loop in loops:
+        loop.start()
     stop.wait()
     # Its last step deletes its own Deployment and then one thing more, so a step is always finished.
-    loop.stop()
+    retiring.stop()

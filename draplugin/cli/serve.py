@@ -81,7 +81,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--fabric-seconds", between(0, 86400), str(FABRIC_SECONDS), "for a GPU to join its NVLink fabric")
     option(parser, "--require-fabric", switch, "true", "false for FABRIC_MODE=1, where GPUs join only when in use")
     option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
-    option(parser, "--evict", switch, "false", "evict the pods of an unhealthy GPU, by a NoExecute taint")
+    option(parser, "--evict", switch, "false", "evict the pods of a GPU that has failed")
+    option(parser, "--auto-reset", switch, "false", "reset a failed GPU once no container has it, if that can cure it")
     option(parser, "--node-condition", switch, "false", "keep the condition GPUUnhealthy on the Node")
     option(parser, "--dynamic-mig", switch, "false", "offer every MIG profile, and make instances on demand")
     option(parser, "--consumable-shares", shares, "disabled", "let claims share a device: a count, memory or unlimited")
@@ -97,6 +98,7 @@ def run(arguments: Namespace) -> None:
         arguments.evict,
         arguments.node_condition,
         arguments.fabric_seconds if arguments.require_fabric else None,
+        arguments.auto_reset,
     )
     paths, boot_id = settings.paths, read_boot_id(arguments)
     if arguments.fake_gpus:

@@ -32,6 +32,8 @@ class Allocation:
     tolerations: Mapping[str, list[Toleration]] = field(default_factory=dict)
     # Names by UID.
     pods: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    is_shared_by_name: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class ClaimReader:
             ),
             {result["device"]: tolerations_of(found, result) for result in results},
             {pod["uid"]: pod["name"] for pod in consumers_of(found)},
+            found["metadata"].get("annotations") or {},
+            is_shared_by_name(found),
         )
 
 
@@ -91,6 +95,11 @@ def consumers_of(claim: ResourceClaim) -> list[Consumer]:
 def is_reserved_for_group(claim: ResourceClaim) -> bool:
     """Such as a PodGroup. Its pods are not listed in the claim, and each of them names the claim instead."""
     return any(each["resource"] != "pods" for each in _reserved_for(claim))
+
+
+def is_shared_by_name(claim: ResourceClaim) -> bool:
+    """Whether a pod's replacement gets this claim again. One from a template belongs to its pod, and goes with it."""
+    return not any(owner.get("kind") == "Pod" for owner in claim["metadata"].get("ownerReferences") or [])
 
 
 def tolerations_of(claim: ResourceClaim, result: AllocationResult) -> list[Toleration]:

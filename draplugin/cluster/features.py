@@ -24,6 +24,8 @@ class Feature(StrEnum):
     TAINTS = "DRADeviceTaints"
     COUNTERS = "DRAPartitionableDevices"
     SHARES = "DRAConsumableCapacity"
+    # From 1.35 a taint can be for information only.
+    TAINT_EFFECT_NONE = "the taint effect None"
     # Up to 1.34 counters must be in the slice of their devices, and from 1.35 they must not.
     COUNTERS_BESIDE_DEVICES = "counters beside devices"
 
@@ -31,6 +33,7 @@ class Feature(StrEnum):
 _COUNTERS: SliceSpec = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
 _SAMPLES: dict[Feature, SliceSpec] = {
     Feature.TAINTS: {"devices": [{"name": "probe", "taints": [{"key": "probe", "effect": "NoSchedule"}]}]},
+    Feature.TAINT_EFFECT_NONE: {"devices": [{"name": "probe", "taints": [{"key": "probe", "effect": "None"}]}]},
     Feature.COUNTERS: _COUNTERS,
     Feature.SHARES: {"devices": [{"name": "probe", "allowMultipleAllocations": True}]},
     Feature.COUNTERS_BESIDE_DEVICES: _COUNTERS | {"devices": [{"name": "probe"}]},

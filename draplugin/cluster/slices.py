@@ -64,7 +64,9 @@ class SliceWriter:
                 raise
             return False
 
-    def take_out(self, observed: list[ResourceSlice], must_go: Callable[[SliceDevice], bool]) -> None:
+    def take_out(
+        self, observed: list[ResourceSlice], must_go: Callable[[SliceDevice], bool], *, despite_conflict: bool = False
+    ) -> None:
         """For when `converge` fails: remove just these devices from their slices, or else delete those slices."""
         for found in observed:
             if not (going := {device["name"] for device in devices_of(found) if must_go(device)}):
@@ -74,7 +76,8 @@ class SliceWriter:
                 self._api.request("PUT", self._path(name), found | {"spec": found["spec"] | {"devices": rest}})
                 log.warning("took %s out of ResourceSlice %s", ", ".join(sorted(going)), name)
             except ApiError as error:
-                if error.status in (None, HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND, HTTPStatus.TOO_MANY_REQUESTS):
+                is_conflict = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+                if error.status in (None, HTTPStatus.TOO_MANY_REQUESTS) or (is_conflict and not despite_conflict):
                     continue  # The next round tries again.
                 self._api.delete(self._path(name), {"uid": found["metadata"]["uid"]})
                 log.warning("deleted ResourceSlice %s, which cannot be changed and has %s", name, min(going))

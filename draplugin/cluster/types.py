@@ -71,6 +71,7 @@ class Toleration(TypedDict, total=False):
     operator: str
     value: str
     effect: str
+    tolerationSeconds: int
 
 
 # Nodes

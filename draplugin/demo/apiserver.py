@@ -40,7 +40,7 @@ class StandInApiServer:
         # Fields of a slice or its devices that are dropped in silence, as when their gate is off.
         self.drops: set[str] = set()
         # As from Kubernetes 1.35.
-        self.wants_counters_apart = False
+        self.wants_counters_apart = self.has_taint_effect_none = False
         # Sees each request first, as method and path. It may block, or return a status to fail with.
         self.interfere: Callable[[str, str], int | None] = lambda method, path: None
         self._objects: dict[tuple[str, str, str], JsonObject] = {}
@@ -108,6 +108,8 @@ class StandInApiServer:
             for holder in (spec, *(device.get("basic", device) for device in spec.get("devices", []))):
                 for field in self.drops:
                     holder.pop(field, None)
+                if not self.has_taint_effect_none and any(t["effect"] == "None" for t in holder.get("taints", [])):
+                    return _failure(422, "a taint's effect must be NoSchedule or NoExecute")
             if self.wants_counters_apart and {"devices", "sharedCounters"} <= spec.keys():
                 return _failure(422, "devices and sharedCounters exclude each other")
         if "dryRun" in query:

@@ -98,5 +98,13 @@ class StandInNode:
         claim = self.api.put("resourceclaims", {"metadata": {"namespace": "default", "name": name}, "status": status})
         return Claim(claim["metadata"]["uid"], "default", name)
 
+    def add_pod(self, claim: Claim) -> None:
+        """Create a pod with the claim's name, and make the claim that pod's own, as if it came from a template."""
+        pod = self.api.put("pods", {"metadata": {"namespace": claim.namespace, "name": claim.name}})["metadata"]
+        (found,) = self.api.items("resourceclaims", {"fieldSelector": f"metadata.name={claim.name}"})
+        found["metadata"]["ownerReferences"] = [{"kind": "Pod", "name": pod["name"], "uid": pod["uid"]}]
+        found["status"]["reservedFor"] = [{"resource": "pods", "name": pod["name"], "uid": pod["uid"]}]
+        self.api.put("resourceclaims", found)
+
     def files_of(self, claim: Claim) -> list[Path]:
         return [*sorted(self.paths.claims.glob(f"{claim.uid}.*")), *self.paths.cdi_dir.glob(f"*{claim.uid}*")]

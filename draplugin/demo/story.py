@@ -8,11 +8,14 @@ from draplugin.demo.node import StandInNode
 from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.health.timeline import Happening, Timeline
+from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import wait_until
 
 Say = Callable[[str], None]
 
 _PATIENCE = "2"
+_QUICK = ("--poll-seconds=1", "--settle-seconds=0")
 
 
 def tell(say: Say) -> None:
@@ -22,8 +25,7 @@ def tell(say: Say) -> None:
         story = _Story(node, say)
         story.install()
         claim = story.run_a_pod()
-        story.fail_and_recover()
-        story.unprepare(claim)
+        story.fail_and_recover(claim)
         story.uninstall()
 
 
@@ -49,7 +51,7 @@ class _Story:
     def install(self) -> None:
         node = self._node
         self._chapter("The driver registers with the kubelet, and publishes the node's GPUs.")
-        self._driver = node.start("serve", "--fake-gpus=2", "--poll-seconds=1", "--settle-seconds=0")
+        self._driver = node.start("serve", "--fake-gpus=2", *_QUICK, "--evict=true", "--auto-reset=true")
         self._await(node.offered, "a ResourceSlice")
         for name, device in node.offered().items():
             product, uuid = (device["attributes"][key]["string"] for key in ("productName", "uuid"))
@@ -75,22 +77,28 @@ class _Story:
 
     def _prepare(self, name: str) -> Claim:
         claim = self._node.allocate(name, "gpu-1")
+        self._node.add_pod(claim)
         result = self._node.kubelet.prepare(claim)[claim.uid]
         if result.error:
             raise Problem(result.error)
         self._show(f"Prepared {name}: {result.devices[0].cdi_ids[0]}")
         return claim
 
-    def fail_and_recover(self) -> None:
+    def fail_and_recover(self, claim: Claim) -> None:
         node = self._node
-        hardware = FakeHardware(node.paths.fake_hardware)
         uuid = node.offered()["gpu-1"]["attributes"]["uuid"]["string"]
-        self._chapter("gpu-1 has a double-bit memory error: XID 48.")
-        faults.raise_xid(hardware, uuid, 48)
+        self._chapter("gpu-1 has a double-bit memory error: XID 48. The driver evicts its pod.")
+        faults.raise_xid(FakeHardware(node.paths.fake_hardware), uuid, 48)
+        self._await(lambda: not node.api.items("pods"), "the eviction")
         self._show_health(healthy=False)
-        self._chapter("Someone resets it. It returns to service by itself.")
-        self._await(lambda: not faults.repair(hardware, [uuid]), "the driver to let go of the GPU")
+        self._show(f"Pods left: {len(node.api.items('pods'))}. A Job would now make another, which gets a healthy GPU.")
+        self.unprepare(claim)
+        self._chapter("No container has gpu-1 now, so the driver resets it, tests it and offers it again.")
         self._show_health(healthy=True)
+        timeline = Timeline(SafeDir(node.paths.history))
+        self._await(lambda: timeline.entries(uuid)[-1].event == Happening.HEALTHY, "the GPU's history")
+        for entry in timeline.entries(uuid):
+            self._show(f"History: {entry.event:12} {' '.join([*entry.pods, entry.message])}")
 
     def _show_health(self, *, healthy: bool) -> None:
         node = self._node
@@ -104,10 +112,10 @@ class _Story:
                 )
 
     def unprepare(self, claim: Claim) -> None:
-        self._chapter("The pod is deleted.")
+        self._chapter("The pod has stopped, and the kubelet unprepares its claim.")
         error = self._node.kubelet.unprepare(claim)[claim.uid]
         self._await(lambda: not self._node.files_of(claim), "the claim's files to go")
-        self._show(f"Released {claim.name}: {error or 'its files are gone, and gpu-1 is free'}.")
+        self._show(f"Released {claim.name}: {error or 'its files are gone'}.")
 
     def uninstall(self) -> None:
         node = self._node

@@ -1,4 +1,4 @@
-"""Puts together all that only the active driver runs: prepares, health, publishing and reconciling.
+"""Puts together all that only the active driver runs: prepares, health, remediation, publishing and reconciling.
 
 Two drivers run side by side during a rollout, but only one is active. So the locks on claims and GPUs can be plain
 in-process ones. An active driver starts from what is on disk, and keeps nothing in memory that the next one needs.
@@ -27,12 +27,18 @@ from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.publish.events import HealthReporter
 from draplugin.driver.publish.publisher import Publisher
 from draplugin.driver.publish.report import ReportWriter
+from draplugin.driver.remediation.evict import Evictor
+from draplugin.driver.remediation.history import HistoryWriter
+from draplugin.driver.remediation.node_taint import EvictingTaint
+from draplugin.driver.remediation.reset import ResetController
 from draplugin.driver.taints import Taints
 from draplugin.errors import NotActive, Problem
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.monitor import HealthMonitor, HealthSettings
 from draplugin.health.overrides import OverrideStore
+from draplugin.health.resets import ResetStore
+from draplugin.health.timeline import Timeline
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.kubelet.services import health_updates
 from draplugin.plugin.runtime import PluginRuntime
@@ -90,7 +96,8 @@ class ActiveDriver:
 
         self.claims = ClaimReader(cache.api, paths.driver_name, settings.node_name)
         self._names = DeviceNames(state)
-        taints = Taints(paths.driver_name, context.health.evict)
+        resets, timeline = ResetStore(SafeDir(paths.resets), context.boot_id), Timeline(SafeDir(paths.history))
+        recorder = EventRecorder(cache.api, paths.driver_name, settings.node_name)
         conflicts = Conflicts(paths=paths, election=runtime.election, cache=cache)
         orphans = OrphanContainers(paths.kubelet_dir, machine.processes, state)
         self._monitor = HealthMonitor(
@@ -115,7 +122,37 @@ class ActiveDriver:
             cache=cache,
             names=self._names,
             sharing=context.sharing,
+            resets=resets,
+            auto_reset=context.health.auto_reset,
         )
+        self.history = HistoryWriter(
+            observer=observer, reservations=self.reservations, claims=self.claims, timeline=timeline
+        )
+        self.evictor = Evictor(
+            settings=context.health,
+            paths=paths,
+            observer=observer,
+            reservations=self.reservations,
+            claims=self.claims,
+            recorder=recorder,
+            node_taint=EvictingTaint(settings=settings, cache=cache),
+            timeline=timeline,
+        )
+        self.resets = ResetController(
+            settings=context.health,
+            machine=machine,
+            store=resets,
+            observer=observer,
+            monitor=self._monitor,
+            scanner=scanner,
+            hardware=self.hardware,
+            checkpoint=runtime.checkpoint,
+            reservations=self.reservations,
+            orphans=orphans,
+            conflicts=conflicts,
+            timeline=timeline,
+        )
+        taints = Taints(paths.driver_name, context.health.evict, self.evictor.only_we_evict)
         self._preparer = Preparer(
             checkpoint=runtime.checkpoint,
             reservations=self.reservations,
@@ -140,7 +177,7 @@ class ActiveDriver:
             runtime=runtime,
         )
         health_reporter = HealthReporter(
-            recorder=EventRecorder(cache.api, paths.driver_name, settings.node_name),
+            recorder=recorder,
             cache=cache,
             reservations=self.reservations,
             observer=observer,
@@ -155,11 +192,16 @@ class ActiveDriver:
             runtime.election.other_plugin_changed,
             self._monitor.changed,
             self.hardware.changed,
+            self.evictor.changed,
+            resets.changed,
         ]
         self._loops = [
             observer.loop,
             self.publisher.loop,
             health_reporter.loop,
+            self.history.loop,
+            self.evictor.loop,
+            self.resets.loop,
             ReportWriter(folder=state, observer=observer, machine=machine).loop,
             Reconciler(preparer=self._preparer, scanner=scanner, wake_on=observer.changed).loop,
             Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=[observer.changed]),
@@ -182,6 +224,8 @@ class ActiveDriver:
             self._prepare_ended.wait_for(lambda: self._prepares_in_flight == 0)
         for signal in self._signals:
             signal.unsubscribe(self.observer.changed.notify)
+        self.resets.stop()
+        self.evictor.stop()
         for loop in self._loops:
             loop.stop()
         self._monitor.stop()

@@ -18,11 +18,13 @@ from draplugin.plugin.election import Election
 from draplugin.storage.checksummed import ChecksummedFile, Damaged
 from draplugin.storage.safe_dir import SafeDir
 
-# Not all of nvidia.com/*: NVIDIA's network operator names its resources there too. The rest are device plugins that
-# share NVIDIA's GPUs: Volcano's, Koordinator's, Alibaba's and Tencent's.
+# Many device plugins hand out NVIDIA's GPUs, each under its own domain and nearly all with "gpu" in the name. Other
+# makers' GPUs are no conflict. Nor is all of nvidia.com/*, where NVIDIA's network operator has its resources too, so a
+# resource that the device plugin was told to rename counts only if it is named after a model, such as nvidia.com/a100.
 _GPU_RESOURCE = re.compile(
-    r"nvidia\.com/([pv]?gpu($|[.-])|mig-)|(volcano\.sh|koordinator\.sh|aliyun\.com|alibabacloud\.com)/v?gpu"
-    r"|tencent\.com/vcuda|tke\.cloud\.tencent\.com/qgpu"
+    r"(?!.*(amd|intel|huawei|mthreads|metax-tech|iluvatar|hygon|birentech|cambricon|enflame|kunlunxin)\.[a-z]+/)"
+    r"(?!.*gpudirect)(.*/.*(gpu|vcuda)|nvidia\.com/(mig-|(tesla-?|rtx-?|g)?[abhlptv]?\d{1,4}[a-z]?($|[._-])))",
+    re.IGNORECASE,
 )
 _IDENTIFIERS = ("uuid", "parentUUID", "pciBusID")
 

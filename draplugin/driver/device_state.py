@@ -3,13 +3,13 @@
 `DeviceState` is the only one that the driver works with. The others are fixed by those who read them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NotRequired, Self, TypedDict
 
 from draplugin.claims.model import DeviceHealth
 from draplugin.cluster.types import Condition
 from draplugin.gpu.scanner import UsableGpu
-from draplugin.health.model import Finding
+from draplugin.health.model import Cure, Finding, Identity, Outage
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class DeviceState:
     cordon: str | None
     # Why the GPU, or a part of it, has no device on offer, other than for its health or a cordon.
     not_offered: str = ""
+    outage: Outage | None = None
+    identity: Identity = field(default_factory=Identity)
+    is_resetting: bool = False
+    # A reboot or a replacement, once it is known that we cannot cure it with a reset.
+    needs: Cure | None = None
 
     @property
     def reason(self) -> str:
@@ -70,9 +75,20 @@ class GpuRow:
     health: str
     reason: str
     cordon: str | None
+    serial: str | None = None
 
     @classmethod
     def of(cls, state: DeviceState) -> Self:
         gpu = state.usable and state.usable.gpu
-        index, bus_id, product = (gpu.index, gpu.pci_bus_id, gpu.product) if gpu else (None, None, None)
-        return cls(state.name, state.uuid, index, bus_id, product, state.verdict.health, state.reason, state.cordon)
+        known = Identity(gpu.product, gpu.pci_bus_id, gpu.serial) if gpu else state.identity
+        return cls(
+            name=state.name,
+            uuid=state.uuid,
+            index=gpu.index if gpu else None,
+            pci_bus_id=known.pci_bus_id,
+            product=known.product,
+            health=state.verdict.health,
+            reason=state.reason,
+            cordon=state.cordon,
+            serial=known.serial,
+        )

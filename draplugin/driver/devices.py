@@ -81,8 +81,8 @@ def why_not_offered(gpu: Gpu, *, dynamic_mig: bool) -> str:
 
 
 def profile_name(profile: MigProfile, compute: ComputeInstance | None) -> str:
-    is_component = compute is not None and compute.compute_slices < profile.compute_slices
-    return f"{compute.compute_slices}c.{profile.name}" if compute and is_component else profile.name
+    is_split = compute is not None and compute.compute_slices < profile.compute_slices
+    return f"{compute.compute_slices}c.{profile.name}" if compute and is_split else profile.name
 
 
 def _devices(name: str, usable: UsableGpu) -> Iterator[Device]:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
 
 from draplugin.claims.records import Record
 from draplugin.deprecation import accepts_old_names
 from draplugin.driver.active import ActiveDriver
 from draplugin.driver.devices import gpu_of
-from draplugin.driver.snapshot import Mode
+from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.errors import Problem
+from draplugin.health.model import Cure
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.paths import NodePaths
 from draplugin.plugin.metrics import gauge, gauges
@@ -52,6 +54,7 @@ class DriverMetrics:
         now, since = time.monotonic(), {uuid: each.since for uuid, each in snapshot.stuck.items()}
         undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in snapshot.gpus)
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
+        yield from _remediation(active, snapshot)
 
     def _holders(self, active: ActiveDriver) -> Iterator[tuple[Record, list[str]]]:
         kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
@@ -64,3 +67,19 @@ class DriverMetrics:
                     known[key] = list(active.claims.allocation(record.claim, seconds).pods.values())
             yield record, known.get(key, [])
         self._pods = known
+
+
+def _remediation(active: ActiveDriver, snapshot: NodeSnapshot) -> Iterator[Metric]:
+    evictions = CounterMetricFamily("draplugin_evictions", "Pods evicted from a failed GPU", labels=["gpu"])
+    resets = CounterMetricFamily("draplugin_gpu_resets", "Tries to reset a GPU", labels=["gpu", "outcome"])
+    for gpu in snapshot.gpus:
+        evictions.add_metric([gpu.name], active.evictor.counts[gpu.name])
+        for outcome in ("ok", "error"):
+            resets.add_metric([gpu.name, outcome], active.resets.counts[gpu.name, outcome])
+    yield from (evictions, resets)
+    failures = (([gpu.name, gpu.uuid], active.history.failures_in_a_day(gpu.uuid)) for gpu in snapshot.gpus)
+    yield gauges("gpu_recent_failures", "How often the GPU has become unhealthy in the last day", "gpu uuid", failures)
+    repairs = (
+        ([gpu.name, gpu.uuid, cure], gpu.needs == cure) for gpu in snapshot.gpus for cure in (Cure.REBOOT, Cure.REPLACE)
+    )
+    yield gauges("gpu_needs_repair", "Whether a reset cannot cure the GPU, and what would", "gpu uuid repair", repairs)

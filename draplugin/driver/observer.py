@@ -10,6 +10,7 @@ from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
 from draplugin.health.monitor import HealthMonitor
+from draplugin.health.resets import ResetStore
 from draplugin.timing import Loop, Signal
 
 
@@ -24,7 +25,11 @@ class NodeObserver:
         cache: NodeCache,
         names: DeviceNames,
         sharing: Sharing,
+        resets: ResetStore,
+        auto_reset: bool,
     ) -> None:
+        self._resets = resets
+        self._auto_reset = auto_reset
         self._monitor = monitor
         self._hardware = hardware
         self._reservations = reservations
@@ -55,6 +60,8 @@ class NodeObserver:
             self._cache.failure,
             self._sharing.dynamic_mig and Feature.COUNTERS not in self.missing_features,
             self._withheld(self._names.uuids(scan)),
+            self._resets.latest,
+            self._auto_reset,
         )
         if cached is None or cached[0] != (health, inputs):
             snapshot = build_snapshot(health, self._names.uuids(scan), self._names.catalog(scan), *inputs)

@@ -9,9 +9,10 @@ from draplugin.driver.devices import Catalog, gpu_of, why_not_offered
 from draplugin.driver.prepare.hardware import FailingUndo
 from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.scanner import Scan
-from draplugin.health.model import Health
+from draplugin.health.model import Cure, Health, Identity
 from draplugin.health.monitor import HealthSnapshot, instance_key
 from draplugin.health.overrides import Overrides
+from draplugin.health.resets import ResetState
 
 
 class Mode(StrEnum):
@@ -58,26 +59,42 @@ def build_snapshot(
     api_failure: str | None,
     dynamic_mig: bool = False,
     withheld: Mapping[str, str] | None = None,
+    resets: Mapping[str, ResetState] | None = None,
+    auto_reset: bool = False,
 ) -> NodeSnapshot:
     scan, verdicts = health.scan, health.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
     idle = {uuid: why_not_offered(each.gpu, dynamic_mig=dynamic_mig) for uuid, each in usable.items()}
+    if not dynamic_mig:
+        why = "it still has MIG instances from when dynamic MIG was on"
+        idle |= {uuid: why for uuid, changed in changes.items() if changed.mig_mode}
     idle |= {names[gpu_of(name)]: why for name, why in (withheld or {}).items() if gpu_of(name) in names}
-    gpus = [
-        DeviceState(
-            name, uuid, usable.get(uuid), verdicts[uuid], health.overrides.cordons.get(uuid), idle.get(uuid, "")
+
+    def state_of(name: str, uuid: str) -> DeviceState:
+        reset, outage = (resets or {}).get(uuid, ResetState()), health.outages.get(uuid)
+        beyond_a_reset = outage.cure if auto_reset and outage and outage.cure != Cure.RESET else None
+        return DeviceState(
+            name=name,
+            uuid=uuid,
+            usable=usable.get(uuid),
+            verdict=reset.applied_to(verdicts[uuid]),
+            cordon=health.overrides.cordons.get(uuid),
+            not_offered=idle.get(uuid, ""),
+            outage=outage,
+            identity=health.identities.get(uuid, Identity()),
+            is_resetting=reset.to_restore is not None and not reset.needs,
+            needs=reset.needs or (None if reset.to_restore else beyond_a_reset),
         )
-        for name, uuid in names.items()
-        if uuid in verdicts
-    ]
+
+    gpus = [state_of(name, uuid) for name, uuid in names.items() if uuid in verdicts]
     instances = {}
     for gpu in gpus:
         ids = {device.name: device.static[0].id for device in catalog.by_gpu.get(gpu.name, []) if device.static}
         ids |= {ours.device: ours.ids[0] for ours in changes.get(gpu.uuid, NO_CHANGES).instances if ours.ids}
         for name, number in ids.items():
-            own = verdicts.get(instance_key(gpu.uuid, number))
+            own = verdicts.get(key := instance_key(gpu.uuid, number))
             if own and own.health.is_worse_than(gpu.verdict.health):
-                instances[name] = replace(gpu, name=name, verdict=own, not_offered="")
+                instances[name] = replace(gpu, name=name, verdict=own, not_offered="", outage=health.outages.get(key))
     mode = _mode(scan, [*gpus, *instances.values()], conflict, api_failure)
     return NodeSnapshot(scan, health.overrides, catalog, changes, stuck, gpus, instances, *mode, withheld or {})
 

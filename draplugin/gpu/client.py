@@ -20,6 +20,8 @@ from draplugin.gpu.model import Event, Gpu, Inventory, MigState, Reading
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
 _CHECK_SECONDS = 10
+# A reset may take this many times as long as any other call.
+_RESET_FACTOR = 3
 
 Wanted = Callable[[], bool]
 Evidence = dict[str, Reading] | dict[str, Event]
@@ -31,6 +33,10 @@ class WorkerUnresponsive(Problem):
 
 class ProgramFailed(Problem):
     """A program, such as nvidia-smi, has failed and changed nothing."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
 
 
 class NvmlClient:
@@ -84,9 +90,33 @@ class NvmlClient:
         command = [str(nvidia_smi), "compute-policy", "-i", gpu.uuid, "--set-timeslice", str(level)]
         self.run_program("nvidia-smi", command, os.environ | {"LD_PRELOAD": str(library)})
 
-    def run_program(self, name: str, command: list[str], environment: dict[str, str]) -> str:
+    def set_persistence(self, library: Path, nvidia_smi: Path, gpu: Gpu, *, is_on: bool) -> None:
+        self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "-pm", str(int(is_on))], self._deadline)
+
+    def reset(self, library: Path, nvidia_smi: Path, gpu: Gpu) -> None:
+        """NVML has no public call for this either."""
+        self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "--gpu-reset"], _RESET_FACTOR * self._deadline)
+
+    def _nvidia_smi(self, library: Path, nvidia_smi: Path, arguments: list[str], seconds: float) -> None:
+        if self._fake_hardware:
+            command = [sys.executable, "-P", "-m", "draplugin.gpu.fake.nvidia_smi", str(self._fake_hardware)]
+            environment = dict(os.environ)
+        else:
+            command, environment = [str(nvidia_smi)], os.environ | {"LD_PRELOAD": str(library)}
+        self.run_program("nvidia-smi", [*command, *arguments], environment, seconds)
+
+    def compute(self, cuda_libraries: Iterable[Path], gpu: Gpu, visible: str) -> None:
+        """Run the selftest's kernel on `visible`, which is the UUID of this GPU or of one of its MIG instances."""
+        task = {"compute": visible, "on_gpu": gpu.uuid, "cuda_libraries": list(map(str, cuda_libraries))}
+        if not any(answer["values"] for answer in list(self._answers(task, Path(), 0, lambda: True))):
+            raise Problem(f"CUDA does not find {visible}")
+
+    def run_program(
+        self, name: str, command: list[str], environment: dict[str, str], seconds: float | None = None
+    ) -> str:
         """The output of a program that calls into the kernel module, and so can hang as NVML does."""
         self.check_not_stuck()
+        seconds = seconds or self._deadline
         try:
             self._worker = worker = subprocess.Popen(
                 command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -94,13 +124,13 @@ class NvmlClient:
         except OSError as error:
             raise ProgramFailed(f"cannot run {command[0]} ({error.strerror})") from error
         try:
-            output = worker.communicate(timeout=self._deadline)[0].decode(errors="replace").strip()
+            output = worker.communicate(timeout=seconds)[0].decode(errors="replace").strip()
         except subprocess.TimeoutExpired:
             worker.kill()
             _status(worker)
-            raise Problem(f"{name} did not answer in {self._deadline:g} s") from None
+            raise Problem(f"{name} did not answer in {seconds:g} s") from None
         if worker.returncode:
-            raise ProgramFailed(f"{name} ended with status {worker.returncode}: {output[-300:]}")
+            raise ProgramFailed(f"{name} ended with status {worker.returncode}: {output[-300:]}", output)
         return output
 
     def check_not_stuck(self) -> None:

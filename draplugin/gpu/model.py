@@ -67,6 +67,7 @@ class Gpu:
     mig_profiles: tuple[MigProfile, ...]
     # A virtual machine's part of a GPU. It can read the MIG profiles, and only the hypervisor can apply them.
     is_vgpu: bool = False
+    serial: str | None = None
 
     @property
     def can_be_partitioned(self) -> bool:

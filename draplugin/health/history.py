@@ -8,8 +8,8 @@ either returns once it has had neither for the settling time.
 from dataclasses import dataclass, replace
 
 from draplugin.gpu.model import Reading
-from draplugin.health.model import STARTING, Finding, Health
-from draplugin.health.rules import awaits_fabric, symptoms
+from draplugin.health.model import STARTING, Cure, Finding, Health, Identity, Outage
+from draplugin.health.rules import awaits_fabric, cure_of, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
 # A GPU that fails again within this time of its return is flapping. It is also the longest settling time.
@@ -38,6 +38,23 @@ class History:
     awaits_fabric_since: float | None = None
     # This identifies the GPU once NVML no longer lists it.
     pci_bus_id: str | None = None
+    product: str | None = None
+    serial: str | None = None
+    # When the fault or symptom that it is out for began; 0 once that has ended.
+    failed_at: float = 0
+    # As of the last reading that it answered.
+    is_persistent: bool | None = None
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.product, self.pci_bus_id, self.serial)
+
+    @property
+    def outage(self) -> Outage | None:
+        if not (self.out_for and self.failed_at):
+            return None
+        cures = {cure_of(finding) for finding in (self.fault, *self.symptoms) if finding}
+        return Outage(self.failed_at, next((each for each in reversed(Cure) if each in cures), None), bool(self.fault))
 
     @property
     def needs_reset(self) -> bool:
@@ -68,22 +85,30 @@ def after_reading(
     history: History, reading: Reading, boot_id: str, now: float, settle: float, expected: Expected = _ON_ITS_OWN
 ) -> History:
     if boot_id != history.boot_id:
-        history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None, awaits_fabric_since=None)
+        history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None)
+        history = replace(history, awaits_fabric_since=None, failed_at=0)
     history, reading = _allowing_for_fabric(history, reading, now, expected.fabric_seconds)
     found = tuple(symptoms(reading, max(history.most_nvlinks, expected.nvlinks)))
     if reading.failure is None:
         counters = (reading.energy, reading.uncorrected_errors) if reading.is_persistent else (None, None)
         fault = None if _was_repaired(history, counters, reading) else history.fault
-        history = replace(history, fault=fault, counters=counters)
+        history = replace(history, fault=fault, counters=counters, is_persistent=reading.is_persistent)
     history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
     if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
         # It is kept for a while, so that a slowdown that comes and goes is reported once.
         history = replace(history, concern=found[0], concern_until=now + settle)
     if history.fault or _gravest(found):
         return _taken_out(history, now)
+    history = replace(history, failed_at=0)
     if history.awaits_fabric_since is not None:
         return after_silence(history)  # Whether it will join is not known yet.
     return _settling(history, now, settle) if history.out_for else history
+
+
+def after_reset(history: History, now: float) -> History:
+    """For a reset that the driver has made and tested itself. A GPU that had failed still has to settle."""
+    clean_since = now if history.out_for else None
+    return replace(history, fault=None, symptoms=(), counters=None, concern=None, failed_at=0, clean_since=clean_since)
 
 
 def after_silence(history: History) -> History:
@@ -148,7 +173,8 @@ def _taken_out(history: History, now: float) -> History:
         relapses += 1
     elif history.out_for is None:
         relapses = relapses + 1 if now - history.returned_at < _DAY else 0
-    return replace(history, out_for=history.fault or _gravest(history.symptoms), clean_since=None, relapses=relapses)
+    out_for = history.fault or _gravest(history.symptoms)
+    return replace(history, out_for=out_for, clean_since=None, relapses=relapses, failed_at=history.failed_at or now)
 
 
 def _settling(history: History, now: float, settle: float) -> History:

@@ -31,6 +31,34 @@ class Finding:
     needs_reset: bool = False
 
 
+class Cure(StrEnum):
+    """Mildest first."""
+
+    RESET = "reset"
+    REBOOT = "reboot"
+    REPLACE = "replace"
+
+
+@dataclass(frozen=True)
+class Outage:
+    """A fault that is still there. A GPU that has been repaired, and is only settling, is Unhealthy with none."""
+
+    since: float
+    # None if the cause is outside the GPU, as with Fabric Manager.
+    cure: Cure | None
+    # Whether an event, such as an XID, reported it. What only polling has found may pass by itself.
+    is_from_event: bool
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a vendor asks for when a GPU is returned. It is remembered, since a lost GPU no longer tells it."""
+
+    product: str | None = None
+    pci_bus_id: str | None = None
+    serial: str | None = None
+
+
 def unhealthy(code: str, reason: str, *, needs_reset: bool = True) -> Finding:
     return Finding(Health.UNHEALTHY, code, reason, needs_reset)
 
@@ -41,3 +69,5 @@ def degraded(code: str, reason: str) -> Finding:
 
 # Not a fault: a GPU joins its fabric some time after each boot or reset, and CUDA fails until it has.
 STARTING = Finding(Health.HEALTHY, "starting", "not offered until it has joined its NVLink fabric")
+# Not a fault either: the operator has asked for the reset of a GPU that had none.
+RESETTING = Finding(Health.HEALTHY, "resetting", "not offered while it is being reset")

@@ -17,10 +17,11 @@ from draplugin.health.history import (
     History,
     after_event,
     after_reading,
+    after_reset,
     after_silence,
     verdict,
 )
-from draplugin.health.model import Finding
+from draplugin.health.model import Finding, Identity, Outage
 from draplugin.health.overrides import Overrides, OverrideStore
 from draplugin.health.store import HistoryStore
 from draplugin.health.watchers import Assignment, Watchers
@@ -48,6 +49,7 @@ class HealthSettings:
     node_condition: bool = False
     # None if a GPU is usable without joining its NVLink fabric.
     fabric_seconds: float | None = FABRIC_SECONDS
+    auto_reset: bool = False
 
 
 def instance_key(uuid: str, instance: int) -> str:
@@ -62,6 +64,8 @@ class HealthSnapshot:
     scan: Scan
     overrides: Overrides
     verdicts: dict[str, Finding]
+    outages: dict[str, Outage] = field(default_factory=dict)
+    identities: dict[str, Identity] = field(default_factory=dict)
 
 
 class HealthMonitor:
@@ -91,6 +95,7 @@ class HealthMonitor:
         self._was_read: set[str] = set()
         self._read_until: dict[str, float] = {}
         self._lock = threading.Lock()
+        self._saving = threading.Lock()
         self._state_logs: dict[str, ChangeLogger] = {}
         # None until every GPU has been read once or has timed out, so that a restart changes no verdict.
         self.latest: HealthSnapshot | None = None
@@ -113,6 +118,21 @@ class HealthMonitor:
             self._histories.pop(instance_key(uuid, instance), None)
         self.loop.wake()
 
+    def was_persistent(self, uuid: str) -> bool:
+        """For a GPU that no longer says whether it is in persistence mode."""
+        return bool(self._history(uuid).is_persistent)
+
+    def note_reset(self, uuid: str) -> None:
+        """The GPU has been reset and has passed its test."""
+        with self._lock:
+            self._histories[uuid] = after_reset(self._history(uuid), time.time())
+            for key in self._instances_of(uuid):
+                del self._histories[key]
+            self._read_until[uuid] = time.monotonic()
+            self._evidence[uuid] = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
+        self._update()
+        self._save()
+
     def _instances_of(self, uuid: str) -> list[str]:
         return [key for key in self._histories if key.startswith(f"{uuid}/")]
 
@@ -133,6 +153,7 @@ class HealthMonitor:
     def _on_reading(self, uuid: str, reading: Reading, next_in: float) -> None:
         if reading.failure == Failure.NO_ACCESS:
             self._evidence[uuid] = (0, _NO_ACCESS)
+            self._scanner.look_again()
             return
         if reading.failure == Failure.NOT_LISTED:
             self._scanner.look_again()  # A scan tells a lost GPU from one that was taken away.
@@ -169,7 +190,9 @@ class HealthMonitor:
             self._history(uuid),
         )
         if gpu := self._gpus.get(uuid):
-            history = replace(history, pci_bus_id=gpu.pci_bus_id)
+            history = replace(
+                history, pci_bus_id=gpu.pci_bus_id, product=gpu.product, serial=gpu.serial or history.serial
+            )
         self._histories[uuid] = after_reading(history, reading, self._boot_id, time.time(), settle, expected)
         if reading.failure is None:
             if self._mig_instances.setdefault(uuid, reading.mig_instances) != reading.mig_instances:
@@ -190,25 +213,34 @@ class HealthMonitor:
             self._history(other.uuid).most_nvlinks for other in self._gpus.values() if other.product == gpu.product
         )
 
+    def _update(self) -> None:
+        with self._lock:
+            before, scan, overrides = self.latest, self._scanner.latest, self._overrides.latest
+            if scan is None:
+                return
+            self._apply_clears(overrides)
+            verdicts = self._judge(scan)
+            self.watchers.assign(self._assignment(scan, overrides))
+            if verdicts is not None:
+                outages = {key: outage for key, history in self._histories.items() if (outage := history.outage)}
+                identities = {key: history.identity for key, history in self._histories.items()}
+                if (health := HealthSnapshot(scan, overrides, verdicts, outages, identities)) != before:
+                    self.latest = health
+        if self.latest is not before:
+            self.changed.notify()
+
     def _step(self) -> float:
-        scan, overrides = self._scanner.latest, self._overrides.latest
-        if scan is not None:
-            with self._lock:
-                self._apply_clears(overrides)
-                verdicts = self._judge(scan)
-                self.watchers.assign(self._assignment(scan, overrides))
-            if verdicts is not None and (health := HealthSnapshot(scan, overrides, verdicts)) != self.latest:
-                self.latest = health
-                self.changed.notify()
+        self._update()
         # This comes last, so that a fault is reported even if the disk is full.
         self._save()
         # Each reading wakes this, so the delay is only for noticing that there are none.
         return _GRACE_SECONDS
 
     def _save(self) -> None:
-        with self._lock:
-            histories = dict(self._histories)
-        self._store.save(histories, self._cleared_up_to)
+        with self._saving:
+            with self._lock:
+                histories = dict(self._histories)
+            self._store.save(histories, self._cleared_up_to)
 
     def _apply_clears(self, overrides: Overrides) -> None:
         for uuid, serial in overrides.clears.items():

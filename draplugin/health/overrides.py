@@ -20,6 +20,8 @@ class Overrides:
     # By UUID, the serial of the latest `gpu clear`.
     clears: Mapping[str, int] = field(default_factory=dict)
     paused: bool = False
+    # By UUID, the serial of the latest `gpu reset`.
+    resets: Mapping[str, int] = field(default_factory=dict)
 
 
 class OverrideStore:

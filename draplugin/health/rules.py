@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from draplugin.gpu.model import Failure, Reading
-from draplugin.health.model import Finding, Health, degraded, unhealthy
+from draplugin.health.model import Cure, Finding, Health, degraded, unhealthy
+from draplugin.health.xids import NEED_A_REBOOT
 
 _FAILURES: dict[str, Finding] = {
     Failure.LOST: unhealthy("lost", "the GPU is missing from the bus or does not answer; reboot the node"),
@@ -31,6 +32,15 @@ _FABRIC_STARTING = (1, 2)
 _FABRIC_COMPLETE = 3
 _FABRIC_UNHEALTHY = 2
 _FABRIC_LIMITED = 3
+
+
+def cure_of(finding: Finding) -> Cure | None:
+    if finding.code == "remap-failed":
+        return Cure.REPLACE
+    asks_for_reboot = (_FAILURES[Failure.LOST], *(_RECOVERY_ACTIONS[action] for action in (2, 6, 7)))
+    if finding in asks_for_reboot or finding.code in (f"xid-{xid}" for xid in NEED_A_REBOOT):
+        return Cure.REBOOT
+    return Cure.RESET if finding.needs_reset else None
 
 
 def awaits_fabric(reading: Reading) -> bool:

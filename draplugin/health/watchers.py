@@ -74,6 +74,8 @@ class Watchers:
                 wish.library, listened_to, closed, those(wish.listened_to + wish.closed, untouched=True)
             )
             if assignment != self._assignment:
+                # The cause may have been one GPU that could not be opened, and that a scan has left out since.
+                self._opens_all &= _uuids(assignment) == _uuids(self._assignment)
                 self._assignment = assignment
                 self._reconsider()
 
@@ -167,3 +169,7 @@ class Watchers:
         except Problem as problem:
             self._handler.on_failure(gpus, str(problem))
             raise
+
+
+def _uuids(assignment: Assignment) -> set[str]:
+    return {usable.gpu.uuid for usable in (*assignment.listened_to, *assignment.closed, *assignment.untouched)}

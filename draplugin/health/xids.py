@@ -22,7 +22,7 @@ _NO_ACTION = (37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 
 # 45 follows another error, and 154 says that the recovery action, which is polled, has changed.
 _SIDE_EFFECTS = (45, 154)
 _RESET = (46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
-_REBOOT = (79, 151)
+NEED_A_REBOOT = (79, 151)
 # Only some of these are fatal, and those also set a recovery action.
 _NVLINK = (*range(144, 151), 159)
 # The catalogue says to reset after 109, but one bad workload can raise it.
@@ -32,7 +32,7 @@ _WORTH_A_LOOK = (54, 78, 109, 142, *range(162, 173))
 _GRADES = (
     dict.fromkeys((*_APPLICATIONS_FAULT, *_NO_ACTION, *_SIDE_EFFECTS), Grade.IGNORE)
     | dict.fromkeys((*_NVLINK, *_WORTH_A_LOOK), Grade.DEGRADED)
-    | dict.fromkeys((*_RESET, *_REBOOT), Grade.UNHEALTHY)
+    | dict.fromkeys((*_RESET, *NEED_A_REBOOT), Grade.UNHEALTHY)
 )
 _MEANINGS = dict.fromkeys((74, *_NVLINK), "NVLink error") | {
     46: "stopped processing",
@@ -68,5 +68,5 @@ class XidPolicy:
         what = f"XID {xid}: {_MEANINGS[xid]}" if xid in _MEANINGS else f"XID {xid}"
         if grade == Grade.UNHEALTHY:
             reset = "make this MIG instance anew, or cordon the GPU and reset it" if in_instance else "reset the GPU"
-            return unhealthy(f"xid-{xid}", f"{what}; {'reboot the node' if xid in _REBOOT else reset}")
+            return unhealthy(f"xid-{xid}", f"{what}; {'reboot the node' if xid in NEED_A_REBOOT else reset}")
         return degraded(f"xid-{xid}", f"{what}; see the kernel's log") if grade == Grade.DEGRADED else None

@@ -62,7 +62,11 @@ class RegistrationLinks:
         self._registry.link(_entry(registration_id), str(self.endpoint(registration_id)))
 
     def deregister(self, *, unnoticed: bool = False) -> None:
-        """With `unnoticed` the entry goes by a rename, which kubelet 1.32 misses. It then keeps another plugin's."""
+        """Remove our entries from the kubelet's registry.
+
+        When kubelet 1.32 sees an entry go, it forgets the driver's name even if another plugin has it by then. It
+        does not see a rename, so with `unnoticed` each entry is first renamed.
+        """
         for name in map(_entry, self._entries()):
             if unnoticed:
                 self._registry.rename(name, f".{name}")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MARK = "draplugin/Replaceable"
 _ROLLING_SECONDS = 5
 _AT_REST_SECONDS = 10
-# A new pod is not Ready for a few seconds either, which is no reason for a write.
+# Every new pod takes a few seconds to become Ready, so a pod is not marked in that time.
 _STARTING_SECONDS = 10
 # A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
 _RUNS_UNREADY_SECONDS = 60
@@ -105,7 +105,7 @@ class RolloutWatcher:
         generation, misscheduled = (metadata["uid"], metadata["generation"]), bool(status.get("numberMisscheduled"))
         if generation == self._settled_generation and not misscheduled:
             return _AT_REST_SECONDS
-        # After an uninstall the policy is gone, and so is the right to mark.
+        # After an uninstall the policy is gone, and so is our right to set a pod's condition.
         if not self._release.is_installed(self._api):
             return _AT_REST_SECONDS
         listed = self._release.pods(self._api, self._part)

@@ -141,7 +141,7 @@ class Election:
     def _step_aside(self, other_plugin: Path) -> None:
         self._state_log.say(f"stepping aside: another plugin serves {self._paths.driver_name} at {other_plugin}")
         if self.is_leader():
-            time.sleep(KUBELET_NOTICES_SECONDS)  # Until then, the kubelet may have nobody else to call.
+            time.sleep(KUBELET_NOTICES_SECONDS)  # We go on answering until the kubelet has found the other plugin.
         self.links.deregister(unnoticed=True)
         self._close_server()
 

@@ -37,6 +37,7 @@ class PluginRuntime:
         self._is_draining = False
         self._patience = settings.patience
         self._registry = MountedDirectory(paths.registry)
+        self._claims_directory = self.checkpoint.folder.descriptor()
 
         self._retry_loop = Loop("retrying the removal of unprepared claims' files", self._finish_unprepares)
         self.loops = [self.election.loop, self.service.health_relay.loop, self._retry_loop]
@@ -65,12 +66,17 @@ class PluginRuntime:
         return None if answers else "calls are not being answered"
 
     def why_unreachable(self) -> str | None:
-        socket = self.peers.me.socket
-        return self._registry.why_stale() if socket.exists() else f"{socket} was removed"
+        if not (socket := self.peers.me.socket).exists():
+            return f"{socket} was removed"
+        return self._why_claims_are_gone() or self._registry.why_stale()
+
+    def _why_claims_are_gone(self) -> str | None:
+        """Making the directory again would not do, since the active driver's lock is on the old one."""
+        return None if os.fstat(self._claims_directory).st_nlink else f"{self._paths.claims} was removed"
 
     def why_not_working(self) -> str | None:
         """For the readiness probe: what keeps going wrong, whether or not a restart would cure it."""
-        return self._registry.why_stale() or why_failing(self._patience)
+        return self._why_claims_are_gone() or self._registry.why_stale() or why_failing(self._patience)
 
     def why_not_registered(self) -> str | None:
         """None from the first registration on. A later one takes only seconds, and should not make readiness flap."""

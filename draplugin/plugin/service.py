@@ -1,4 +1,4 @@
-"""Handles the kubelet's calls: an unprepare right here, and a prepare or a health stream through the active driver.
+"""Handles the kubelet's calls: an unprepare in this process, and a prepare or a health stream in the active driver.
 
 The kubelet retries a failed prepare only after a minute. So a prepare waits here while the driver may yet come back.
 """
@@ -13,6 +13,7 @@ from draplugin.errors import NoAnswer, Problem
 from draplugin.plugin.health_relay import HealthRelay
 from draplugin.plugin.peers import Peers
 from draplugin.plugin.stats import CallStats
+from draplugin.plugin.unprepare import unprepare
 from draplugin.reasons import Reason, tagged
 from draplugin.timing import Deadline
 
@@ -29,10 +30,7 @@ class PluginService:
         self.why_no_driver: str | None = None
 
     def unprepare(self, claim: Claim) -> None:
-        with self.stats.timing("unprepare"):
-            self._checkpoint.unprepare(claim.uid)
-        self.stats.add("unprepare", "ok")
-        log.info("released claim %s", claim)
+        unprepare(claim, checkpoint=self._checkpoint, stats=self.stats)
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, PrepareResult]:
         with self.stats.timing("prepare"):

@@ -12,11 +12,13 @@ from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.errors import NotActive, Problem
 from draplugin.kubelet.checkpoint import pending_unprepares
 from draplugin.logs import ChangeLogger
+from draplugin.names import NODE_TAINT_FILE, evicting_taint_key
 from draplugin.plugin.peers import Flag, Role
 from draplugin.plugin.probes import serve_probes
 from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.flock import try_lock_dir
+from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import Deadline, Loop
 
 log = logging.getLogger(__name__)
@@ -140,6 +142,12 @@ class Shim:
             withdraw_slices(settings.node_name, settings.paths.driver_name, settings.kubeconfig)
             self._slices_withdrawn = True
             log.info("withdrew this node's ResourceSlices")
+        if self._withdraws and (state := SafeDir(settings.paths.state)).stat(NODE_TAINT_FILE):
+            from draplugin.shim.withdraw import remove_node_taint
+
+            remove_node_taint(settings.node_name, evicting_taint_key(settings.paths.driver_name), settings.kubeconfig)
+            state.remove(NODE_TAINT_FILE)
+            log.info("removed the taint that the driver had left on this node")
 
     def _tidy(self) -> None:
         """With no driver about, nobody else would remove the records of unprepared claims."""

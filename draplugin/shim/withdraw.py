@@ -1,13 +1,16 @@
-"""Deletes this node's ResourceSlices when there is no driver to do so.
+"""Deletes this node's ResourceSlices, and any taint that the driver left on the Node, when there is no driver to do so.
 
-While a shim is registered the kubelet does not delete them, and they would keep attracting pods. This is one request,
-so it is made with the standard library: the Kubernetes client would double the shim's size.
+While a shim is registered the kubelet does not delete the slices, and they would keep attracting pods. These are a few
+requests, so they are made with the standard library: the Kubernetes client would double the shim's size.
 """
 
 import base64
+import json
 import os
 import ssl
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -36,19 +39,41 @@ def withdraw_slices(node_name: str, driver_name: str, kubeconfig: Path | None) -
             "labelSelector": selector(OUR_LABEL),
         }
     )
-    try:
-        access = _from_kubeconfig(kubeconfig) if kubeconfig else _from_pod()
+    with _connecting(kubeconfig) as access:
         for version in RESOURCE_API_VERSIONS:
-            status = _delete(access, f"/apis/resource.k8s.io/{version}/resourceslices?{query}")
+            status, _ = _request(access, "DELETE", f"/apis/resource.k8s.io/{version}/resourceslices?{query}")
             if status != HTTPStatus.NOT_FOUND:
                 break
+    _check(status)
+
+
+def remove_node_taint(node_name: str, key: str, kubeconfig: Path | None) -> None:
+    """As cluster/node_taint.py does it. If the Node changes meanwhile, this fails and the caller tries again."""
+    path = f"/api/v1/nodes/{node_name}"
+    with _connecting(kubeconfig) as access:
+        status, answer = _request(access, "PATCH", path, {})
+        _check(status)
+        node = json.loads(answer)
+        taints = node.get("spec", {}).get("taints") or []
+        if (others := [taint for taint in taints if taint["key"] != key]) != taints:
+            patch = {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}, "spec": {"taints": others}}
+            _check(_request(access, "PATCH", path, patch)[0])
+
+
+@contextmanager
+def _connecting(kubeconfig: Path | None) -> Iterator[_Access]:
+    try:
+        yield _from_kubeconfig(kubeconfig) if kubeconfig else _from_pod()
     except (OSError, HTTPException) as error:
         raise Problem(f"cannot reach the API server: {error}") from error
+
+
+def _check(status: int) -> None:
     if status != HTTPStatus.OK:
         raise Problem(f"the API server answered {status}")
 
 
-def _delete(access: _Access, path: str) -> int:
+def _request(access: _Access, method: str, path: str, patch: object = None) -> tuple[int, bytes]:
     url = urlsplit(access.server)
     access.tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As in the driver's client, for older clusters' CAs.
     connection = (
@@ -58,8 +83,11 @@ def _delete(access: _Access, path: str) -> int:
     )
     try:
         headers = {"Authorization": f"Bearer {access.token.strip()}"} if access.token else {}
-        connection.request("DELETE", url.path.rstrip("/") + path, headers=headers)
-        return connection.getresponse().status
+        body = None if patch is None else json.dumps(patch)
+        headers |= {"Content-Type": "application/merge-patch+json"} if body else {}
+        connection.request(method, url.path.rstrip("/") + path, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read() if body else b""
     finally:
         connection.close()
 

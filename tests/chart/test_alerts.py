@@ -42,6 +42,8 @@ HEALTHY = (
     | mode("Normal")
     | health("Healthy")
     | {series("gpu_cordoned", **GPU): 0, series("oldest_undo_age_seconds", gpu=GPU["gpu"]): 0}
+    | {series("gpu_needs_repair", **GPU, repair="reboot"): 0, series("gpu_recent_failures", **GPU): 0}
+    | {series("gpu_resets_total", gpu="gpu-0", outcome="error"): 0, series("evictions_total", gpu="gpu-0"): 0}
     | {series("calls_total", "shim", call="prepare", outcome="ok"): f"0+1x{MINUTES}", ERRORS: 0}
     | {series("gpu_holder", gpu="gpu-1", device="gpu-1", claim="other", **POD): 1, PUBLISHED: f"0+60x{MINUTES}"}
 )
@@ -56,7 +58,7 @@ def down(component):
 
 
 @dataclass
-class PodContext:
+class Case:
     changes: dict
     # The alerts that fire, with their labels other than node and severity, and the minute at which they start to.
     alerts: dict = field(default_factory=dict)
@@ -70,26 +72,39 @@ TWO_TENANTS = {
     series("gpu_holder", gpu="gpu-0", device="gpu-0-mig-1g10gb-19-1", claim="d", **POD | {"workload_pod": ""}): 1,
 }
 CASES = {
-    "all is well": PodContext({}),
-    "an idle GPU fails": PodContext(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
-    "a held GPU fails": PodContext(
+    "all is well": Case({}),
+    "no reset cures a GPU": Case(
+        {series("gpu_needs_repair", **GPU, repair="reboot"): 1}, {"GPUNeedsRepair": GPU | {"repair": "reboot"}}, 2
+    ),
+    "a GPU fails twice in a day": Case({series("gpu_recent_failures", **GPU): 2}),
+    "a GPU keeps failing": Case({series("gpu_recent_failures", **GPU): 3}, {"GPUKeepsFailing": GPU}, 2),
+    "resets fail": Case(
+        {series("gpu_resets_total", gpu="gpu-0", outcome="error"): f"0+1x{MINUTES}"},
+        {"GPUResetFailed": {"gpu": "gpu-0"}},
+        1,
+    ),
+    "pods are evicted": Case(
+        {series("evictions_total", gpu="gpu-0"): f"0+1x{MINUTES}"}, {"PodsEvicted": {"gpu": "gpu-0"}}, 1
+    ),
+    "an idle GPU fails": Case(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
+    "a held GPU fails": Case(
         FAILED | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD): 1},
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
         2,
     ),
-    "two drivers report one failure": PodContext(
+    "two drivers report one failure": Case(
         FAILED
         | {series("gpu_health", **GPU, health="Unhealthy", reason="xid-79", pod="new"): 1}
         | {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD, pod=pod): 1 for pod in ("", "new")},
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
         2,
     ),
-    "a partitioned GPU fails, and one of its pods is not known": PodContext(
+    "a partitioned GPU fails, and one of its pods is not known": Case(
         FAILED | TWO_TENANTS,
         {"GPUUnhealthy": GPU | {"reason": "xid-79"}, "PodOnUnhealthyGPU": POD | {"gpu": "gpu-0", "reason": "xid-79"}},
         2,
     ),
-    "a MIG instance fails alone": PodContext(
+    "a MIG instance fails alone": Case(
         mode("Partial")
         | {series("gpu_health", **INSTANCE, health="Unhealthy", reason="xid-48"): 1}
         | {series("gpu_holder", gpu="gpu-0", device="gpu-0-mig-1g10gb-19-2", claim="e", workload_pod="beside"): 1}
@@ -100,27 +115,27 @@ CASES = {
         },
         2,
     ),
-    "a GPU is hot": PodContext(health("Degraded", "thermal"), {"GPUDegraded": GPU | {"reason": "thermal"}}, 15),
-    "a hot GPU is cordoned": PodContext(health("Degraded", "thermal") | {series("gpu_cordoned", **GPU): 1}),
-    "NVML hangs": PodContext(health("Unknown") | mode("Blind"), {"GPUHealthUnknown": GPU}, 10),
-    "a GPU is left out": PodContext(mode("Partial"), {"GPULeftOut": {}}, 15),
-    "no NVIDIA driver": PodContext(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
-    "a rival": PodContext(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
-    "a forgotten pause": PodContext(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),
-    "no API server": PodContext(mode("NoAPIServer") | {PUBLISHED: 0}, {"NotPublishing": {}}, 11),
-    "the driver crashes": PodContext(down("driver") | {series("driver_present", "shim"): 0}, {"DriverAbsent": {}}, 15),
-    "the shim crashes": PodContext(down("shim") | {series("in_front"): 1}, {"ShimDown": {}}, 15),
-    "the shim is turned off": PodContext(gone("shim") | {series("in_front"): 1}),
-    "both crash": PodContext(down("driver") | down("shim"), {"NobodyAnswers": {}}, 5),
-    "neither is in front": PodContext({series("in_front", "shim"): 0}, {"NobodyAnswers": {}}, 5),
-    "prepares keep failing": PodContext({ERRORS: f"0+1x{MINUTES}"}, {"CallsFailing": {"call": "prepare"}}, 11),
-    "one prepare fails": PodContext({ERRORS: f"0 0 1x{MINUTES}"}),
-    "a call hangs": PodContext({series("oldest_call_age_seconds"): f"0+60x{MINUTES}"}, {"CallStuck": {}}, 4),
-    "calls wait, within their deadline": PodContext({series("oldest_call_age_seconds", "shim"): 44}),
-    "an undo hangs": PodContext(
+    "a GPU is hot": Case(health("Degraded", "thermal"), {"GPUDegraded": GPU | {"reason": "thermal"}}, 15),
+    "a hot GPU is cordoned": Case(health("Degraded", "thermal") | {series("gpu_cordoned", **GPU): 1}),
+    "NVML hangs": Case(health("Unknown") | mode("Blind"), {"GPUHealthUnknown": GPU}, 10),
+    "a GPU is left out": Case(mode("Partial"), {"GPULeftOut": {}}, 15),
+    "no NVIDIA driver": Case(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
+    "a rival": Case(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
+    "a forgotten pause": Case(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),
+    "no API server": Case(mode("NoAPIServer") | {PUBLISHED: 0}, {"NotPublishing": {}}, 11),
+    "the driver crashes": Case(down("driver") | {series("driver_present", "shim"): 0}, {"DriverAbsent": {}}, 15),
+    "the shim crashes": Case(down("shim") | {series("in_front"): 1}, {"ShimDown": {}}, 15),
+    "the shim is turned off": Case(gone("shim") | {series("in_front"): 1}),
+    "both crash": Case(down("driver") | down("shim"), {"NobodyAnswers": {}}, 5),
+    "neither is in front": Case({series("in_front", "shim"): 0}, {"NobodyAnswers": {}}, 5),
+    "prepares keep failing": Case({ERRORS: f"0+1x{MINUTES}"}, {"CallsFailing": {"call": "prepare"}}, 11),
+    "one prepare fails": Case({ERRORS: f"0 0 1x{MINUTES}"}),
+    "a call hangs": Case({series("oldest_call_age_seconds"): f"0+60x{MINUTES}"}, {"CallStuck": {}}, 4),
+    "calls wait, within their deadline": Case({series("oldest_call_age_seconds", "shim"): 44}),
+    "an undo hangs": Case(
         {series("oldest_undo_age_seconds", gpu=GPU["gpu"]): f"0+60x{MINUTES}"}, {"UndoStuck": {"gpu": GPU["gpu"]}}, 11
     ),
-    "a long drain": PodContext({series("draining", "shim"): 1}, {"LongDrain": {}}, 60),
+    "a long drain": Case({series("draining", "shim"): 1}, {"LongDrain": {}}, 60),
 }
 
 

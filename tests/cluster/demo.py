@@ -2,6 +2,7 @@
 
 import sys
 
+from tests.cluster.healing import HEALING, running_pods, start_job
 from tests.cluster.install import NAMESPACE, Install
 from tests.cluster.workloads import Workloads
 from tests.harness import host
@@ -22,28 +23,28 @@ def tell(version):
             )
 
         print("\n1. helm install, with fake GPUs.")
-        install.install("fakeGpus.count=2", "health.settleSeconds=0", "health.pollSeconds=1")
+        install.install("fakeGpus.count=2", *HEALING)
         show("-n", NAMESPACE, "get", "pods")
         show("get", "resourceslices")
 
-        print("2. A pod claims a GPU, and sees it.")
-        pod = workloads.running(workloads.claim())
+        print("2. A training Job claims a GPU, and sees it.")
+        pod = start_job(workloads)
         show("exec", pod.name, "--", "nvidia-smi")
         show("get", "resourceclaims")
 
-        print("3. Its GPU falls off the bus, and is no longer offered.")
+        print("3. Its GPU has a double-bit memory error. The pod is evicted, and the Job goes on with no retry spent.")
         (gpu,) = pod.devices()
-        install.on_node("fake", "xid", gpu, "79")
-        eventually(lambda: gpu not in install.offered() and "XID 79" in str(pod.events()), "the fault to show")
-        show("events", f"--for=pod/{pod.name}", "--types=Warning")
+        install.on_node("fake", "xid", gpu, "48")
+        running_pods(workloads, "training", other_than=[pod])
+        show("get", "events", f"--field-selector=involvedObject.name={pod.name},type=Warning")
+        show("get", "jobs,pods")
 
-        print("4. Once repaired, it returns by itself.")
-        install.repair()
-        eventually(lambda: gpu in install.offered(), "the GPU to return")
-        show("draplugin", "gpu", "list", "--node=node1")
+        print("4. With no command, the GPU is reset, tested and offered again.")
+        eventually(lambda: "Healthy  " in install.on_node("gpu", "history", gpu), "the GPU to return")
+        show("draplugin", "gpu", "history", gpu, "--node=node1")
 
-        print("5. The pod is deleted, and its GPU is free again.")
-        pod.delete().goes()
+        print("5. The Job is deleted, and its GPU is free again.")
+        show("delete", "job", "training", "--cascade=foreground")
         show("get", "resourceclaims")
 
         print("6. Another pod runs, and the driver is uninstalled under it. The shim stays.")

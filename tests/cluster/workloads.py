@@ -95,6 +95,7 @@ class Workloads:
     def clear(self):
         for path in (
             "/apis/batch/v1/namespaces/default/jobs",
+            "/apis/apps/v1/namespaces/default/deployments",
             "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
         ):
             self.cluster.request("DELETE", path)

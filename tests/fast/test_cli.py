@@ -36,7 +36,7 @@ def kubelet():
 def test_the_demo_tells_its_story():
     demo = run("demo")
     assert demo.returncode == 0, demo.stderr
-    for line in ("gpu-1  NVIDIA H100", "/dev/nvidia1", "Released training", "sockets and specs left: 0."):
+    for line in ("gpu-1  NVIDIA H100", "/dev/nvidia1", "Released training", "ResetDone", "sockets and specs left: 0."):
         assert line in demo.stdout
 
 
@@ -116,7 +116,16 @@ def test_text_from_outside_stays_text():
         ("nvidia.com/gpu", True),
         ("nvidia.com/gpu.shared", True),
         ("nvidia.com/mig-1g.5gb", True),
+        ("nvidia.com/a100", True),
+        ("nvidia.com/GH200-96gb", True),
+        ("nvshare.com/gpu", True),
+        ("k8s.amazonaws.com/vgpu", True),
+        ("elasticgpu.io/gpu-core", True),
         ("nvidia.com/hostdev", False),
+        ("nvidia.com/mlnxnics", False),
+        ("rdma/gpudirect", False),
+        ("amd.com/gpu", False),
+        ("gpu.intel.com/i915", False),
     ],
 )
 def test_only_a_device_plugin_for_gpus_is_a_conflict(resource, is_conflict):

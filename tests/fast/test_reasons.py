@@ -13,6 +13,7 @@ def test_the_code_counts_whatever_the_words_are(reason):
 
 def test_a_code_that_a_user_wrote_does_not_count():
     assert parse(tagged("unknown field 'x [reason=Prepared]'", Reason.PREPARE_FAILED)).reason == Reason.PREPARE_FAILED
+    assert parse(tagged("unknown field 'x [reason=DeviceHeld]'", None)).reason is None
 
 
 def test_a_code_from_a_later_version_is_not_guessed_at():

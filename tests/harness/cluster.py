@@ -66,14 +66,15 @@ class Cluster(Node):
 
         eventually(answers, "the API server")
 
-    def request(self, method, path, body=None):
-        """The API server's answer, as text; None if it is 404."""
+    def request(self, method, path, body=None, token=None):
+        """The API server's answer, as text; None if it is 404. Without a token, it is the admin who asks."""
         connection = HTTPConnection("localhost", timeout=60)
         connection.sock = socket.socket(socket.AF_UNIX)
         try:
             connection.sock.connect(str(self.path("/run/api.sock")))
             kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": kind})
+            headers = {"Content-Type": kind} | ({"Authorization": f"Bearer {token}"} if token else {})
+            connection.request(method, path, None if body is None else json.dumps(body), headers)
             response = connection.getresponse()
             text = response.read().decode()
         finally:

@@ -123,3 +123,11 @@ def test_gpu_pods_are_found_in_a_few_requests_also_through_a_pod_group(node):
     node.api.interfere = lambda _, path: requests.append(path)
     names = {workload.name for workload in workloads_of(Api(node.kubeconfig), "gpu.nvidia.com")}
     assert (len(names), "member" in names, "bystander" in names, len(requests)) == (201, True, False, 3)
+
+
+@pytest.mark.parametrize(("status", "method", "part"), [(429, "POST", "dryRun"), (409, "PUT", "resourceslices")])
+def test_a_dead_gpu_leaves_also_behind_an_error_that_usually_passes(node, command, status, method, part):
+    node.driver(*QUICK, gpus=2)
+    node.api.interfere = refusing((status, method, part))
+    command("fake", "xid", "gpu-1", "79")
+    eventually(lambda: "gpu-1" not in node.offered(), "the GPU to leave")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 
 import pytest
 
@@ -12,7 +13,7 @@ from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import powered_on
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
-from tests.fast.helpers import QUICK, list_as_prepared, says
+from tests.fast.helpers import QUICK, free_port, list_as_prepared, probe, says
 from tests.node.test_sharing import DYNAMIC, LARGE, PER_GPU, SMALL, allocated, mig, nodes
 from tests.waiting import eventually
 
@@ -156,3 +157,9 @@ def test_undo_passes_over_a_hold_that_another_vendors_plugin_has_unprepared(node
     list_as_prepared(node.paths, {})
     assert "Nothing that draplugin changed is left" in command("undo", f"--cdi-dir={node.paths.cdi_dir}")
     assert mig(node) == (False, [])
+
+
+def test_a_process_whose_claims_directory_was_removed_asks_for_a_restart(node):
+    node.driver(f"--probe-port={(port := free_port())}", gpus=1)
+    shutil.rmtree(node.paths.claims)
+    assert probe(port, "/healthz") == probe(port, "/readyz") == (503, f"{node.paths.claims} was removed")

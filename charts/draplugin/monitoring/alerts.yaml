@@ -30,6 +30,44 @@ groups:
           action: Run 'draplugin gpu list --node {{ $labels.node }}', which says whether to reset it, reboot or replace it.
           runbook: docs/runbook.md#draplugingpuunhealthy
 
+      - alert: DrapluginGPUNeedsRepair
+        expr: max by (node, gpu, uuid, repair) (draplugin_gpu_needs_repair) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A reset cannot cure GPU {{ $labels.gpu }} on {{ $labels.node }}
+          description: Its reset is unsupported or has failed, or its fault keeps returning. What would help is to {{ $labels.repair }}.
+          action: Run 'draplugin gpu history {{ $labels.gpu }} --node {{ $labels.node }}', then reboot the node or replace the GPU.
+          runbook: docs/runbook.md#draplugingpuneedsrepair
+
+      - alert: DrapluginGPUKeepsFailing
+        expr: max by (node, gpu, uuid) (draplugin_gpu_recent_failures) >= 3
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.node }} has failed {{ $value }} times in a day
+          description: Each failure costs some pod its work, even if a reset brings the GPU back.
+          action: Run 'draplugin gpu history {{ $labels.gpu }} --node {{ $labels.node }}', and drain the GPU if no one workload is to blame.
+          runbook: docs/runbook.md#draplugingpukeepsfailing
+
+      - alert: DrapluginGPUResetFailed
+        expr: sum by (node, gpu) (increase(draplugin_gpu_resets_total{outcome="error"}[15m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: A reset of GPU {{ $labels.gpu }} on {{ $labels.node }} has failed
+          description: The driver tries up to three times, and then asks for a reboot.
+          action: Run 'draplugin gpu history {{ $labels.gpu }} --node {{ $labels.node }}', and end any process that it names.
+          runbook: docs/runbook.md#draplugingpuresetfailed
+
+      - alert: DrapluginPodsEvicted
+        expr: sum by (node, gpu) (increase(draplugin_evictions_total[15m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Pods were evicted from GPU {{ $labels.gpu }} on {{ $labels.node }}
+          description: The GPU has failed. Pods that have a controller are made again on other GPUs.
+          action: Run 'draplugin gpu history {{ $labels.gpu }} --node {{ $labels.node }}' for the pods, and start again those that have no controller.
+          runbook: docs/runbook.md#drapluginpodsevicted
+
       - alert: DrapluginGPUDegraded
         expr: |
           max by (node, gpu, uuid, reason) (draplugin_gpu_health{health="Degraded"})

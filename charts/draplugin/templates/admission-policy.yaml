@@ -13,22 +13,54 @@ spec:
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
         resources: [resourceslices]
+      # These are confined even while health.evict is off, so that no right ever comes before its limit.
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
   matchConditions:
     - name: is-the-{{ $part }}
       expression: request.userInfo.username == "system:serviceaccount:{{ $.Release.Namespace }}:{{ include "draplugin.name" $this }}"
   variables:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
-    # A slice's node and driver cannot be changed, so one side of an update is enough.
+    - {name: kind, expression: request.resource.resource}
+    - {name: before, expression: dyn(oldObject)}
+    - {name: after, expression: dyn(object)}
+    # The node and driver of a slice or a pod cannot be changed, so one side of an update is enough.
     - name: spec
-      expression: 'request.operation == "DELETE" ? oldObject.spec : object.spec'
+      expression: 'request.operation == "DELETE" ? variables.before.spec : variables.after.spec'
+    - {name: taint, expression: '"{{ $.Values.driverName }}/evicting"'}
   validations:
     - expression: variables.node != ""
-      message: this token is not bound to a pod on a node, so it may not write ResourceSlices
-    - expression: variables.spec.?nodeName.orValue("") == variables.node
+      message: this token is not bound to a pod on a node, so it may not write ResourceSlices, pods or nodes
+    - expression: variables.kind != "resourceslices" || variables.spec.?nodeName.orValue("") == variables.node
       messageExpression: '"this token may only write the ResourceSlices of node " + variables.node'
-    - expression: variables.spec.driver == {{ $.Values.driverName | quote }}
+    - expression: variables.kind != "resourceslices" || variables.spec.driver == {{ $.Values.driverName | quote }}
       message: this token may only write the ResourceSlices of {{ $.Values.driverName }}
+    - expression: variables.kind != "pods" || variables.spec.?nodeName.orValue("") == variables.node
+      messageExpression: '"this token may only evict the pods of node " + variables.node'
+    - expression: >-
+        variables.kind != "pods" || request.operation == "DELETE" ||
+        (variables.after.status.?conditions.orValue([]).filter(c, c.type != "DisruptionTarget") ==
+        variables.before.status.?conditions.orValue([]).filter(c, c.type != "DisruptionTarget") &&
+        variables.after.status.all(field, field == "conditions" || field in variables.before.status) &&
+        variables.before.status.all(field, field == "conditions" ||
+        (field in variables.after.status && variables.after.status[field] == variables.before.status[field])))
+      message: this token may only set a pod's DisruptionTarget condition
+    - expression: variables.kind != "nodes" || variables.after.metadata.name == variables.node
+      messageExpression: '"this token may only taint node " + variables.node'
+    - expression: >-
+        variables.kind != "nodes" ||
+        (variables.after.spec.?taints.orValue([]).filter(t, t.key != variables.taint || t.effect != "NoSchedule") ==
+        variables.before.spec.?taints.orValue([]).filter(t, t.key != variables.taint || t.effect != "NoSchedule") &&
+        variables.after.spec.all(field, field == "taints" || field in variables.before.spec) &&
+        variables.before.spec.all(field, field == "taints" ||
+        (field in variables.after.spec && variables.after.spec[field] == variables.before.spec[field])))
+      messageExpression: '"this token may only set and remove the taint " + variables.taint + ":NoSchedule"'
+    - expression: >-
+        variables.kind == "resourceslices" || request.operation == "DELETE" ||
+        ["labels", "annotations", "finalizers", "ownerReferences"].all(field,
+        variables.after.metadata[?field] == variables.before.metadata[?field])
+      message: this token may not change the metadata of a pod or a node
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

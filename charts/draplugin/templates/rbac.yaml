@@ -13,11 +13,20 @@
 {{- if (.Values.health).nodeCondition }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{- end }}
+{{- if (.Values.health).evict }}
+# To evict a failed GPU's pods, and to taint the node meanwhile. The admission policy confines these to its own node.
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+- {apiGroups: [""], resources: [pods/status, nodes], verbs: [patch]}
+{{- end }}
 # For when the preStop hook has to leave in a frozen driver's place.
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
 {{- end }}
 {{- define "draplugin.shimRules" }}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
+{{- if (.Values.health).evict }}
+# To remove the taint of a driver that has died.
+- {apiGroups: [""], resources: [nodes], verbs: [patch]}
+{{- end }}
 {{- end }}
 {{- range $part := include "draplugin.nodeParts" . | splitList " " }}
 ---

@@ -1,10 +1,11 @@
-"""How one node is shown, by `status` and `gpu list`."""
+"""How one node is shown, by `status`, `gpu list` and `gpu history`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from draplugin.cli.common.output import say, say_table
 from draplugin.driver.device_state import GpuRow
+from draplugin.health.timeline import TimelineEntry
 from draplugin.ops.node.status import NodeState, ProcessRow
 
 
@@ -19,6 +20,18 @@ def say_gpus(mode: str, why: str, gpus: Iterable[GpuRow], *, has_driver: bool) -
             for g in gpus
         ),
     )
+
+
+def say_history(gpu: GpuRow, entries: Sequence[TimelineEntry]) -> None:
+    facts = {"Name": gpu.name, "Product": gpu.product, "UUID": gpu.uuid, "PCI": gpu.pci_bus_id, "Serial": gpu.serial}
+    for name, value in (facts | {"Health": gpu.health + (f" ({gpu.reason})" if gpu.reason else "")}).items():
+        say(f"{name + ':':9}{value or '-'}")
+    say()
+    if not entries:
+        say("Nothing has happened to it.")
+        return
+    rows = ((each.time[:19] + "Z", each.event, each.device, " ".join(each.pods), each.message) for each in entries)
+    say_table(("TIME", "EVENT", "DEVICE", "PODS", "MESSAGE"), rows)
 
 
 def say_node(node: NodeState) -> None:

@@ -46,6 +46,7 @@ class Hardware:
         self.changed = Signal()
         self._configurators: dict[str, tuple[threading.Lock, GpuConfigurator]] = {}
         # By UUID.
+        self._resetting: set[str] = set()
         self.stuck: dict[str, FailingUndo] = {}
         for uuid in machine.changes.uuids():
             if not self._configurator(uuid)[1].made:
@@ -61,6 +62,8 @@ class Hardware:
         """The device must be reserved. For a plain claim on an untouched GPU this makes no NVML call."""
         device = catalog.devices[allocated.device]
         gpu = device.usable.gpu
+        if gpu.uuid in self._resetting:
+            raise Busy(f"{gpu_of(device.name)} is being reset")
         if allocated.admin_access or device.static:
             return
         with self._gpu_lock(gpu, seconds) as configurator:
@@ -79,6 +82,17 @@ class Hardware:
                 configurator.make_instance(scan, gpu, device.name, device.profile, device.start)
             elif allocated.time_slice or configurator.made.time_slice:
                 configurator.set_time_slice(scan, gpu, allocated.time_slice)
+
+    @contextmanager
+    def kept_for_reset(self, gpu: Gpu) -> Iterator[None]:
+        """Inside this no prepare sets up the GPU. Each reserves first, so the caller sees any that got past it."""
+        self._resetting.add(gpu.uuid)
+        try:
+            with self._gpu_lock(gpu, 5) as configurator:
+                configurator.check_not_stuck()
+                yield
+        finally:
+            self._resetting.discard(gpu.uuid)
 
     def nodes(self, device: Device, allocated: AllocatedDevice) -> list[DeviceNode]:
         gpu, capabilities = device.usable.gpu, []

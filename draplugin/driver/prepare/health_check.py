@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from draplugin.cluster.claims import Allocation
 from draplugin.driver.observer import NodeObserver
+from draplugin.driver.remediation.tolerations import seconds_by_annotation
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
 from draplugin.timing import Deadline
@@ -19,4 +20,6 @@ class HealthCheck:
         while (snapshot := self.observer.snapshot()) is None:
             if not deadline.wait(0.02):
                 raise Problem("the GPUs' health is not known yet: see whether nvidia-smi works on the node")
+        if self.taints.evict:
+            seconds_by_annotation(allocation)  # A mistake in it is better found now than when a GPU fails.
         self.taints.check(allocation, snapshot)

@@ -7,7 +7,7 @@ has started (kubernetes#140212).
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +72,10 @@ class OrphanContainers:
     def uses(self, device: str) -> bool:
         """For a device that no claim holds: whether a container still has it."""
         return any(self._still_runs(device, user) for user in self._users.get(device, {}).values())
+
+    def uses_any(self, is_meant: Callable[[str], bool]) -> bool:
+        """As `uses`, for all the devices that `is_meant` picks, also those that no longer exist."""
+        return any(map(self.uses, filter(is_meant, list(self._users))))
 
     def _still_runs(self, device: str, user: _User) -> bool:
         if any(map(self._runs, user.pod_uids)):

@@ -18,10 +18,12 @@ from draplugin.driver.observer import NodeObserver
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import Mode, NodeSnapshot, unhealthy_ones
 from draplugin.errors import Problem
-from draplugin.health.model import Health
+from draplugin.health.model import Cure, Health
 from draplugin.timing import Loop
 
 NODE_CONDITION = "GPUUnhealthy"
+# Gravest first.
+_REPAIR_REASONS = {Cure.REPLACE: "GPUNeedsReplacement", Cure.REBOOT: "GPUNeedsReboot"}
 _ROUND_SECONDS = 2
 _BURST = 5
 _SECONDS_PER_EVENT = 60
@@ -138,7 +140,9 @@ def _node_condition(snapshot: NodeSnapshot) -> Condition:
         return {"type": NODE_CONDITION, "status": status, "reason": reason, "message": message}
 
     if bad := unhealthy_ones([*snapshot.gpus, *snapshot.instances.values()]):
-        return condition("True", "GPUUnhealthy", "; ".join(bad))
+        needs = {gpu.needs for gpu in snapshot.gpus}
+        reason = next((reason for cure, reason in _REPAIR_REASONS.items() if cure in needs), "GPUUnhealthy")
+        return condition("True", reason, "; ".join(bad))
     if snapshot.mode in (Mode.PAUSED, Mode.NO_GPUS, Mode.BLIND):
         return condition("Unknown", str(snapshot.mode), snapshot.why)
     return condition("False", "GPUsHealthy", "no GPU is unhealthy")

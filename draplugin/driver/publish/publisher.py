@@ -4,9 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from http import HTTPStatus
 
-from draplugin.cluster.api import ApiError
 from draplugin.cluster.features import Features
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.slices import DesiredPool, SliceWriter, is_labelled_ours
@@ -16,6 +14,7 @@ from draplugin.driver.observer import NodeObserver
 from draplugin.driver.publish.slices import SliceBuilder
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.taints import Taints
+from draplugin.errors import Problem
 from draplugin.logs import ChangeLogger
 from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING)
 _AT_REST_SECONDS = 60
+_MOST_UNSETTLED_ROUNDS = 20
 
 
 class Publisher:
@@ -49,6 +49,7 @@ class Publisher:
         self._runtime = runtime
         self._writer = SliceWriter(cache.api, self._driver_name, settings.node_name)
         self._leaving = False
+        self._unsettled_rounds = 0
         # None while GPUs are published.
         self.why_none: str | None = "starting"
         self.lacks: list[str] = []
@@ -86,10 +87,9 @@ class Publisher:
         try:
             self._names.save()
             delay = self._converge(node, observed, partial(self._offer, snapshot))
-        except (ApiError, OSError) as error:
-            # A server that is down or throttles us would take no other write either.
-            if not isinstance(error, ApiError) or error.status not in (None, HTTPStatus.TOO_MANY_REQUESTS):
-                self._writer.take_out(observed, partial(self._is_wrongly_offered, snapshot))
+        except (Problem, OSError):
+            is_lasting = self._unsettled_rounds > _MOST_UNSETTLED_ROUNDS
+            self._writer.take_out(observed, partial(self._is_wrongly_offered, snapshot), despite_conflict=is_lasting)
             raise
         if delay == _AT_REST_SECONDS:
             self._offering_none(None, logging.INFO)
@@ -110,7 +110,12 @@ class Publisher:
 
     def _converge(self, node: Node, observed: list[ResourceSlice], offer: Callable[[Features], DesiredPool]) -> float:
         if not self._writer.converge(node, observed, offer):
+            # A conflict passes once our watch has caught up. If it does not, something else is in the way.
+            self._unsettled_rounds += 1
+            if self._unsettled_rounds > _MOST_UNSETTLED_ROUNDS:
+                raise Problem("the API server keeps answering with a conflict, or does not store a slice as it is sent")
             return 0.5
+        self._unsettled_rounds = 0
         if not self._cache.failure:
             self.last_published = time.time()
         return _AT_REST_SECONDS

@@ -51,6 +51,9 @@ class ReportWriter:
         states = [*snapshot.gpus, *snapshot.instances.values()]
         for gpu in states:
             self._log(gpu.name, gpu.verdict.health, gpu.reason, usual=Health.HEALTHY)
+        for gpu in snapshot.gpus:
+            cordon = "not cordoned" if gpu.cordon is None else "cordoned"
+            self._log(f"{gpu.name} ({gpu.uuid})", cordon, gpu.cordon or "", usual="not cordoned")
         # A pause is in effect only once every NVML worker has exited.
         pausing = snapshot.overrides.paused and self._machine.nvml_is_open()
         if not pausing and snapshot.overrides.paused == snapshot.scan.paused:

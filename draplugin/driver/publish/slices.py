@@ -92,12 +92,15 @@ class SliceBuilder:
     def _describe(self, device: Device, capacities: dict[str, int] | None = None) -> SliceDevice:
         capacities = capacities or capacities_of(device)
         described, published = describe(device, self.snapshot.scan), quantities(capacities)
-        if taints := self.taints.of(self.snapshot.find(device.name)):
+        taints = self.taints.of(state := self.snapshot.find(device.name))
+        if (informative := self.taints.informative(state)) and self.has(Feature.TAINT_EFFECT_NONE):
+            taints += informative
+        if taints:
             described["taints"] = taints
         if (shares := self._shares(capacities)) and self._require(Feature.SHARES, "sharing by consumable capacity"):
             described["allowMultipleAllocations"], published = True, _shared(capacities, shares)
         if len(described["attributes"]) + len(published) > _FIELDS_PER_DEVICE:
-            # The server would refuse the whole slice. The profile and the device's name tell the same as these.
+            # The server would refuse the whole slice. The memory slices can go, since the name gives their place.
             published = {name: value for name, value in published.items() if not name.startswith("memorySlice")}
         return described | {"capacity": published} if published else described
 

@@ -41,7 +41,16 @@ FAULTS = (
     "mig-in-use",
     "mig-fails-halfway",
     "mig-hangs-halfway",
+    # These five show only in a reset. With "nvlink-peers" a GPU can be reset only together with its neighbours.
+    "reset-unsupported",
+    "reset-fails",
+    "reset-hangs",
+    "nvlink-peers",
+    "wrong-results",
+    # Not a fault, but a setting: a fake GPU is otherwise in persistence mode.
+    "persistence-off",
 )
+OUTLAST_A_RESET = ("remap-failed", "fabric-down", "thermal", "power-brake", "wrong-results", "persistence-off")
 _EVENTS_KEPT = 100
 _FELL_OFF_THE_BUS = 79
 _RESET_SECONDS = 3

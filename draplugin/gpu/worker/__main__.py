@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from typing import Any
 import pynvml
 
 from draplugin.errors import Problem
+from draplugin.gpu.cuda import compute_on_each_gpu
+from draplugin.gpu.fake.cuda import compute_on_fake
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.worker import mig
 from draplugin.gpu.worker.calls import initialised_for, open_gpu
@@ -27,7 +29,12 @@ from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
 from draplugin.gpu.worker.watch import Message, watch
 
-_CHANGES: dict[str, Callable[..., None]] = {"mode": mig.set_mode, "create": mig.create, "destroy": mig.destroy}
+_CHANGES: dict[str, Callable[..., None]] = {
+    "mode": mig.set_mode,
+    "create": mig.create,
+    "recreate": mig.recreate,
+    "destroy": mig.destroy,
+}
 
 
 def _load(task: dict[str, Any]) -> Any:
@@ -64,8 +71,23 @@ def _change(nvml: Any, task: dict[str, Any], mask: Callable[[], AbstractContextM
         return look(open_gpu(nvml, uuid, bus_id))
 
 
+def _compute(task: dict[str, Any]) -> Message:
+    """Run the selftest's kernel on one GPU or MIG instance."""
+    if task["fake"]:
+        return {"values": compute_on_fake(FakeHardware(Path(task["fake"])), task["on_gpu"], task["compute"])}
+    os.environ["CUDA_VISIBLE_DEVICES"] = task["compute"]
+    # libcuda asks the loader for its compiler by name, and is given the copy that is already loaded.
+    for library in task["cuda_libraries"]:
+        with suppress(OSError):  # Any that is needed is named by the failure that follows.
+            ctypes.CDLL(library, os.RTLD_LAZY | os.RTLD_GLOBAL)
+    return {"values": sum(each.values for each in compute_on_each_gpu())}
+
+
 def _answers(task: dict[str, Any]) -> Iterator[Message]:
     try:
+        if "compute" in task:
+            yield _compute(task)
+            return
         nvml = _load(task)
         if "gpus" not in task:
             yield dataclasses.asdict(discover(nvml))

@@ -87,6 +87,7 @@ def _describe(nvml: Any, index: int, handle: object) -> Gpu:
         mig=mig.state(nvml, handle),
         mig_profiles=mig.profiles(nvml, handle),
         is_vgpu=if_it_answers(nvml.nvmlDeviceGetVirtualizationMode, handle) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+        serial=if_it_answers(nvml.nvmlDeviceGetSerial, handle),
     )
 
 

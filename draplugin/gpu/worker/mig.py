@@ -78,6 +78,22 @@ def set_mode(nvml: Any, gpu: object, enabled: bool) -> None:
 
 def create(nvml: Any, gpu: object, profile: int, start: int, size: int) -> None:
     """A GPU instance, and one compute instance that fills it. A failure may leave the first."""
+    instance, choices = _create_gpu_instance(nvml, gpu, profile, start, size)
+    nvml.nvmlGpuInstanceCreateComputeInstance(instance, choices[-1].id)
+
+
+def recreate(nvml: Any, gpu: object, profile: int, start: int, size: int, *compute_slices: int) -> None:
+    """A GPU instance, with a compute instance of each of these sizes."""
+    instance, choices = _create_gpu_instance(nvml, gpu, profile, start, size)
+    by_size = {info.sliceCount: info for info in choices}
+    for slices in compute_slices:
+        if slices not in by_size:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        nvml.nvmlGpuInstanceCreateComputeInstance(instance, by_size[slices].id)
+
+
+def _create_gpu_instance(nvml: Any, gpu: object, profile: int, start: int, size: int) -> tuple[Any, list[Any]]:
+    """The instance, and the profiles of the compute instances that it can hold, smallest first."""
     place = pynvml.c_nvmlGpuInstancePlacement_t(start, size)
     instance = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(gpu, profile, ctypes.byref(place))
     shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
@@ -88,8 +104,7 @@ def create(nvml: Any, gpu: object, profile: int, start: int, size: int) -> None:
     ]
     if not choices:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    largest = max(choices, key=lambda info: (info.sliceCount, info.multiprocessorCount))
-    nvml.nvmlGpuInstanceCreateComputeInstance(instance, largest.id)
+    return instance, sorted(choices, key=lambda info: (info.sliceCount, info.multiprocessorCount))
 
 
 def destroy(nvml: Any, gpu: object, number: int) -> None:

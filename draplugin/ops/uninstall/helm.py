@@ -25,7 +25,7 @@ class Release:
         return f"/{group}/{resource}/{self.prefix}-{part}.{self.namespace}"
 
     def is_installed(self, api: Api) -> bool:
-        """Helm creates the account before the objects that are kept, so an install shows from its start."""
+        """The driver's account counts too, since Helm creates that before it adopts any object that was kept."""
         account = self._namespaced("api/v1", "serviceaccounts", "driver")
         return any(api.find(path) for path in (self.daemonset("driver"), account))
 
@@ -95,7 +95,7 @@ def find_releases(api: Api) -> list[Release]:
 
 
 def label(path: str) -> str:
-    """daemonsets/draplugin-shim."""
+    """An object's name for messages, such as daemonsets/draplugin-shim."""
     return "/".join(path.split("/")[-2:])
 
 

@@ -85,7 +85,7 @@ def _why_needed(shim: DaemonSet | None, pods: list[Pod]) -> str | None:
     nodes = {pod["spec"].get("nodeName") for pod in pods}
     if status.get("observedGeneration") is None or len(nodes) < status["desiredNumberScheduled"]:
         return "some nodes have no shim pod to ask"
-    # After a bad upgrade a node also has a pod that will never start. The one that runs knows for both.
+    # After a bad upgrade a node also has a pod that will never start. It is enough to ask the one that runs.
     with_shim = {pod["spec"].get("nodeName") for pod in pods if Component(pod).is_running}
     to_ask = [pod for pod in pods if Component(pod).is_running or pod["spec"].get("nodeName") not in with_shim]
     with ThreadPoolExecutor(32) as threads:

@@ -1,20 +1,19 @@
-"""Finishes an uninstall with the operator's credentials. The only code that ever touches a workload."""
+"""Finishes an uninstall with the operator's credentials. It evicts pods only when it is asked to."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from draplugin.cluster.api import Api, ApiError, unless_gone
+from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.types import Pod
 from draplugin.errors import Problem
 from draplugin.names import OUR_LABEL, selector
+from draplugin.ops.eviction import evict_all
 from draplugin.ops.uninstall.helm import APP_LABEL, Release, driver_name_of, label
 from draplugin.ops.view.workloads import Workload, workloads_of
 from draplugin.timing import wait_until
 
 _POLL_SECONDS = 1
-_RETRIES_PER_ROUND = 50
 
 
 @dataclass(frozen=True)
@@ -59,40 +58,7 @@ class Uninstall:
 
     def _evict(self, driver_name: str, first: list[Workload]) -> list[Workload]:
         """Return those that remain."""
-        remaining = first
-        end = time.monotonic() + self.seconds
-        said: dict[Workload, str] = {}
-        while remaining and time.monotonic() < end:
-            # Each is tried once, and then those that were refused take turns, longest waiting first.
-            staying = {workload for workload in remaining if not workload.terminating}
-            again = [workload for workload in said if workload in staying][:_RETRIES_PER_ROUND]
-            for workload in (*sorted(staying - said.keys()), *again):
-                earlier = said.pop(workload, None)
-                said[workload] = result = self._try_eviction(workload)
-                if result != earlier:
-                    self.say(f"{workload}: {result}")
-            time.sleep(_POLL_SECONDS)
-            before, uids = len(remaining), {workload.uid for workload in remaining}
-            remaining = [workload for workload in workloads_of(self.api, driver_name) if workload.uid in uids]
-            if len(remaining) != before:
-                self.say(f"{len(first) - len(remaining)} of {len(first)} pods have gone.")
-        return remaining
-
-    def _try_eviction(self, workload: Workload) -> str:
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": workload.name, "namespace": workload.namespace},
-            "deleteOptions": {"preconditions": {"uid": workload.uid}},
-        }
-        try:
-            with unless_gone():
-                self.api.request("POST", f"{workload.path}/eviction", eviction)
-        except ApiError as error:
-            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
-                return "waiting for its PodDisruptionBudget to allow an eviction"
-            return f"not evicted yet: {error}"
-        return "evicted"
+        return evict_all(self.api, first, lambda: workloads_of(self.api, driver_name), self.seconds, self.say)
 
     def _remove_kept(self) -> bool:
         # Safe even if the API hides a claim, as after a force-deletion: a shim pod drains before it exits.

@@ -69,7 +69,8 @@ class Device:
 
     @property
     def taints(self) -> list[Taint]:
-        return (self.published or {}).get("taints") or []
+        """Without those that are only for information."""
+        return [taint for taint in (self.published or {}).get("taints") or [] if taint.get("effect") != "None"]
 
     def attribute(self, name: str) -> str | None:
         attributes = (self.published or {}).get("attributes") or {}

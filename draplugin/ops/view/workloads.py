@@ -1,11 +1,11 @@
 """Finds the pods for which a kubelet will still call a DRA driver."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from draplugin.cluster.api import Api
 from draplugin.cluster.claims import consumers_of, is_reserved_for_group, results_of
-from draplugin.cluster.types import Pod, ResourceClaim
+from draplugin.cluster.types import AllocationResult, Pod, ResourceClaim
 
 
 @dataclass(frozen=True, order=True)
@@ -26,15 +26,23 @@ class Workload:
 
 def workloads_of(api: Api, driver_name: str) -> list[Workload]:
     """In two paged lists, however many pods there are."""
+    return workloads_with(api, claims_with(api, lambda result: result["driver"] == driver_name))
+
+
+def claims_with(api: Api, is_meant: Callable[[AllocationResult], bool]) -> Iterator[ResourceClaim]:
+    claims: Iterable[ResourceClaim] = api.items(f"/apis/{api.resource_api()}/resourceclaims")
+    return (claim for claim in claims if any(map(is_meant, results_of(claim))))
+
+
+def workloads_with(api: Api, claims: Iterable[ResourceClaim], on_node: str | None = None) -> list[Workload]:
     pod_uids: set[str] = set()
     of_groups: set[tuple[str, str]] = set()
-    claims: Iterable[ResourceClaim] = api.items(f"/apis/{api.resource_api()}/resourceclaims")
     for claim in claims:
-        if any(result["driver"] == driver_name for result in results_of(claim)):
-            pod_uids.update(pod["uid"] for pod in consumers_of(claim))
-            if is_reserved_for_group(claim):
-                of_groups.add((claim["metadata"]["namespace"], claim["metadata"]["name"]))
-    pods: Iterable[Pod] = api.items("/api/v1/pods") if pod_uids or of_groups else ()
+        pod_uids.update(pod["uid"] for pod in consumers_of(claim))
+        if is_reserved_for_group(claim):
+            of_groups.add((claim["metadata"]["namespace"], claim["metadata"]["name"]))
+    query = {"fieldSelector": f"spec.nodeName={on_node}"} if on_node else None
+    pods: Iterable[Pod] = api.items("/api/v1/pods", query) if pod_uids or of_groups else ()
     found = []
     for pod in pods:
         metadata, node = pod["metadata"], pod["spec"].get("nodeName")

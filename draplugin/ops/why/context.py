@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from draplugin.cluster.claims import results_of, tolerations_of
+from draplugin.cluster.claims import consumers_of, is_shared_by_name, results_of, tolerations_of
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import AllocationResult, CoreEvent, Pod, ResourceClaim, Taint
 from draplugin.health.model import Health
@@ -123,10 +123,15 @@ def unhealthy_gpus(context: PodContext) -> Iterator[Cause]:
         for result in results_of(claim):
             device = context.snapshot.devices[key_of(result)]
             if device.health == Health.UNHEALTHY and not _may_use_unhealthy(claim, result, device):
-                detail = (
-                    f"Its GPU, {device}, is unhealthy: {device.reason}. A new pod gets another, so delete this one:"
-                )
-                yield Cause(Code.GPU_UNHEALTHY, detail, context.kubectl("delete"))
+                advice, fix = "A new pod gets another, so delete this one:", context.kubectl("delete")
+                # A pod with no controller has no replacement, so deleting the last one frees its claim.
+                if is_shared_by_name(claim) and (
+                    context.pod["metadata"].get("ownerReferences") or len(consumers_of(claim)) > 1
+                ):
+                    advice = f"A new pod would get it again through claim {name_of(claim)}, so move that claim:"
+                    command = f"gpu drain {device.parent or device.name} --node {device.node or device.pool}"
+                    fix = draplugin(command, device.driver)
+                yield Cause(Code.GPU_UNHEALTHY, f"Its GPU, {device}, is unhealthy: {device.reason}. {advice}", fix)
 
 
 def _may_use_unhealthy(claim: ResourceClaim, result: AllocationResult, device: Device) -> bool:

@@ -138,7 +138,7 @@ def _none_match(context: PodContext, request: DeviceRequest) -> Cause:
 
 
 def _obstacle(context: PodContext, request: DeviceRequest, candidates: list[Candidate], lacking: int) -> Cause:
-    """On the node that comes nearest. A fault is the cause if waiting for the holders cannot be enough."""
+    """Why the best node has too few devices. It blames a fault only if freeing all held devices would not do."""
     held = [candidate for candidate in candidates if candidate.obstacle == Code.NO_FREE_DEVICE]
     faulty = [candidate for candidate in candidates if candidate.obstacle not in (None, Code.NO_FREE_DEVICE)]
     faulty.sort(key=lambda candidate: (not candidate.surely_matches, candidate.obstacle != Code.GPU_UNHEALTHY))
@@ -183,5 +183,6 @@ def _fault(candidate: Candidate) -> str:
 
 
 def _is_withheld(device: Device) -> bool:
-    """By our driver, which says why: it awaits its fabric, say, or is in MIG mode with no instance."""
-    return bool(device.reason) and (not device.published or any(t["key"].endswith("/starting") for t in device.taints))
+    """Whether our driver keeps the device back and says why, as for a GPU that has not joined its fabric."""
+    is_passing = any(taint["key"].endswith(("/starting", "/resetting")) for taint in device.taints)
+    return bool(device.reason) and (not device.published or is_passing)

@@ -77,7 +77,7 @@ def rescue(context: PodContext, driver: str) -> str:
 
 
 def _has_no_slices(context: PodContext, driver: str) -> bool:
-    """The kubelet wipes the slices of a driver that has left. Those of no one node say nothing about this one."""
+    """The kubelet wipes the slices of a driver that has left. Slices that belong to no single node are ignored."""
     snapshot = context.snapshot
     return snapshot.knows("resourceslices") and not (
         snapshot.slices_on(driver, context.node) or snapshot.slices_on(driver, None)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from functools import partial
 
 from tests.cluster.bench.calls import Calls
+from tests.cluster.bench.healing import a_gpu_fails_under_a_job
 from tests.cluster.bench.recovery import Recovery
 from tests.cluster.bench.rest import cost_of_a_node
 from tests.cluster.install import Install
@@ -20,6 +21,7 @@ PARTS = {
     "soak": lambda *stage: Calls(*stage).soak,
     "growth": lambda *stage: Calls(*stage).in_a_crowd,
     "recovery": lambda *stage: Recovery(*stage).run,
+    "healing": lambda *stage: partial(a_gpu_fails_under_a_job, *stage),
 }
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from draplugin.gpu.fake import faults as gpu_faults
 from draplugin.gpu.fake.kernel import show_kernel_state
+from tests.cluster.install import NAMESPACE
 from tests.waiting import eventually
 
 
@@ -122,6 +123,26 @@ class Faults:
         hardware.root.touch()  # Or one that was bound to vfio would be found only by the scan of every five minutes.
         # That one has no past to clear.
         self.node.attempt("draplugin", "gpu", "clear", uuid)
+
+    def do_fail_a_gpu_and_let_it_heal(self):
+        hardware = self.install.hardware
+        before = self.dice.choice(hardware.read().gpus)
+        self.node.attempt("draplugin", "gpu", "clear", before.uuid)  # Or its fourth fault would not be reset.
+        gpu_faults.add_fault(hardware, before.uuid, "recovery-action")
+        gpu_faults.raise_xid(hardware, before.uuid, 48)
+        self._linger()
+        if self.dice.random() < 0.5:
+            self._kill("driver")
+        eventually(
+            lambda: all(gpu.resets > before.resets for gpu in hardware.read().gpus if gpu.uuid == before.uuid),
+            "the GPU's pods to be evicted, and its reset",
+            seconds=300,
+        )
+
+    def do_make_the_service_account_anew(self):
+        self.cluster.request("DELETE", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/draplugin-driver")
+        self._linger()
+        self.do_upgrade()
 
     def do_hang_nvml(self):
         gpu_faults.hang(self.install.hardware)

@@ -10,6 +10,7 @@ from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.chaos.churn import JOBS, Churn
 from tests.cluster.chaos.faults import Faults
+from tests.cluster.healing import HEALING
 from tests.cluster.install import GPUS, Install
 from tests.waiting import eventually
 
@@ -17,9 +18,7 @@ from tests.waiting import eventually
 def run(install, workloads, seed, seconds, say=print):
     # With shares by capacity, a GPU is exclusive only by booking all of it. Half the seeds have them.
     by_capacity = seed % 2 == 1
-    settings = ["dynamicMig=true", "health.settleSeconds=0", "health.pollSeconds=2"] + [
-        "consumableShares=memory"
-    ] * by_capacity
+    settings = ["dynamicMig=true", *HEALING, "health.pollSeconds=2", *["consumableShares=memory"] * by_capacity]
     installs = [install, *(Install(install.cluster, node) for node in install.cluster.nodes[1:])]
     install.install(*settings)
     for each in installs:
@@ -72,4 +71,5 @@ def _check_nothing_is_left_of_claims(install):
 
     eventually(is_untouched, "the hardware to be as it was")
     eventually(lambda: not [file for file in install.files() if "claim" in str(file)], "the claims' files to go")
+    eventually(lambda: not install.cluster.get(f"/api/v1/nodes/{install.node.name}")["spec"].get("taints"), "no taint")
     assert [entry for entry in Journal(SafeDir(install.state)).entries() if "traceback" in entry] == []

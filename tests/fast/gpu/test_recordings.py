@@ -11,7 +11,7 @@ from tests.gpu.record import Player
 
 H200 = Player(
     json.loads((Path(__file__).parents[1] / "recordings/h200-580.178.04.json").read_text()),
-    ["nvmlDeviceGetVirtualizationMode"],
+    ["nvmlDeviceGetVirtualizationMode", "nvmlDeviceGetSerial"],
 )
 
 
@@ -26,5 +26,5 @@ def test_a_real_h200_is_described():
 def test_the_fake_h200_is_like_the_real_one_down_to_its_mig_profiles(tmp_path):
     (hardware := FakeHardware(tmp_path)).write(new_machine("node", 1, "h200"))
     (fake,), (real,) = discover(FakeNvml(hardware)).gpus, discover(H200).gpus
-    its_own = {name: getattr(real, name) for name in ("uuid", "pci_bus_id", "addressing_mode")}
+    its_own = {name: getattr(real, name) for name in ("uuid", "pci_bus_id", "addressing_mode", "serial")}
     assert dataclasses.replace(fake, **its_own) == real

@@ -6,6 +6,7 @@ import pytest
 
 from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
+from draplugin.ops import eviction
 from draplugin.ops.uninstall import uninstall
 from draplugin.ops.uninstall.helm import APP_LABEL, Release
 from draplugin.ops.uninstall.retirer import Retirer
@@ -22,7 +23,8 @@ SHIM_POD = "/api/v1/namespaces/draplugin/pods/shim-n1"
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(uninstall, "_POLL_SECONDS", 0)
+    for module in (uninstall, eviction):
+        monkeypatch.setattr(module, "_POLL_SECONDS", 0)
 
 
 def uninstalled(nodes=0):

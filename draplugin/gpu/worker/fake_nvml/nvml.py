@@ -82,6 +82,9 @@ class FakeNvml(FakeMig):
     def nvmlDeviceGetName(self, handle: int) -> str:
         return self._model(handle).product
 
+    def nvmlDeviceGetSerial(self, handle: int) -> str:
+        return f"165{int(self._gpu(handle).uuid[-8:], 16):010d}"
+
     def nvmlDeviceGetBrand(self, handle: int) -> Any:
         self._gpu(handle)
         return pynvml.NVML_BRAND_NVIDIA
@@ -167,7 +170,8 @@ class FakeNvml(FakeMig):
         return (1 << 50) // (1 + self._gpu(handle).resets) + int(time.time() * 10)
 
     def nvmlDeviceGetPersistenceMode(self, handle: int) -> Any:
-        self._gpu(handle)
+        if self._has(handle, "persistence-off"):
+            return 0
         # Where the node runs nvidia-persistenced, NVML asks it, and says "off" if it cannot be reached.
         has_daemon = (self._hardware.root / PERSISTENCED_SOCKET.lstrip("/")).exists()
         return int(not has_daemon or os.path.exists(f"/var{PERSISTENCED_SOCKET}"))

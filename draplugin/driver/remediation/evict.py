@@ -1,0 +1,256 @@
+"""Evicts the pods of a GPU that has failed, as Kubernetes does for a NoExecute taint but with no feature gate."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from draplugin.claims.model import Claim
+from draplugin.cluster.api import ApiError
+from draplugin.cluster.claims import Allocation, ClaimReader, NotAllocated
+from draplugin.cluster.events import Event, EventRecorder, timestamp
+from draplugin.cluster.types import ObjectReference, Pod
+from draplugin.driver.device_state import DeviceState
+from draplugin.driver.devices import gpu_of
+from draplugin.driver.observer import NodeObserver
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.remediation.node_taint import EvictingTaint
+from draplugin.driver.remediation.tolerations import seconds_by_annotation, seconds_by_toleration
+from draplugin.driver.snapshot import NodeSnapshot
+from draplugin.errors import Problem
+from draplugin.health.monitor import HealthSettings
+from draplugin.health.timeline import Happening, Timeline
+from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.logs import ChangeLogger
+from draplugin.paths import NodePaths
+from draplugin.timing import Loop, Signal
+
+log = logging.getLogger(__name__)
+
+REASON = "EvictionByGPUFailure"
+_API_SECONDS = 5
+_REREAD_SECONDS = 30
+# What only polling has found must last this many polls before a pod is evicted for it.
+_POLLS_TO_CONFIRM = 2
+# A pod that takes longer than this to stop no longer keeps all others off the node.
+_LONGEST_TAINT_SECONDS = 300
+# Pods that keep landing on one failed device are evicted at intervals that grow from the first of these to the second.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 600
+
+
+@dataclass
+class _Watched:
+    """A claim that has, or may have, a failed device."""
+
+    claim: Claim
+    first_seen: float
+    # As the kubelet lists them. The claim is read again when they change.
+    pod_uids: tuple[str, ...] = ()
+    # None if it has no device here.
+    allocation: Allocation | None = None
+    read_at: float = -math.inf
+    evicted: set[str] = field(default_factory=set)
+    # Until when the node is tainted for it.
+    moving_until: float = 0
+    # Whether Kubernetes would do with its pods just what we do.
+    suits_kubernetes: bool = False
+    complaint: ChangeLogger = field(default_factory=lambda: ChangeLogger(log))
+
+
+class Evictor:
+    def __init__(
+        self,
+        *,
+        settings: HealthSettings,
+        paths: NodePaths,
+        observer: NodeObserver,
+        reservations: Reservations,
+        claims: ClaimReader,
+        recorder: EventRecorder,
+        node_taint: EvictingTaint,
+        timeline: Timeline,
+    ) -> None:
+        self._settings = settings
+        self._paths = paths
+        self._observer = observer
+        self._reservations = reservations
+        self._claims = claims
+        self._recorder = recorder
+        self._node_taint = node_taint
+        self._timeline = timeline
+        self._started_at = time.time()
+        # By claim UID. It is replaced and never modified, so any thread may read it.
+        self._watched: dict[str, _Watched] = {}
+        # By device: when pods were last evicted from it, and how long the next must wait after that.
+        self._pauses: dict[str, tuple[float, float]] = {}
+        # Evicted pods, by GPU.
+        self.counts: Counter[str] = Counter()
+        self._spared: object = None
+        # Notified when an answer of `only_we_evict` may have changed.
+        self.changed = Signal()
+        self.loop = Loop("evicting the pods of failed GPUs", self._step, longest_retry=5, wake_on=[observer.changed])
+
+    def only_we_evict(self, device: str) -> bool:
+        """Kubernetes would evict admin access too, overlook our annotation, and never let a shared claim move."""
+        uids = {record.claim.uid for record in self._reservations.records() if device in record.devices}
+        watched = self._watched
+        uids |= {uid for uid, each in watched.items() if device in _devices_of(each.allocation)}
+        return not all(uid in watched and watched[uid].suits_kubernetes for uid in uids)
+
+    def stop(self) -> None:
+        self.loop.stop()
+        with suppress(Problem, OSError):  # The next driver or the shim then does it.
+            self._node_taint.remove()
+
+    def _step(self) -> float:
+        if (snapshot := self._observer.snapshot()) is None:
+            return 1
+        has_outage = self._settings.evict and any(d.outage for d in (*snapshot.gpus, *snapshot.instances.values()))
+        self._watch(snapshot if has_outage else None)
+        failures = []
+        for watched in self._watched.values():
+            try:
+                self._handle(watched, snapshot)
+            except ApiError as error:
+                failures.append(error)  # One claim must not keep the others on their GPUs.
+        if (spared := {uid: each.suits_kubernetes for uid, each in self._watched.items()}) != self._spared:
+            self._spared = spared
+            self.changed.notify()
+        if not (is_moving := any(time.time() < each.moving_until for each in self._watched.values())):
+            self._node_taint.remove()
+        if failures:
+            raise failures[0]
+        return 0.3 if is_moving else 1 if has_outage else 60
+
+    def _watch(self, snapshot: NodeSnapshot | None) -> None:
+        """Those that we have prepared on a failed device, and those whose devices we have not learnt yet."""
+        now = time.time()
+        watched = {uid: each for uid, each in self._watched.items() if now < each.moving_until}
+        if snapshot:
+            listed = read_kubelet_checkpoint(self._paths) or {}
+            claims = {uid: entry.claim for uid, entry in listed.items()}
+            for record in self._reservations.records():
+                if not any((device := snapshot.find(name)) and device.outage for name in record.devices):
+                    claims.pop(record.claim.uid, None)
+                elif record.claim.name:
+                    claims[record.claim.uid] = record.claim
+            for uid, claim in claims.items():
+                watched[uid] = each = self._watched.get(uid) or _Watched(claim, now)
+                if uid in listed and listed[uid].pod_uids != each.pod_uids:
+                    each.pod_uids, each.read_at = listed[uid].pod_uids, -math.inf
+        self._watched = watched
+
+    def _handle(self, watched: _Watched, snapshot: NodeSnapshot) -> None:
+        now = time.time()
+        if now < watched.moving_until or now > watched.read_at + _REREAD_SECONDS:
+            self._read(watched)
+        if not (failed := list(_failed_devices(watched.allocation, snapshot))) or watched.allocation is None:
+            watched.moving_until = 0
+            watched.suits_kubernetes = watched.allocation is None
+            return
+        allocation = watched.allocation
+        due_at, device = min(((self._due_at(watched, allocation, each), each) for each in failed), key=lambda x: x[0])
+        if now >= due_at and (
+            pods := {uid: name for uid, name in allocation.pods.items() if uid not in watched.evicted}
+        ):
+            self._evict_claim(watched, allocation, device, pods)
+        watched.suits_kubernetes = self._suits_kubernetes(watched, allocation, failed)
+
+    def _read(self, watched: _Watched) -> None:
+        try:
+            watched.allocation = self._claims.allocation(watched.claim, _API_SECONDS)
+        except NotAllocated:
+            watched.allocation = None
+        watched.read_at = time.time()
+
+    def _confirmed_at(self, device: DeviceState) -> float:
+        assert device.outage
+        if device.outage.is_from_event:
+            return device.outage.since
+        # After a boot a GPU may well be missing, or fail its queries, for a moment.
+        lasted = device.outage.since + _POLLS_TO_CONFIRM * self._settings.poll_seconds
+        return max(lasted, self._started_at + self._settings.settle_seconds)
+
+    def _due_at(self, watched: _Watched, allocation: Allocation, device: DeviceState) -> float:
+        assert device.outage
+        try:
+            annotated = seconds_by_annotation(allocation)
+        except Problem as problem:
+            watched.complaint.say(f"not evicting the pods of claim {watched.claim}: {problem}")
+            return math.inf
+        tolerated = seconds_by_toleration(allocation, device.name, self._paths.driver_name, device.verdict.code)
+        return max(self._confirmed_at(device), device.outage.since + max(annotated, tolerated))
+
+    def _suits_kubernetes(self, watched: _Watched, allocation: Allocation, failed: list[DeviceState]) -> bool:
+        if any(each.admin_access for each in allocation.allocated_devices):
+            return False
+        tolerated = (seconds_by_toleration(allocation, d.name, self._paths.driver_name, d.verdict.code) for d in failed)
+        if min(tolerated) == math.inf:
+            return True
+        is_due = time.time() >= min(self._due_at(watched, allocation, each) for each in failed)
+        if allocation.is_shared_by_name and (allocation.pods or watched.evicted):
+            return False
+        return is_due and allocation.pods.keys() <= watched.evicted
+
+    def _evict_claim(
+        self, watched: _Watched, allocation: Allocation, device: DeviceState, pods: dict[str, str]
+    ) -> None:
+        assert device.outage
+        now = time.time()
+        last, pause = self._pauses.get(device.name, (0, 0))
+        # Pods that were there before the last eviction are not replacements, and need not wait.
+        is_replacement = last >= device.outage.since and (bool(watched.evicted) or watched.first_seen > last)
+        if is_replacement and now < last + pause:
+            return
+        if allocation.is_shared_by_name:
+            if now >= watched.moving_until:
+                watched.moving_until = now + _LONGEST_TAINT_SECONDS
+            if not self._node_taint.is_set():
+                self._node_taint.set()
+                return
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if is_replacement else _FIRST_PAUSE_SECONDS
+        for uid, name in pods.items():
+            self._evict_pod(watched.claim.namespace, name, uid, device)
+            watched.evicted.add(uid)
+        self._pauses[device.name] = (now, pause)
+
+    def _evict_pod(self, namespace: str, name: str, uid: str, device: DeviceState) -> None:
+        """As for a NoExecute taint, no PodDisruptionBudget applies: the GPU has failed already."""
+        api, path = self._claims.api, f"/api/v1/namespaces/{namespace}/pods/{name}"
+        message = f"{device.name} ({device.uuid}) on {self._claims.node_name} is Unhealthy: {device.verdict.reason}"
+        condition = {"type": "DisruptionTarget", "status": "True", "reason": REASON, "message": message}
+        status = {"conditions": [condition | {"lastTransitionTime": timestamp()}]}
+        try:
+            # An empty patch returns the pod. Unlike a read, the admission policy can confine it to this node.
+            pod: Pod = api.request("PATCH", f"{path}/status", {})
+            if pod["metadata"]["uid"] != uid or "deletionTimestamp" in pod["metadata"]:
+                return
+            if (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
+                return
+            api.request("PATCH", f"{path}/status", {"metadata": {"uid": uid}, "status": status})
+            api.delete(path, {"uid": uid})
+        except ApiError as error:
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                return  # It has gone, or another pod has its name.
+            raise
+        log.warning("evicted pod %s/%s: %s", namespace, name, message)
+        self.counts[gpu_of(device.name)] += 1
+        pods = [f"{namespace}/{name}"]
+        self._timeline.add(device.uuid, Happening.EVICTED, device.name, device.verdict.reason, pods=pods)
+        with suppress(ApiError):
+            about = ObjectReference(kind="Pod", namespace=namespace, name=name, uid=uid)
+            self._recorder.event(about, Event(REASON, f"Evicted, since {message}", True, time.time()))
+
+
+def _devices_of(allocation: Allocation | None) -> set[str]:
+    return {each.device for each in allocation.allocated_devices} if allocation else set()
+
+
+def _failed_devices(allocation: Allocation | None, snapshot: NodeSnapshot) -> Iterator[DeviceState]:
+    for allocated in allocation.allocated_devices if allocation else ():
+        if not allocated.admin_access and (device := snapshot.find(allocated.device)) and device.outage:
+            yield device

@@ -1,0 +1,97 @@
+"""Adds each change of a GPU's verdict to its history, with the pods that had the GPU at the time."""
+
+import time
+from contextlib import suppress
+from datetime import datetime
+
+from draplugin.cluster.claims import ClaimReader
+from draplugin.driver.device_state import DeviceState
+from draplugin.driver.devices import gpu_of
+from draplugin.driver.observer import NodeObserver
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.errors import Problem
+from draplugin.health.model import Health
+from draplugin.health.timeline import Happening, Timeline
+from draplugin.timing import Loop
+
+_DAY = 24 * 3600
+# In all, for the names of one device's pods.
+_API_SECONDS = 2
+_VERDICTS = (Happening.HEALTHY, Happening.DEGRADED, Happening.UNHEALTHY)
+
+
+class HistoryWriter:
+    def __init__(
+        self, *, observer: NodeObserver, reservations: Reservations, claims: ClaimReader, timeline: Timeline
+    ) -> None:
+        self._observer = observer
+        self._reservations = reservations
+        self._claims = claims
+        self._timeline = timeline
+        # By UUID and then by device, the health and code that its history ends with.
+        self._last: dict[str, dict[str, tuple[str, str]]] = {}
+        # By device, when the outage that was last seen began; 0 if it has ended.
+        self._outages: dict[str, float] = {}
+        # By UUID, when it failed.
+        self._failures: dict[str, list[float]] = {}
+        self.loop = Loop("writing the GPUs' history", self._step, wake_on=[observer.changed])
+
+    def failures_in_a_day(self, uuid: str) -> int:
+        return sum(time.time() - at < _DAY for at in self._failures.get(uuid, []))
+
+    def _step(self) -> float:
+        if snapshot := self._observer.snapshot():
+            for gpu in snapshot.gpus:
+                if gpu.uuid not in self._last:
+                    self._load(gpu.uuid)
+                self._record(gpu)
+                # A MIG instance has entries of its own only while it is worse off than its GPU.
+                for name in self._last[gpu.uuid].keys() - snapshot.instances.keys() - {gpu.name}:
+                    del self._last[gpu.uuid][name]
+            for instance in snapshot.instances.values():
+                self._record(instance)
+        return 60
+
+    def _load(self, uuid: str) -> None:
+        last, failures = {}, []
+        with suppress(OSError):
+            for entry in (each for each in self._timeline.entries(uuid) if each.event in _VERDICTS):
+                last[entry.device] = (entry.event, entry.code)
+                with suppress(ValueError):
+                    if _is_failure(entry.event, entry.code):
+                        failures.append(datetime.fromisoformat(entry.time).timestamp())
+        self._last[uuid], self._failures[uuid] = last, failures
+
+    def _record(self, device: DeviceState) -> None:
+        health, last = device.verdict.health, self._last[device.uuid]
+        current = (health, "" if health == Health.HEALTHY else device.verdict.code)
+        since = device.outage.since if device.outage else 0
+        # A GPU that fails again while it settles keeps its verdict.
+        is_relapse = bool(since) and self._outages.get(device.name, since) != since
+        self._outages[device.name] = since
+        if health == Health.UNKNOWN or (device.is_resetting and not is_relapse):
+            return
+        if is_relapse or current != last.get(device.name, (Health.HEALTHY, "")):
+            last[device.name] = current
+            message, pods = ("", []) if health == Health.HEALTHY else (device.verdict.reason, self._pods_on(device))
+            self._timeline.add(device.uuid, Happening(health), device.name, message, code=current[1], pods=pods)
+            if _is_failure(*current):
+                recent = [at for at in self._failures[device.uuid] if time.time() - at < _DAY]
+                self._failures[device.uuid] = [*recent, time.time()]
+
+    def _pods_on(self, device: DeviceState) -> list[str]:
+        """A claim stands for its pods if the API server does not tell them."""
+        pods, end = [], time.monotonic() + _API_SECONDS
+        for record in self._reservations.records():
+            if device.name in {*record.devices, *map(gpu_of, record.devices)}:
+                claim, names = record.claim, []
+                if (seconds := end - time.monotonic()) > 0:
+                    with suppress(Problem):
+                        names = list(self._claims.allocation(claim, seconds).pods.values())
+                pods += [f"{claim.namespace}/{name}" for name in names or [f"claim:{claim.name or claim.uid}"]]
+        return pods
+
+
+def _is_failure(health: str, code: str) -> bool:
+    """What a reset has made of a fault is not another fault."""
+    return health == Health.UNHEALTHY and code not in ("reboot", "replace", "reset-failed")

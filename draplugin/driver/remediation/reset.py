@@ -1,0 +1,239 @@
+"""Decides when a GPU is reset, takes it through the steps, and gives up where only a reboot or a new GPU would help."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from dataclasses import replace
+
+from draplugin.claims.checkpoint import Checkpoint
+from draplugin.driver.conflicts import Conflicts
+from draplugin.driver.device_state import DeviceState
+from draplugin.driver.devices import gpu_of
+from draplugin.driver.observer import NodeObserver
+from draplugin.driver.prepare.hardware import Hardware
+from draplugin.driver.prepare.orphan_containers import OrphanContainers
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.snapshot import Mode, NodeSnapshot
+from draplugin.errors import Busy, NotActive, Problem
+from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
+from draplugin.gpu.scanner import GpuScanner, Machine
+from draplugin.health.model import Cure, Health
+from draplugin.health.monitor import HealthMonitor, HealthSettings
+from draplugin.health.resets import ResetState, ResetStore
+from draplugin.health.rules import awaits_fabric, symptoms
+from draplugin.health.timeline import Happening, Timeline
+from draplugin.timing import Deadline, Loop
+
+log = logging.getLogger(__name__)
+
+MOST_TRIES = 3
+MOST_RESETS_A_DAY = 3
+_DAY = 24 * 3600
+# A `gpu reset` that has waited for this long has been given up by whoever ran it.
+_REQUEST_SECONDS = 600
+_SCAN_SECONDS = 120
+# A reset cures these, so a GPU that still shows one has not been cured.
+_MEMORY_SYMPTOMS = ("remap-pending", "ecc")
+
+
+class ResetController:
+    """It resets one GPU at a time, since nvidia-smi opens them all and would be in the way of another reset."""
+
+    def __init__(
+        self,
+        *,
+        settings: HealthSettings,
+        machine: Machine,
+        store: ResetStore,
+        observer: NodeObserver,
+        monitor: HealthMonitor,
+        scanner: GpuScanner,
+        hardware: Hardware,
+        checkpoint: Checkpoint,
+        reservations: Reservations,
+        orphans: OrphanContainers,
+        conflicts: Conflicts,
+        timeline: Timeline,
+    ) -> None:
+        self._settings = settings
+        self._machine = machine
+        self._store = store
+        self._observer = observer
+        self._monitor = monitor
+        self._scanner = scanner
+        self._hardware = hardware
+        self._checkpoint = checkpoint
+        self._reservations = reservations
+        self._orphans = orphans
+        self._conflicts = conflicts
+        self._timeline = timeline
+        self._stopping = threading.Event()
+        # By GPU, and "ok" or "error".
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.loop = Loop("resetting GPUs", self._step, wake_on=[observer.changed])
+
+    def stop(self) -> None:
+        """The step of a reset that is under way is finished. The next driver does the rest."""
+        self._stopping.set()
+        self.loop.stop()
+
+    def _step(self) -> float:
+        snapshot = self._observer.snapshot()
+        for name in [gpu.name for gpu in snapshot.gpus] if snapshot else ():
+            # A reset takes a while, so each GPU is judged by a new snapshot.
+            if (snapshot := self._observer.snapshot()) and (gpu := snapshot.find(name)):
+                try:
+                    self._consider(gpu, snapshot)
+                except NotActive:
+                    break
+        return 1 if any(state.progress for state in self._store.latest.values()) else 60
+
+    def _consider(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
+        state, overrides = self._store.get(gpu.uuid), snapshot.overrides
+        if (cleared := overrides.clears.get(gpu.uuid, 0)) > state.cleared:
+            self._store.put(gpu.uuid, replace(state.ended(), cleared=cleared, reset_at=()))
+        elif (request := overrides.resets.get(gpu.uuid, 0)) > state.answered:
+            self._on_request(gpu, snapshot, request)
+        elif state.needs:
+            # Someone has mended it by other means.
+            if state.needs == Cure.REBOOT and not (state.to_restore or self._has_outage(gpu, snapshot)):
+                self._store.put(gpu.uuid, state.ended())
+        elif state.to_restore or self._wants_reset(gpu, snapshot):
+            self._on_fault(gpu, snapshot, state)
+        else:
+            self._store.put(gpu.uuid, state.ended())
+
+    def _has_outage(self, gpu: DeviceState, snapshot: NodeSnapshot) -> bool:
+        return any(each.outage for each in _with_instances(gpu, snapshot))
+
+    def _wants_reset(self, gpu: DeviceState, snapshot: NodeSnapshot) -> bool:
+        """A cordoned GPU is the operator's to deal with."""
+        cures = {each.outage.cure for each in _with_instances(gpu, snapshot) if each.outage}
+        return self._settings.auto_reset and gpu.cordon is None and cures == {Cure.RESET}
+
+    def _on_request(self, gpu: DeviceState, snapshot: NodeSnapshot, request: int) -> None:
+        try:
+            if time.time() - request / 1000 > _REQUEST_SECONDS:
+                raise Problem("the request was too old when the driver came to it")
+            self._try(gpu, snapshot, is_automatic=False)
+            error = None
+        except Problem as problem:
+            error = str(problem)
+        self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), answered=request, error=error))
+
+    def _on_fault(self, gpu: DeviceState, snapshot: NodeSnapshot, state: ResetState) -> None:
+        now = time.time()
+        if state.tries >= MOST_TRIES:
+            self._give_up(gpu, Cure.REBOOT, f"{state.tries} resets have failed: {state.failure or 'it was cut off'}")
+        elif not state.tries and (count := sum(now - at < _DAY for at in state.reset_at)) >= MOST_RESETS_A_DAY:
+            self._give_up(gpu, Cure.REPLACE, f"it has failed again after {count} resets in a day")
+        elif gpu.usable is None and gpu.outage and gpu.outage.cure != Cure.RESET:
+            self._give_up(gpu, Cure.REBOOT, "it has not come back from its reset")
+        elif now >= state.retry_at:
+            try:
+                self._try(gpu, snapshot, is_automatic=not state.to_restore or self._settings.auto_reset)
+            except Busy as busy:
+                self._note(gpu, progress=f"its reset is waiting: {busy}")
+            except Problem:
+                pass  # It is in the GPU's state, which says when to try again.
+
+    def _try(self, gpu: DeviceState, snapshot: NodeSnapshot, *, is_automatic: bool) -> None:
+        """Raises Busy if the reset cannot begin yet, and any other Problem if it has failed."""
+        if snapshot.mode == Mode.YIELDING:
+            raise Busy(f"another plugin hands out this node's GPUs: {snapshot.why}")
+        if gpu.usable is None:
+            raise Busy(f"NVML does not list it: {snapshot.why if not snapshot.scan.gpus else 'reboot the node'}")
+        steps = GpuReset(machine=self._machine, scan=snapshot.scan, gpu=gpu.usable.gpu)
+        self._check_unused(gpu, snapshot)
+        with self._hardware.kept_for_reset(steps.gpu):
+            self._check_unused(gpu, snapshot)
+            with self._monitor.watchers.keep_closed(gpu.uuid):
+                before = self._store.get(gpu.uuid)
+                try:
+                    self._run(gpu, steps, before)
+                except Problem as problem:
+                    self._failed(gpu, snapshot, before, problem)
+                    raise Problem(str(problem)) from problem  # Never Busy, since the try has counted.
+                self._monitor.note_reset(gpu.uuid)
+                recent = tuple(at for at in before.reset_at if time.time() - at < _DAY)
+                self._store.put(gpu.uuid, replace(before.ended(), reset_at=(*recent, time.time()) * is_automatic))
+        log.info("%s has been reset, and has passed its test", gpu.name)
+        self.counts[gpu.name, "ok"] += 1
+        self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it reads clean, and has run the test kernel")
+
+    def _check_unused(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
+        is_resumed = self._store.get(gpu.uuid).to_restore is not None
+        for record in self._reservations.records():
+            uid = record.claim.uid
+            has_gpu = gpu.name in map(gpu_of, record.devices) and self._reservations.has_hold(uid)
+            # A prepare that has been waiting for an unfinished reset has reserved the GPU, and has no container.
+            if has_gpu and (not is_resumed or self._checkpoint.specs.has(uid)):
+                raise Busy(f"claim {record.claim} has it; move its pods with 'draplugin gpu drain'")
+        if self._orphans.uses_any(lambda device: gpu_of(device) == gpu.name):
+            raise Busy("a container of a deleted pod still has it")
+        if holder := self._conflicts.held_by_other_installs().get(gpu.uuid):
+            raise Busy(f"{holder} has it")
+
+    def _run(self, gpu: DeviceState, steps: GpuReset, before: ResetState) -> None:
+        set_up = before.to_restore or self._set_up_of(steps)
+        state = replace(before, to_restore=set_up, progress="being reset", tries=before.tries + 1, needs=None)
+        self._store.put(gpu.uuid, state)
+        log.warning("resetting %s (%s)", gpu.name, gpu.uuid)
+        self._timeline.add(gpu.uuid, Happening.RESET_STARTED, gpu.name, f"try {state.tries}")
+        steps.reset(set_up)
+        self._next_step(gpu, "reset, and being set up again")
+        steps.restore_mig(set_up.mig)
+        self._next_step(gpu, "reset, and being tested")
+        self._check_reads_clean(steps)
+        steps.run_kernel()
+        # The GPU must not return with the devices or the minor that a scan found in the middle of all this.
+        self._scanner.look_again(urgently=True)
+        self._scanner.fresh(Deadline(_SCAN_SECONDS, lambda: not self._stopping.is_set()))
+
+    def _set_up_of(self, steps: GpuReset) -> GpuSetUp:
+        reading = steps.read()
+        is_persistent = self._monitor.was_persistent(steps.gpu.uuid) if reading.failure else reading.is_persistent
+        return GpuSetUp(bool(is_persistent), steps.gpu.mig)
+
+    def _next_step(self, gpu: DeviceState, progress: str) -> None:
+        if self._stopping.is_set():
+            raise NotActive
+        self._note(gpu, progress=progress)
+
+    def _check_reads_clean(self, steps: GpuReset) -> None:
+        end = time.monotonic() + (self._settings.fabric_seconds or 0)
+        while awaits_fabric(reading := steps.read()) and time.monotonic() < end:
+            if self._stopping.wait(self._settings.poll_seconds):
+                raise NotActive
+        for symptom in symptoms(reading, most_nvlinks=0):
+            if symptom.health == Health.UNHEALTHY or symptom.code in _MEMORY_SYMPTOMS:
+                raise Problem(f"afterwards, {symptom.reason.partition('; ')[0]}")
+
+    def _failed(self, gpu: DeviceState, snapshot: NodeSnapshot, before: ResetState, problem: Problem) -> None:
+        log.warning("the reset of %s failed: %s", gpu.name, problem)
+        self.counts[gpu.name, "error"] += 1
+        self._timeline.add(gpu.uuid, Happening.RESET_FAILED, gpu.name, str(problem))
+        state = self._store.get(gpu.uuid)
+        if isinstance(problem, ResetRefused):
+            state = replace(state, to_restore=before.to_restore)
+        if not (state.to_restore or self._has_outage(gpu, snapshot)):
+            self._store.put(gpu.uuid, before)  # It was in service, and nothing has been done to it.
+            return
+        tries = before.tries + 1
+        wait = self._settings.settle_seconds * 2 ** (tries - 1)
+        progress = f"reset {tries} of {MOST_TRIES} failed: {problem}"
+        state = replace(state, tries=tries, retry_at=time.time() + wait, failure=str(problem), progress=progress)
+        self._store.put(gpu.uuid, replace(state, needs=before.needs))
+        if isinstance(problem, ResetUnsupported):
+            self._give_up(gpu, Cure.REBOOT, str(problem))
+
+    def _give_up(self, gpu: DeviceState, needs: Cure, why: str) -> None:
+        self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), needs=needs, failure=why, progress=""))
+
+    def _note(self, gpu: DeviceState, *, progress: str) -> None:
+        self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), progress=progress))
+
+
+def _with_instances(gpu: DeviceState, snapshot: NodeSnapshot) -> list[DeviceState]:
+    return [gpu, *(each for each in snapshot.instances.values() if each.uuid == gpu.uuid)]

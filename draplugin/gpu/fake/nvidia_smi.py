@@ -1,0 +1,64 @@
+"""The commands of nvidia-smi that a reset needs, on fake hardware and with the real rules and exit codes.
+
+python -m draplugin.gpu.fake.nvidia_smi DIRECTORY -i UUID --gpu-reset
+python -m draplugin.gpu.fake.nvidia_smi DIRECTORY -i UUID -pm 0
+"""
+
+import dataclasses
+import sys
+import time
+from pathlib import Path
+
+from draplugin.gpu.fake.faults import OUTLAST_A_RESET
+from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, powered_on
+from draplugin.storage.flock import try_lock
+
+_NOT_SUPPORTED, _NOT_FOUND, _OTHER_ERROR = 3, 6, 255
+
+
+def _set_persistence(hardware: FakeHardware, gpu: FakeGpu, *, is_on: bool) -> tuple[int, str]:
+    off = () if is_on else ("persistence-off",)
+    hardware.change_gpu(gpu.uuid, lambda now: {"faults": sorted({*now.faults} - {"persistence-off"} | {*off})})
+    return 0, "All done."
+
+
+def _reset(hardware: FakeHardware, gpu: FakeGpu) -> tuple[int, str]:
+    refusal = f"The following GPUs could not be reset:\n  GPU {gpu.address}: "
+    if {"reset-unsupported", "vgpu"} & {*gpu.faults}:
+        return _NOT_SUPPORTED, f"{refusal}Not Supported"
+    if "nvlink-peers" in gpu.faults:
+        return _OTHER_ERROR, f"{refusal}its NVLink peers must be reset in the same command"
+    # The lock is kept until this process exits, so that nobody opens the GPU in the middle of its reset.
+    if "persistence-off" not in gpu.faults or not try_lock(hardware.open_device(gpu)):
+        return _OTHER_ERROR, f"{refusal}In use by another client"
+    while "reset-hangs" in _find(hardware, gpu.uuid).faults:
+        time.sleep(0.1)
+    if "reset-fails" in gpu.faults:
+        return _OTHER_ERROR, f"{refusal}Unknown Error"
+
+    def after(now: FakeGpu) -> dict[str, object]:
+        faults = [fault for fault in now.faults if fault in OUTLAST_A_RESET]
+        return vars(dataclasses.replace(powered_on(now), faults=faults))
+
+    hardware.change_gpu(gpu.uuid, after)
+    return 0, f"GPU {gpu.address} was successfully reset."
+
+
+def _find(hardware: FakeHardware, uuid: str) -> FakeGpu:
+    return next(gpu for gpu in hardware.read().gpus if gpu.uuid == uuid)
+
+
+def main(directory: str, _flag: str, uuid: str, *action: str) -> int:
+    hardware = FakeHardware(Path(directory))
+    if (gpu := _find(hardware, uuid)).lost or not gpu.is_listed:
+        status, output = _NOT_FOUND, "No devices were found"
+    elif action == ("--gpu-reset",):
+        status, output = _reset(hardware, gpu)
+    else:
+        status, output = _set_persistence(hardware, gpu, is_on=action == ("-pm", "1"))
+    print(output)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

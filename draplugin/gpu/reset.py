@@ -1,0 +1,143 @@
+"""The steps of resetting one GPU: the reset itself, putting back what it undid, and testing the GPU afterwards."""
+
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from draplugin.errors import Busy, Problem
+from draplugin.gpu.client import NvmlClient, ProgramFailed
+from draplugin.gpu.model import Failure, Gpu, MigState, Reading
+from draplugin.gpu.scanner import Machine, Scan
+
+# Our own scan, or someone's nvidia-smi, may have the GPU open for a moment.
+_TRIES_WHILE_IN_USE = 3
+# In the order of their dependencies.
+_CUDA_LIBRARIES = ("libnvidia-gpucomp.so", "libnvidia-nvvm.so", "libnvidia-ptxjitcompiler.so", "libcuda.so")
+# These keep every GPU open, and close one that is to be reset.
+_NVIDIAS_DAEMONS = ("nvidia-persiste", "nv-fabricmanage")
+
+
+class ResetRefused(Problem):
+    """nvidia-smi did not start the reset, so the GPU is as it was."""
+
+
+class ResetUnsupported(ResetRefused):
+    """Trying again would not help."""
+
+
+@dataclass(frozen=True)
+class GpuSetUp:
+    """What the admin has set on a GPU, and a reset may undo."""
+
+    is_persistent: bool
+    mig: MigState
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuReset:
+    machine: Machine
+    scan: Scan
+    gpu: Gpu
+
+    @property
+    def _worker(self) -> NvmlClient:
+        return self.machine.worker(f"reset {self.gpu.uuid}")
+
+    def read(self) -> Reading:
+        for evidence in list(self._worker.watch(self.scan.library, [self.gpu], 0, lambda: True)):
+            if isinstance(reading := evidence[self.gpu.uuid], Reading):
+                return reading
+        return Reading(failure=Failure.NOT_LISTED)
+
+    def reset(self, set_up: GpuSetUp) -> None:
+        """Persistence mode counts as a user of the GPU, so it is off meanwhile."""
+        with suppress(ProgramFailed):  # A failed GPU may refuse this and yet be reset. If not, the reset says why.
+            self._set_persistence(is_on=False)
+        try:
+            self._reset_once_free()
+        except Problem:
+            with suppress(Problem):
+                self._set_persistence(is_on=set_up.is_persistent)
+            raise
+        self._set_persistence(is_on=set_up.is_persistent)
+
+    def restore_mig(self, wanted: MigState) -> None:
+        state = self._mig()
+        if wanted.enabled and not state.enabled:
+            state = self._enter_mig_mode()
+        for instance in sorted(wanted.instances, key=lambda each: each.id):
+            if not state.at(instance.profile, instance.start):
+                sizes = (each.compute_slices for each in sorted(instance.computes, key=lambda each: each.id))
+                state = self._mig("recreate", instance.profile, instance.start, instance.size, *sizes)
+
+    def _enter_mig_mode(self) -> MigState:
+        for _ in range(_TRIES_WHILE_IN_USE - 1):
+            with suppress(Busy):
+                return self._mig("mode", True)
+            time.sleep(1)
+        return self._mig("mode", True)
+
+    def run_kernel(self) -> None:
+        """In MIG mode CUDA sees only instances. So each is tried, and one is made for the test if there is none."""
+        state = self._mig()
+        if not state.enabled:
+            self._compute(self.gpu.uuid)
+        elif state.instances or not self.gpu.mig_profiles:
+            self._compute_on_instances(state)
+        else:
+            largest = max(self.gpu.mig_profiles, key=lambda profile: profile.size)
+            state = self._mig("create", largest.id, largest.starts[0], largest.size)
+            try:
+                self._compute_on_instances(state)
+            finally:
+                self._mig("destroy", state.instances[0].id)
+
+    def _compute_on_instances(self, state: MigState) -> None:
+        for instance in state.instances:
+            for compute in instance.computes:
+                self._compute(compute.uuid)
+
+    def _compute(self, visible: str) -> None:
+        mounted = [Path(mount["hostPath"]) for mount in self.scan.common_edits.get("mounts", [])]
+        libraries = (path for name in _CUDA_LIBRARIES for path in mounted if path.name.startswith(name))
+        self._worker.compute((self.machine.host.local(str(path)) for path in libraries), self.gpu, visible)
+
+    def _mig(self, change: str = "", *arguments: int) -> MigState:
+        return self._worker.mig(self.scan.library, self.gpu, change, *arguments)[0]
+
+    def _set_persistence(self, *, is_on: bool) -> None:
+        self._worker.set_persistence(self.scan.library, self.scan.nvidia_smi, self.gpu, is_on=is_on)
+
+    def _reset_once_free(self) -> None:
+        for _ in range(_TRIES_WHILE_IN_USE):
+            try:
+                return self._worker.reset(self.scan.library, self.scan.nvidia_smi, self.gpu)
+            except ProgramFailed as failure:
+                # nvidia-smi ends with 255 for most causes, so only its words tell them apart.
+                words = " ".join(failure.output.split())
+                if re.search("not supported|unsupported|nvlink", words, re.IGNORECASE) and "use by" not in words:
+                    raise ResetUnsupported(f"it cannot be reset by itself here ({words[-200:]})") from failure
+                if "use by" not in words:
+                    raise Problem(" ".join(str(failure).split())) from failure
+            time.sleep(1)
+        users = processes_using(self.machine.processes, f"nvidia{self.gpu.minor}")
+        raise ResetRefused(f"it is in use by {', '.join(users) or 'a process or kernel module that we cannot see'}")
+
+
+def processes_using(processes: Path, device_node: str) -> list[str]:
+    """Each as `name (PID 123)`. `processes` is the host's /proc."""
+    found = []
+    for process in processes.glob("[0-9]*"):
+        with suppress(OSError):
+            if any(_points_at(descriptor, device_node) for descriptor in (process / "fd").iterdir()):
+                name = (process / "comm").read_text(errors="replace").strip()
+                found += [] if name in _NVIDIAS_DAEMONS else [f"{name} (PID {process.name})"]
+    return found
+
+
+def _points_at(descriptor: Path, device_node: str) -> bool:
+    with suppress(OSError):
+        return descriptor.readlink().name == device_node
+    return False

@@ -1,0 +1,148 @@
+"""Whose pods a driver evicts, and when. tests/cluster/test_healing.py has the real controllers and policies."""
+
+import time
+
+from draplugin.demo.node import NODE_NAME
+from draplugin.gpu.fake import faults
+from draplugin.names import TOLERATION_ANNOTATION
+from tests.fast.helpers import QUICK, says, taints
+from tests.waiting import eventually
+
+EVICT = (*QUICK, "--evict=true")
+
+
+def add_pod(node, name, claim=None):
+    pod = node.api.put("pods", {"metadata": {"namespace": "default", "name": name}, "status": {"phase": "Running"}})
+    found = claim_object(node, claim or name)
+    found["status"]["reservedFor"] = [{"resource": "pods", "name": name, "uid": pod["metadata"]["uid"]}]
+    node.api.put("resourceclaims", found)
+
+
+def claim_object(node, name):
+    return node.api.items("resourceclaims", {"fieldSelector": f"metadata.name={name}"})[0]
+
+
+def allocated(node, name, device, *, shared=False, tolerates=None, **result):
+    claim = node.allocate(name, device)
+    found = claim_object(node, name)
+    found["metadata"] |= {} if shared else {"ownerReferences": [{"kind": "Pod", "name": name}]}
+    found["metadata"] |= {"annotations": {TOLERATION_ANNOTATION: tolerates}} if tolerates else {}
+    found["status"]["allocation"]["devices"]["results"][0] |= result
+    node.api.put("resourceclaims", found)
+    add_pod(node, name)
+    return claim
+
+
+def running(node, *arguments, **options):
+    claim = allocated(node, *arguments, **options)
+    assert node.prepare(claim).error == ""
+    return claim
+
+
+def pods(node):
+    return {pod["metadata"]["name"] for pod in node.api.items("pods")}
+
+
+def node_taints(node):
+    return [taint["key"] for taint in node.api.items("nodes")[0].get("spec", {}).get("taints", [])]
+
+
+def test_only_the_pods_of_the_failed_gpu_go_and_not_for_degraded_unknown_or_a_cordon(node, command):
+    driver = node.driver(*EVICT)
+    for index, name in enumerate(["failed", "degraded", "cordoned", "unknown"]):
+        running(node, name, f"gpu-{index}")
+    running(node, "admin", "gpu-0", adminAccess=True)
+    command("fake", "fault", "gpu-1", "thermal")
+    command("gpu", "cordon", "gpu-2")
+    command("fake", "fault", "gpu-3", "no-access")
+    eventually(lambda: [gpu.health for gpu in node.report().gpus][1::2] == ["Degraded", "Unknown"], "the verdicts")
+    command("fake", "fault", "gpu-0", "recovery-action")
+    eventually(lambda: "EvictionByGPUFailure" in str(node.api.items("events")), "the Event")
+    assert pods(node) == {"degraded", "cordoned", "unknown", "admin"}
+    assert "default/failed" in command("gpu", "history", "gpu-0").partition("Evicted")[2]
+    # With NoExecute, Kubernetes would evict the admin's pod.
+    eventually(lambda: taints(node, "gpu-0") == [("unhealthy", "recovery-action", "NoSchedule")], "the taint")
+    assert (node_taints(node), driver.log.count("evicted pod")) == ([], 1)
+
+
+def test_one_mig_instances_fault_evicts_only_its_pod(node):
+    uuid = node.plug_in(1).gpus[0].uuid
+    faults.partition(node.hardware, uuid, ["3g.40gb", "3g.40gb"])
+    node.driver(*EVICT, gpus=1, devices=2)
+    for start in (0, 4):
+        running(node, f"at-{start}", f"gpu-0-mig-3g40gb-9-{start}")
+    failed = node.hardware.read().gpus[0].instances[0]
+    faults.raise_xid(node.hardware, uuid, 95, instance=failed.id)
+    eventually(lambda: pods(node) == {f"at-{4 - failed.start}"}, "the eviction")
+
+
+def test_a_claim_tolerates_a_fault_for_a_time_or_for_good_across_a_restart(node, command):
+    flags = (*EVICT, "--consumable-shares=unlimited")
+    driver, key = node.driver(*flags, gpus=1), "gpu.nvidia.com/unhealthy"
+    for name, options in {
+        "annotated-for-good": {"tolerates": " Forever "},
+        "annotated-for-a-time": {"tolerates": "8s"},
+        "for-good": {"tolerations": [{"key": key, "operator": "Exists"}]},
+        "for-a-time": {"tolerations": [{"key": key, "value": "xid-48", "tolerationSeconds": 8}]},
+        "of-another-fault": {"tolerations": [{"key": key, "value": "xid-79"}]},
+    }.items():
+        running(node, name, "gpu-0", shareID=name, **options)
+    began = time.time()
+    command("fake", "xid", "gpu-0", "48")
+    eventually(lambda: "of-another-fault" not in pods(node), "the first eviction")
+    driver.kill()
+    node.driver(*flags, gpus=1)
+    eventually(lambda: not {"for-a-time", "annotated-for-a-time"} <= pods(node), "a toleration to end")
+    assert time.time() - began >= 8
+    eventually(lambda: pods(node) == {"annotated-for-good", "for-good"}, "both to end")
+
+
+def test_a_misspelt_toleration_is_refused_by_name(node):
+    node.driver(*EVICT, gpus=1)
+    error = node.prepare(allocated(node, "job", "gpu-0", tolerates="a while")).error
+    assert f"{TOLERATION_ANNOTATION} is 'a while': use forever, or a time" in error
+
+
+def test_what_polling_finds_just_after_a_start_evicts_nobody_if_it_passes(node, command):
+    driver = node.driver(*EVICT, "--settle-seconds=3600", gpus=2)
+    running(node, "passing", "gpu-0")
+    running(node, "failed", "gpu-1")
+    command("fake", "fault", "gpu-0", "failing-queries")
+    eventually(lambda: taints(node, "gpu-0") == [("unhealthy", "failing-queries", "NoSchedule")], "the fault")
+    command("fake", "repair", "gpu-0")
+    says(driver, "gpu-0 is Unhealthy: repaired")
+    command("fake", "xid", "gpu-1", "48")
+    eventually(lambda: "NoExecute" in str(taints(node, "gpu-1")), "the eviction")
+    assert (pods(node), taints(node, "gpu-0")[0][2]) == ({"passing"}, "NoSchedule")
+
+
+def test_the_node_is_tainted_until_a_shared_claim_has_moved_and_replacements_are_evicted_ever_later(node, command):
+    node.api.put("nodes", {"metadata": {"name": NODE_NAME}, "spec": {"taints": [{"key": "theirs"}]}})
+    node.driver(*EVICT, gpus=1)
+    claim, evicted_at = running(node, "shared", "gpu-0", shared=True), []
+    command("fake", "xid", "gpu-0", "48")
+    for number in range(3):
+        eventually(lambda: not pods(node), "the eviction")
+        evicted_at.append(time.time())
+        assert (node_taints(node), taints(node, "gpu-0")[0][2]) == (["theirs", "gpu.nvidia.com/evicting"], "NoSchedule")
+        add_pod(node, f"tolerates-the-nodes-taint-{number}", "shared")
+    assert evicted_at[2] - evicted_at[0] > 10
+    node.unprepare(claim)
+    node.api.put("resourceclaims", claim_object(node, "shared") | {"status": {}})
+    eventually(lambda: node_taints(node) == ["theirs"], "the taint to go")
+
+
+def test_the_nodes_taint_outlives_no_driver(node, command):
+    driver = node.driver(*EVICT, gpus=1)
+    node.shim("--patience=2")
+    claim = running(node, "shared", "gpu-0", shared=True)
+    command("fake", "xid", "gpu-0", "48")
+    eventually(lambda: node_taints(node) and not pods(node), "the taint")
+    driver.kill()
+    eventually(lambda: not node_taints(node), "the shim to remove it")
+
+    node.unprepare(claim)
+    left = {"taints": [{"key": "gpu.nvidia.com/evicting", "effect": "NoSchedule"}]}
+    node.api.put("nodes", {"metadata": {"name": NODE_NAME}, "spec": left})
+    node.driver(*EVICT, gpus=1)
+    eventually(lambda: not node_taints(node), "the next driver to remove it")
