@@ -4,14 +4,15 @@ gRPC's own graceful stop fails the calls that cross its GOAWAY frame on the wire
 only after 10 to 90 s. So we send a GOAWAY ourselves first, while the server still answers.
 
 We send it at a moment when no call is in flight. Otherwise the kubelet opens its next connection before this one ends,
-concludes from that end that the plugin has gone, and deletes the node's slices 30 s later.
+concludes from that end that the plugin has gone, and deletes the node's slices 30 s later. A call can still cross
+the GOAWAY, and then the owner is told, so that the next server can be closed and opened once more.
 """
 
 import os
 import socket
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,20 +41,23 @@ class PluginServer:
             return True
         return not self._in_flight.is_open
 
-    def close(self) -> threading.Thread:
-        """The thread ends once every call in flight has been answered."""
-        closing = threading.Thread(target=self._close, name="closing the gRPC server", daemon=True)
+    def close(self, on_overlap: Callable[[], None] = lambda: None) -> threading.Thread:
+        """The thread ends once every call has been answered. It calls `on_overlap` if one outlasted the GOAWAY."""
+        closing = threading.Thread(target=self._close, args=[on_overlap], name="closing the gRPC server", daemon=True)
         closing.start()
         return closing
 
-    def _close(self) -> None:
+    def _close(self, on_overlap: Callable[[], None]) -> None:
         self._in_flight.is_open = False
         wait_until(lambda: not self._in_flight.calls, _IDLE_WAIT_SECONDS, interval=0.002)
+        started, was_busy = self._in_flight.started, bool(self._in_flight.calls)
         for connection in self._connections():
             with suppress(OSError):
                 connection.send(_GOAWAY)
         wait_until(lambda: not list(self._connections()), _HANG_UP_SECONDS)
         self._server.stop(CALL_SECONDS).wait()
+        if was_busy or self._in_flight.started != started:
+            on_overlap()
 
     def _connections(self) -> Iterator[socket.socket]:
         """The server's accepted sockets. gRPC writes whole frames, so ours cannot land in the middle of one."""

@@ -43,8 +43,10 @@ class CallsInFlight:
         # Streams end once this is false; a graceful stop would wait for them.
         self.is_open = True
         self.calls: set[grpc.ServicerContext] = set()
+        self.started = 0
 
     def note(self, call: grpc.ServicerContext) -> None:
+        self.started += 1
         self.calls.add(call)
         if not call.add_callback(lambda: self.calls.discard(call)):
             self.calls.discard(call)

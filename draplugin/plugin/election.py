@@ -7,9 +7,11 @@ leader runs a PluginServer. Each process decides for itself to become the leader
 import functools
 import itertools
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from draplugin.kubelet.client import is_listening
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1
 _PING_EVERY_SECONDS = 10
+# A former leader leaves this in run/ for the next.
+_RECONNECT_FILE = "reconnect"
 # The kubelet looks at its registry once a second.
 KUBELET_NOTICES_SECONDS = 1.5
 
@@ -90,6 +94,8 @@ class Election:
         with self._lock:
             self._deregistered = True
             self.links.deregister(unnoticed=self.other_plugin is not None)
+            with suppress(OSError):
+                SafeDir(self._paths.run).remove(_RECONNECT_FILE)
 
     def resume(self) -> None:
         self._deregistered = False
@@ -149,6 +155,8 @@ class Election:
         if self.is_leader():
             if self._retry_at and time.monotonic() > self._retry_at:
                 self._become_leader(self.links.current(), register_anew=True)
+            elif SafeDir(self._paths.run).stat(_RECONNECT_FILE):
+                self._make_kubelet_reconnect()
             return
         self._close_server()
         if not self._peers.me.has(Flag.STAYING):
@@ -192,8 +200,8 @@ class Election:
                 self._decide_again()  # A peer was quicker, so decide again.
                 return
             self._close_server()
-            name = f"{self._peers.me.name}.{next(self._server_numbers):x}"
-            self._server = PluginServer(self._paths.run / name, self._plugin, self)
+            self._server = self._new_server()
+            name = self._server.path.name
             if seen and not register_anew:
                 self.links.point_at(seen.id, name)
                 log.info("took over the kubelet from %s", seen.server.partition(".")[0])
@@ -202,7 +210,29 @@ class Election:
                 self.links.register(name)
                 log.info("asking the kubelet to register %s", self._paths.driver_name)
 
+    def _make_kubelet_reconnect(self) -> None:
+        """After a handover in which its two connections overlapped, the kubelet believes that it has none."""
+        with dir_lock(run := SafeDir(self._paths.run)):
+            run.remove(_RECONNECT_FILE)
+            if (old := self._server) and (registration := self.links.current()) and self.is_leader():
+                self._server = self._new_server()
+                self.links.point_at(registration.id, self._server.path.name)
+                self._close(old)
+                log.info("had the kubelet connect again, since a call overlapped the last handover")
+
+    def _ask_for_reconnect(self) -> None:
+        with suppress(OSError):
+            if self.links.current():
+                os.close(SafeDir(self._paths.run).open(_RECONNECT_FILE, os.O_WRONLY | os.O_CREAT))
+
+    def _new_server(self) -> PluginServer:
+        name = f"{self._peers.me.name}.{next(self._server_numbers):x}"
+        return PluginServer(self._paths.run / name, self._plugin, self)
+
     def _close_server(self) -> None:
         if server := self._server:
             self._server = None
-            self._closing = [*filter(threading.Thread.is_alive, self._closing), server.close()]
+            self._close(server)
+
+    def _close(self, server: PluginServer) -> None:
+        self._closing = [*filter(threading.Thread.is_alive, self._closing), server.close(self._ask_for_reconnect)]

@@ -81,10 +81,10 @@ CASES = {
     "resets fail": Case(
         {series("gpu_resets_total", gpu="gpu-0", outcome="error"): f"0+1x{MINUTES}"},
         {"GPUResetFailed": {"gpu": "gpu-0"}},
-        1,
+        2,
     ),
     "pods are evicted": Case(
-        {series("evictions_total", gpu="gpu-0"): f"0+1x{MINUTES}"}, {"PodsEvicted": {"gpu": "gpu-0"}}, 1
+        {series("evictions_total", gpu="gpu-0"): f"0+1x{MINUTES}"}, {"PodsEvicted": {"gpu": "gpu-0"}}, 2
     ),
     "an idle GPU fails": Case(FAILED, {"GPUUnhealthy": GPU | {"reason": "xid-79"}}, 2),
     "a held GPU fails": Case(

@@ -34,7 +34,7 @@ def test_a_job_and_a_shared_claim_move_and_their_gpus_return_while_others_run_on
         node, gpu = place_of(first)
         install = installs[node]
         neighbour = workloads.running(**on(install.node))
-        watch = ["kubectl", "get", "pod", first.name, "--watch", "-o=jsonpath={.status.conditions[*].reason}{'\n'}"]
+        watch = ["kubectl", "get", "pod", first.name, "--watch", "-o=jsonpath={.status.conditions[*].reason}"]
         with cluster.background(*watch) as seen:
             eventually(seen.read_text, "the watch")
             # Or the GPU might be back in service before the Job's next pod is placed, and take that one too.
@@ -81,7 +81,7 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
     assert "cannot delete resource" in refusal("driver", "DELETE", ours.path)
     assert all("cannot patch resource" in refusal(part, "PATCH", node, {}) for part in ("driver", "shim"))
 
-    chart.upgrade("health.evict=true")
+    chart.upgrade("health.evict=true", r"nodeSelector.kubernetes\.io/hostname=node1")
     chart.wait_until_ready()
     cluster.request("POST", "/api/v1/nodes", {"metadata": {"name": "elsewhere"}})
     cluster.request("POST", PODS, {"metadata": {"name": "theirs"}, "spec": workloads.spec(nodeName="elsewhere")})
@@ -107,8 +107,8 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
         ("shim", "DELETE", ours.path, None, "cannot delete resource"),
     ]:
         assert message in refusal(part, method, path, body)
-    cluster.request("DELETE", f"{PODS}/theirs?gracePeriodSeconds=0")
     cluster.request("DELETE", "/api/v1/nodes/elsewhere")
+    cluster.run("kubectl", "delete", "pods", "--all-namespaces", "--force", "--field-selector=spec.nodeName=elsewhere")
 
     # A pod that is slow to stop keeps its shared claim, and so the taint, until the driver has died.
     slow = workloads.running(workloads.claim(), script="sleep 9999", terminationGracePeriodSeconds=600)

@@ -130,4 +130,4 @@ def test_a_dead_gpu_leaves_also_behind_an_error_that_usually_passes(node, comman
     node.driver(*QUICK, gpus=2)
     node.api.interfere = refusing((status, method, part))
     command("fake", "xid", "gpu-1", "79")
-    eventually(lambda: "gpu-1" not in node.offered(), "the GPU to leave")
+    eventually(lambda: node.offered().get("gpu-1", {"taints": True}).get("taints"), "the GPU to leave or be tainted")

@@ -274,3 +274,18 @@ def test_rescue_that_cannot_read_the_kubelets_state_says_so_and_answers_all_the_
     says(node.start("rescue", "--on-node", "--driver-name=gpu.nvidia.com"), "cannot tell which claims are stuck")
     with node.kubelet.connect() as plugin:
         assert plugin.unprepare([Claim("u1")]) == {"u1": ""}
+
+
+def test_after_a_call_that_outlasted_a_handover_the_kubelet_is_made_to_connect_again(node):
+    driver, old = node.driver(), node.shim("--patience=120")
+    claim = node.allocate("job", "gpu-0")
+    with frozen(driver), node.preparing(claim) as prepare:
+        eventually(node.held, "the call")
+        new = node.shim("--patience=120")
+        # The old shim sends its GOAWAY after 20 s, and soon after that stops listening.
+        eventually(lambda: len(list(node.paths.run.glob("shim-*.0"))) == 1, "the GOAWAY")
+        driver.popen.send_signal(signal.SIGCONT)
+        assert prepare.result().error == ""
+    says(new, "had the kubelet connect again")
+    node.unprepare(claim)
+    assert (len(node.kubelet.history), "connect again" in old.log) == (1, False)

@@ -45,13 +45,14 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: GPU {{ $labels.gpu }} on {{ $labels.node }} has failed {{ $value }} times in a day
+          summary: GPU {{ $labels.gpu }} on {{ $labels.node }} has failed three times or more in a day
           description: Each failure costs some pod its work, even if a reset brings the GPU back.
           action: Run 'draplugin gpu history {{ $labels.gpu }} --node {{ $labels.node }}', and drain the GPU if no one workload is to blame.
           runbook: docs/runbook.md#draplugingpukeepsfailing
 
       - alert: DrapluginGPUResetFailed
         expr: sum by (node, gpu) (increase(draplugin_gpu_resets_total{outcome="error"}[15m])) > 0
+        for: 1m
         labels: {severity: info}
         annotations:
           summary: A reset of GPU {{ $labels.gpu }} on {{ $labels.node }} has failed
@@ -61,6 +62,7 @@ groups:
 
       - alert: DrapluginPodsEvicted
         expr: sum by (node, gpu) (increase(draplugin_evictions_total[15m])) > 0
+        for: 1m
         labels: {severity: info}
         annotations:
           summary: Pods were evicted from GPU {{ $labels.gpu }} on {{ $labels.node }}
