@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.healing import HEALING, JOBS, is_in_service, place_of, running_pods, start_deployment, start_job
 from tests.cluster.install import NAMESPACE, Install
+from tests.cluster.test_node_trouble import SLOW_TO_STOP
 from tests.cluster.workloads import PODS, on
 from tests.harness.cluster import ApiFailure
 from tests.waiting import eventually
@@ -34,7 +35,14 @@ def test_a_job_and_a_shared_claim_move_and_their_gpus_return_while_others_run_on
         node, gpu = place_of(first)
         install = installs[node]
         neighbour = workloads.running(**on(install.node))
-        watch = ["kubectl", "get", "pod", first.name, "--watch", "-o=jsonpath={.status.conditions[*].reason}"]
+        watch = [
+            "kubectl",
+            "get",
+            "pod",
+            first.name,
+            "--watch",
+            "-o=jsonpath={.status.phase} {.status.conditions[*].reason}",
+        ]
         with cluster.background(*watch) as seen:
             eventually(seen.read_text, "the watch")
             # Or the GPU might be back in service before the Job's next pod is placed, and take that one too.
@@ -111,12 +119,13 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
     cluster.run("kubectl", "delete", "pods", "--all-namespaces", "--force", "--field-selector=spec.nodeName=elsewhere")
 
     # A pod that is slow to stop keeps its shared claim, and so the taint, until the driver has died.
-    slow = workloads.running(workloads.claim(), script="sleep 9999", terminationGracePeriodSeconds=600)
+    slow = workloads.running(workloads.claim(), script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
     chart.on_node("fake", "xid", *slow.devices(), "48")
     eventually(lambda: node_taints(cluster) == [taint["key"]] and "deletionTimestamp" in slow.get()["metadata"])
     with chart.kept_down("driver"):
         eventually(lambda: not node_taints(cluster), "the shim to remove the taint")
-    slow.delete("?gracePeriodSeconds=1").goes()
+    slow.run("touch /done")
+    slow.goes()
     chart.wait_until_ready()
 
 

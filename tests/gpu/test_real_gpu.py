@@ -20,8 +20,11 @@ from draplugin.gpu.host_files.device_nodes import UVM, majors
 from draplugin.gpu.host_files.finder import FileFinder
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.pci import gpus_on_bus
+from draplugin.gpu.reset import GpuReset
+from draplugin.gpu.scanner import scan
 from draplugin.storage.safe_dir import SafeDir
 from tests.gpu import container, record
+from tests.gpu.machine import real_machine
 from tests.harness.tools import REPO
 from tests.waiting import eventually
 
@@ -90,6 +93,18 @@ def test_the_selftests_kernel_computes_on_each_gpu_and_sees_no_other(node, specs
         said = output(specs[name], sys.executable, "-m", "draplugin", "selftest", "--here", *only)
         assert "a kernel computed 262144 correct values" in said
         print(name, said)
+
+
+def test_the_test_that_follows_a_reset_passes_on_each_gpu(tmp_path):
+    """No GPU is reset here."""
+    machine = real_machine(DRIVER_ROOT, tmp_path)
+    found = scan(machine, lambda: True)
+    assert found.gpus, found.troubles
+    for usable in found.gpus:
+        steps = GpuReset(machine=machine, scan=found, gpu=usable.gpu)
+        assert steps.read().failure is None
+        if not usable.gpu.mig.enabled or usable.gpu.mig.instances:  # Or it would make an instance.
+            steps.run_kernel()
 
 
 def test_the_slice_agrees_with_nvidia_smi(node, specs):
