@@ -94,6 +94,7 @@ def build_snapshot(
         for name, number in ids.items():
             own = verdicts.get(key := instance_key(gpu.uuid, number))
             if own and own.health.is_worse_than(gpu.verdict.health):
+                own = (resets or {}).get(gpu.uuid, ResetState()).applied_to(own)
                 instances[name] = replace(gpu, name=name, verdict=own, not_offered="", outage=health.outages.get(key))
     mode = _mode(scan, [*gpus, *instances.values()], conflict, api_failure)
     return NodeSnapshot(scan, health.overrides, catalog, changes, stuck, gpus, instances, *mode, withheld or {})

@@ -34,8 +34,10 @@ class WorkerUnresponsive(Problem):
 class ProgramFailed(Problem):
     """A program, such as nvidia-smi, has failed and changed nothing."""
 
-    def __init__(self, message: str, output: str = "") -> None:
+    def __init__(self, message: str, output: str = "", status: int | None = None) -> None:
         super().__init__(message)
+        # None if it could not be started.
+        self.status = status
         self.output = output
 
 
@@ -130,7 +132,9 @@ class NvmlClient:
             _status(worker)
             raise Problem(f"{name} did not answer in {seconds:g} s") from None
         if worker.returncode:
-            raise ProgramFailed(f"{name} ended with status {worker.returncode}: {output[-300:]}", output)
+            raise ProgramFailed(
+                f"{name} ended with status {worker.returncode}: {output[-300:]}", output, worker.returncode
+            )
         return output
 
     def check_not_stuck(self) -> None:

@@ -13,6 +13,9 @@ from draplugin.gpu.scanner import Machine, Scan
 
 # Our own scan, or someone's nvidia-smi, may have the GPU open for a moment.
 _TRIES_WHILE_IN_USE = 3
+# nvidia-smi's exit codes. The second are for a bad argument, no permission, no such GPU, no kernel module and no NVML.
+_NOT_SUPPORTED = 3
+_NOT_STARTED = (None, 2, 4, 6, 9, 12)
 # In the order of their dependencies.
 _CUDA_LIBRARIES = ("libnvidia-gpucomp.so", "libnvidia-nvvm.so", "libnvidia-ptxjitcompiler.so", "libcuda.so")
 # These keep every GPU open, and close one that is to be reset.
@@ -116,11 +119,11 @@ class GpuReset:
                 return self._worker.reset(self.scan.library, self.scan.nvidia_smi, self.gpu)
             except ProgramFailed as failure:
                 # nvidia-smi ends with 255 for most causes, so only its words tell them apart.
-                words = " ".join(failure.output.split())
-                if re.search("not supported|unsupported|nvlink", words, re.IGNORECASE) and "use by" not in words:
-                    raise ResetUnsupported(f"it cannot be reset by itself here ({words[-200:]})") from failure
-                if "use by" not in words:
-                    raise Problem(" ".join(str(failure).split())) from failure
+                words = " ".join(str(failure).split())
+                if not re.search(r"\bused? by\b", failure.output):
+                    if failure.status == _NOT_SUPPORTED or re.search("(?i)not supported|nvlink", failure.output):
+                        raise ResetUnsupported(f"it cannot be reset by itself here ({words})") from failure
+                    raise (ResetRefused if failure.status in _NOT_STARTED else Problem)(words) from failure
             time.sleep(1)
         users = processes_using(self.machine.processes, f"nvidia{self.gpu.minor}")
         raise ResetRefused(f"it is in use by {', '.join(users) or 'a process or kernel module that we cannot see'}")

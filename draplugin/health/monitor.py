@@ -222,7 +222,9 @@ class HealthMonitor:
             verdicts = self._judge(scan)
             self.watchers.assign(self._assignment(scan, overrides))
             if verdicts is not None:
-                outages = {key: outage for key, history in self._histories.items() if (outage := history.outage)}
+                # A reboot may have cured a fault, which shows only once NVML answers.
+                of_this_boot = {key: each for key, each in self._histories.items() if each.boot_id == self._boot_id}
+                outages = {key: outage for key, history in of_this_boot.items() if (outage := history.outage)}
                 identities = {key: history.identity for key, history in self._histories.items()}
                 if (health := HealthSnapshot(scan, overrides, verdicts, outages, identities)) != before:
                     self.latest = health

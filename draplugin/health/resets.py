@@ -14,6 +14,7 @@ from draplugin.timing import Signal
 
 log = logging.getLogger(__name__)
 
+_RETEST = "it is tested again now that the node has rebooted"
 _ADVICE = {Cure.REBOOT: "reboot the node", Cure.REPLACE: "replace the GPU"}
 
 
@@ -29,6 +30,8 @@ class ResetState:
     retry_at: float = 0
     # Why the last try failed, or why there is no other.
     failure: str = ""
+    # Whether it was the test that failed. If so, the GPU has to pass it even after a reboot.
+    failed_test: bool = False
     # Set once we have given up.
     needs: Cure | None = None
     # When each automatic reset of the last day ended well.
@@ -40,26 +43,34 @@ class ResetState:
 
     def ended(self) -> "ResetState":
         """With no reset under way, failed or given up."""
-        return replace(self, to_restore=None, progress="", tries=0, retry_at=0, failure="", needs=None)
+        return replace(
+            self, to_restore=None, progress="", tries=0, retry_at=0, failure="", failed_test=False, needs=None
+        )
 
     def in_boot(self, boot_id: str) -> "ResetState":
-        """A reboot resets every GPU. Only the finding that one must be replaced outlasts it."""
+        """A reboot resets every GPU. That ends a reset, but not a doubt about the GPU itself."""
         if boot_id == self.boot_id:
             return self
         state = replace(self.ended(), boot_id=boot_id)
-        return replace(state, needs=self.needs, failure=self.failure) if self.needs == Cure.REPLACE else state
+        if self.needs == Cure.REPLACE:
+            return replace(state, needs=self.needs, failure=self.failure)
+        return replace(state, failed_test=True, failure=self.failure, progress=_RETEST) if self.failed_test else state
 
     def applied_to(self, verdict: Finding) -> Finding:
         has_failed = verdict.health == Health.UNHEALTHY
         if self.needs:
-            # A fault's reason ends with advice, which this replaces.
-            fault = f"{verdict.reason.partition('; ')[0]}; " if has_failed and "(was: " not in verdict.reason else ""
-            return unhealthy(self.needs, f"{fault}{self.failure}; {_ADVICE[self.needs]}")
+            return unhealthy(self.needs, f"{self.failure}; {_ADVICE[self.needs]}")
+        if self.failure and (self.to_restore or self.failed_test):
+            return unhealthy("reset-failed", f"its reset failed: {self.failure}; {self.progress}")
         if has_failed and self.progress:
-            return replace(verdict, reason=f"{verdict.reason} ({self.progress})")
-        if self.to_restore and not has_failed:
-            return unhealthy("reset-failed", f"{self.failure} ({self.progress})") if self.failure else RESETTING
-        return verdict
+            failure = f"its reset failed: {self.failure}; " if self.failure else ""
+            return replace(verdict, reason=f"{without_advice(verdict.reason)}; {failure}{self.progress}")
+        return RESETTING if self.to_restore and not has_failed else verdict
+
+
+def without_advice(reason: str) -> str:
+    """A finding's reason is the fault, a semicolon, and what to do about it."""
+    return reason.rpartition("(was: ")[2].partition("; ")[0]
 
 
 class ResetStore:

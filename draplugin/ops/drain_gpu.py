@@ -26,7 +26,7 @@ class GpuDrain:
 
     def run(self, seconds: float) -> bool:
         """True once no claim has the GPU, other than for admin access."""
-        end, is_tainted, key = time.monotonic() + seconds, False, f"{self.driver_name}/draining"
+        end, is_tainted, key = time.monotonic() + seconds, False, f"{self.driver_name}/draining-{self.gpu}"
         try:
             while True:
                 # Each round looks again, for pods that the scheduler placed before it saw the cordon.

@@ -93,12 +93,14 @@ class Node:
     def _connect(self):
         """Plugs it into the bridge of the first node, which routes between the pods of all."""
         first, port = self.cluster, f"to-{self.name}"
-        first.attempt("ip", "link", "delete", port)  # The kernel may not have cleared away the last boot's yet.
-        tools.run("ip", "link", "add", port, "netns", first.pid, "type", "veth", "peer", "eth0", "netns", self.pid)
+        # After a reboot of either node, the kernel may not have removed the old link yet.
+        first.attempt("ip", "link", "delete", port)
+        self.attempt("ip", "link", "delete", "to-node1")
+        tools.run("ip", "link", "add", port, "netns", first.pid, "type", "veth", "peer", "to-node1", "netns", self.pid)
         first.run("ip", "link", "set", port, "master", "node0", "up")
         first.run("ip", "route", "replace", config.pod_subnet(self.number), "via", config.address(self.number))
-        self.run("ip", "address", "add", f"{config.address(self.number)}/24", "dev", "eth0")
-        self.run("ip", "link", "set", "eth0", "up")
+        self.run("ip", "address", "add", f"{config.address(self.number)}/24", "dev", "to-node1")
+        self.run("ip", "link", "set", "to-node1", "up")
         self.run("ip", "route", "add", "default", "via", config.address(first.number))
 
     def _power_off(self):

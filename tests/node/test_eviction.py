@@ -1,8 +1,13 @@
 """Whose pods a driver evicts, and when. tests/cluster/test_healing.py has the real controllers and policies."""
 
 import time
+from types import SimpleNamespace
 
+from draplugin.cluster.api import Api
+from draplugin.cluster.informer import NodeCache
 from draplugin.demo.node import NODE_NAME
+from draplugin.driver.remediation import node_taint
+from draplugin.driver.remediation.node_taint import EvictingTaint
 from draplugin.gpu.fake import faults
 from draplugin.names import TOLERATION_ANNOTATION
 from tests.fast.helpers import QUICK, says, taints
@@ -146,3 +151,23 @@ def test_the_nodes_taint_outlives_no_driver(node, command):
     node.api.put("nodes", {"metadata": {"name": NODE_NAME}, "spec": left})
     node.driver(*EVICT, gpus=1)
     eventually(lambda: not node_taints(node), "the next driver to remove it")
+
+
+def test_pods_are_evicted_without_the_nodes_taint_if_that_is_refused(node, command):
+    driver = node.driver(*EVICT, gpus=1)
+    running(node, "shared", "gpu-0", shared=True)
+    node.api.interfere = lambda method, path: 403 if method == "PATCH" and "/nodes/" in path else None
+    command("fake", "xid", "gpu-0", "48")
+    eventually(lambda: not pods(node), "the eviction")
+    assert "cannot taint the node" in driver.log
+
+
+def test_the_nodes_taint_expires_and_is_not_set_again_at_once(node, monkeypatch):
+    cache = NodeCache(api=Api(node.kubeconfig), node_name=NODE_NAME)
+    node.paths.create()
+    taint = EvictingTaint(settings=SimpleNamespace(paths=node.paths, node_name=NODE_NAME), cache=cache)
+    assert (taint.ensure(), taint.has_expired(), node_taints(node)) == (False, False, ["gpu.nvidia.com/evicting"])
+    monkeypatch.setattr(node_taint, "LONGEST_SECONDS", 0)
+    assert taint.has_expired()
+    taint.remove()
+    assert (taint.ensure(), node_taints(node)) == (True, [])

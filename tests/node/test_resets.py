@@ -63,7 +63,7 @@ def test_a_failed_gpu_is_reset_only_once_its_claim_has_gone_and_its_neighbour_ne
     node.running("neighbour", "gpu-0")
     claim, before = node.running("job", "gpu-1"), [gpu(node, index).resets for index in (0, 1)]
     command("fake", "xid", "gpu-1", "48")
-    reason_has(node, "its reset is waiting: claim default/job")
+    reason_has(node, "XID 48: double-bit memory error; it will be reset, but claim default/job")
     assert "move its pods with 'draplugin gpu drain'" in command("gpu", "reset", "gpu-1", exit_code=1)
     assert gpu(node).resets == before[1]
 
@@ -82,7 +82,7 @@ def test_admin_access_and_a_force_deleted_pods_container_keep_a_gpu_from_its_res
     admin = node.allocate("monitor", "gpu-1")
     node.edit_claim(admin, lambda devices: devices["results"][0].update(adminAccess=True))
     assert node.prepare(admin).error == ""
-    assert "claim default/monitor" in command("gpu", "reset", "gpu-1", exit_code=1)
+    assert "has admin access to it, and is never evicted" in command("gpu", "reset", "gpu-1", exit_code=1)
     node.unprepare(admin)
 
     claim, pod_uid = node.allocate("job", "gpu-1"), "11111111-2222-3333-4444-555555555555"
@@ -162,6 +162,35 @@ def test_where_no_reset_helps_the_verdict_and_the_node_ask_for_a_reboot(node, co
     assert history(node).count("ResetStarted") == tries
 
 
+def test_a_gpu_that_fails_its_test_after_a_reboot_too_is_to_be_replaced(node, command):
+    driver = node.driver(*AUTO, gpus=2)
+    command("fake", "fault", "gpu-1", "wrong-results")
+    assert "It is out of service, and the driver will try again" in command("gpu", "reset", "gpu-1", exit_code=1)
+    reason_has(node, "reboot the node")
+    driver.kill()
+    (boot_id := node.home / "boot_id").write_text("next")
+    node.change_hardware(boot_id="next")  # So that this reboot mends nothing.
+    node.driver(*AUTO, f"--boot-id-file={boot_id}", gpus=2)
+    reason_has(node, "even after a reboot: the kernel ran, and its results are wrong; replace the GPU")
+
+
+def test_a_reboot_is_not_asked_for_again_before_nvml_has_answered(node, command):
+    driver = node.driver(*AUTO, gpus=2)
+    command("fake", "xid", "gpu-1", "79")
+    eventually(lambda: condition(node) == "GPUNeedsReboot", "the node's condition")
+    command("gpu", "pause")
+    driver.kill()
+    (boot_id := node.home / "boot_id").write_text("next")
+    node.start("serve", "--fake-gpus=2", *AUTO, f"--boot-id-file={boot_id}")
+    eventually(lambda: condition(node) == "GPUUnhealthy", "the condition to follow the reboot")
+
+
+def test_a_gpu_that_need_not_join_its_fabric_passes_without(node, command):
+    faults.add_fault(node.hardware, node.plug_in(2).gpus[1].uuid, "fabric-down")
+    node.driver(*QUICK, "--require-fabric=false", gpus=2)
+    assert command("gpu", "reset", "gpu-1").endswith("done\n")
+
+
 def test_a_gpu_that_keeps_failing_is_to_be_replaced_also_after_a_reboot(node, command):
     driver = node.driver(*AUTO, gpus=2)
     for count in (1, 2, 3):
@@ -195,7 +224,7 @@ def test_a_reset_that_hangs_holds_up_no_other_claim_and_is_resumed_after_a_crash
     faults.add_fault(node.hardware, uuid, "reset-hangs")
     layout, driver = gpu(node).instances, node.driver(*QUICK, gpus=2)
     (instance,) = node.offered().keys() - {"gpu-0"}
-    assert "goes on" in command("gpu", "reset", "gpu-1", "--timeout=0", exit_code=1)
+    assert "still asked for" in command("gpu", "reset", "gpu-1", "--timeout=0", exit_code=1)
     eventually(lambda: "persistence-off" in gpu(node).faults and taints(node, instance), "the reset to begin")
     assert taints(node, instance) == [("resetting", None, "NoSchedule")]
     node.unprepare(node.running("neighbour", "gpu-0"))
@@ -207,6 +236,7 @@ def test_a_reset_that_hangs_holds_up_no_other_claim_and_is_resumed_after_a_crash
     driver.kill()
     subprocess.run(["kill", "-KILL", *hung], capture_output=True)
     node.hardware.change_gpu(uuid, lambda _: {"mig_mode": False, "instances": (), "faults": ["persistence-off"]})
+    command("gpu", "clear", "gpu-1")  # This must not make it forget what to put back.
     node.driver(*QUICK, gpus=2)
     heals(node, 1, instance)
     assert (gpu(node).instances, list(gpu(node).faults)) == (layout, [])
@@ -217,7 +247,7 @@ def test_a_reset_that_never_ends_is_given_up(node, command):
     node.driver(*AUTO, "--nvml-seconds=5", "--settle-seconds=3600", gpus=2)
     command("fake", "fault", "gpu-1", "reset-hangs")
     command("fake", "xid", "gpu-1", "119")
-    reason_has(node, "reset 1 of 3 failed: nvidia-smi did not answer in 15 s")
+    reason_has(node, "its reset failed: nvidia-smi did not answer in 15 s; that was try 1 of 3")
     assert "persistence-off" not in gpu(node).faults
 
 

@@ -36,8 +36,6 @@ _API_SECONDS = 5
 _REREAD_SECONDS = 30
 # What only polling has found must last this many polls before a pod is evicted for it.
 _POLLS_TO_CONFIRM = 2
-# A pod that takes longer than this to stop no longer keeps all others off the node.
-_LONGEST_TAINT_SECONDS = 300
 # Pods that keep landing on one failed device are evicted at intervals that grow from the first of these to the second.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 600
 
@@ -54,8 +52,8 @@ class _Watched:
     allocation: Allocation | None = None
     read_at: float = -math.inf
     evicted: set[str] = field(default_factory=set)
-    # Until when the node is tainted for it.
-    moving_until: float = 0
+    # Whether the node is to be tainted until it has left its device.
+    is_moving: bool = False
     # Whether Kubernetes would do with its pods just what we do.
     suits_kubernetes: bool = False
     complaint: ChangeLogger = field(default_factory=lambda: ChangeLogger(log))
@@ -120,8 +118,10 @@ class Evictor:
         if (spared := {uid: each.suits_kubernetes for uid, each in self._watched.items()}) != self._spared:
             self._spared = spared
             self.changed.notify()
-        if not (is_moving := any(time.time() < each.moving_until for each in self._watched.values())):
+        if not (is_moving := any(each.is_moving for each in self._watched.values())) or self._node_taint.has_expired():
             self._node_taint.remove()
+            for each in self._watched.values():
+                each.is_moving = False
         if failures:
             raise failures[0]
         return 0.3 if is_moving else 1 if has_outage else 60
@@ -129,7 +129,7 @@ class Evictor:
     def _watch(self, snapshot: NodeSnapshot | None) -> None:
         """Those that we have prepared on a failed device, and those whose devices we have not learnt yet."""
         now = time.time()
-        watched = {uid: each for uid, each in self._watched.items() if now < each.moving_until}
+        watched = {uid: each for uid, each in self._watched.items() if each.is_moving}
         if snapshot:
             listed = read_kubelet_checkpoint(self._paths) or {}
             claims = {uid: entry.claim for uid, entry in listed.items()}
@@ -146,10 +146,10 @@ class Evictor:
 
     def _handle(self, watched: _Watched, snapshot: NodeSnapshot) -> None:
         now = time.time()
-        if now < watched.moving_until or now > watched.read_at + _REREAD_SECONDS:
+        if watched.is_moving or now > watched.read_at + _REREAD_SECONDS:
             self._read(watched)
         if not (failed := list(_failed_devices(watched.allocation, snapshot))) or watched.allocation is None:
-            watched.moving_until = 0
+            watched.is_moving = False
             watched.suits_kubernetes = watched.allocation is None
             return
         allocation = watched.allocation
@@ -207,10 +207,8 @@ class Evictor:
         if is_replacement and now < last + pause:
             return
         if allocation.is_shared_by_name:
-            if now >= watched.moving_until:
-                watched.moving_until = now + _LONGEST_TAINT_SECONDS
-            if not self._node_taint.is_set():
-                self._node_taint.set()
+            watched.is_moving = True
+            if not self._node_taint.ensure():
                 return
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if is_replacement else _FIRST_PAUSE_SECONDS
         for uid, name in pods.items():

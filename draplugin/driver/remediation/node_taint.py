@@ -5,17 +5,24 @@ With the Node tainted the replacement waits, the claim is deallocated, and the s
 """
 
 import logging
+import time
 from contextlib import suppress
 from http import HTTPStatus
 
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.node_taint import has_taint, set_taint
+from draplugin.logs import ChangeLogger
 from draplugin.names import NODE_TAINT_FILE, evicting_taint_key
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
+
+# The taint keeps all new pods off the node. So it lasts only this long, and is then not set again for twice as long.
+LONGEST_SECONDS = 300
+_REST_SECONDS = 2 * LONGEST_SECONDS
+_WAIT_SECONDS = 10
 
 
 class EvictingTaint:
@@ -24,25 +31,44 @@ class EvictingTaint:
         self._node_name = settings.node_name
         self._folder = SafeDir(settings.paths.state)
         self._cache = cache
+        self._wanted_at = self._rests_until = 0.0
+        self._state_log = ChangeLogger(log)
 
-    def is_set(self) -> bool:
+    def ensure(self) -> bool:
+        """Ask for the taint. Returns whether evictions may go ahead, which they do without it if it cannot be had."""
+        now = time.monotonic()
+        if now < self._rests_until:
+            return True
+        self._wanted_at = self._wanted_at or now
+        if self._is_set():
+            return True
+        # From this file the shim learns to remove the taint, should the driver die.
+        with suppress(OSError):
+            self._folder.write(NODE_TAINT_FILE, b"", durable=True)
+        try:
+            set_taint(self._cache.api, self._node_name, self._key, wanted=True)
+            self._state_log.say(f"tainted the node with {self._key}, so that a claim can leave its GPU", logging.INFO)
+        except ApiError as error:
+            self._state_log.say(f"cannot taint the node, so evicted pods may get their GPU again: {error}")
+        return now > self._wanted_at + _WAIT_SECONDS
+
+    def has_expired(self) -> bool:
+        return bool(self._wanted_at) and time.monotonic() > self._wanted_at + LONGEST_SECONDS
+
+    def _is_set(self) -> bool:
         """As our own watch shows it. By then the scheduler's has very likely shown it too."""
         return bool((node := self._cache.node) and has_taint(node, self._key))
 
-    def set(self) -> None:
-        if not self.is_set():
-            # From this file the shim learns to remove the taint, should the driver die.
-            with suppress(OSError):
-                self._folder.write(NODE_TAINT_FILE, b"", durable=True)
-            set_taint(self._cache.api, self._node_name, self._key, wanted=True)
-            log.info("tainted the node with %s, so that a shared claim can leave its GPU", self._key)
-
     def remove(self) -> None:
-        if self.is_set() or self._folder.stat(NODE_TAINT_FILE):
+        if self.has_expired():
+            self._rests_until = time.monotonic() + _REST_SECONDS
+        self._wanted_at = 0
+        self._state_log.say(None)
+        if self._is_set() or self._folder.stat(NODE_TAINT_FILE):
             try:
                 set_taint(self._cache.api, self._node_name, self._key, wanted=False)
             except ApiError as error:
                 # The right to do this goes when health.evict is turned off.
-                if error.status != HTTPStatus.FORBIDDEN or self.is_set():
+                if error.status != HTTPStatus.FORBIDDEN or self._is_set():
                     raise
             self._folder.remove(NODE_TAINT_FILE)

@@ -15,12 +15,12 @@ from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import Mode, NodeSnapshot
-from draplugin.errors import Busy, NotActive, Problem
+from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.model import Cure, Health
 from draplugin.health.monitor import HealthMonitor, HealthSettings
-from draplugin.health.resets import ResetState, ResetStore
+from draplugin.health.resets import ResetState, ResetStore, without_advice
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening, Timeline
 from draplugin.timing import Deadline, Loop
@@ -92,13 +92,18 @@ class ResetController:
     def _consider(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
         state, overrides = self._store.get(gpu.uuid), snapshot.overrides
         if (cleared := overrides.clears.get(gpu.uuid, 0)) > state.cleared:
-            self._store.put(gpu.uuid, replace(state.ended(), cleared=cleared, reset_at=()))
+            # A reset that is still under way goes on, or what it has to put back would be lost.
+            kept = state if state.to_restore and not state.needs else state.ended()
+            self._store.put(gpu.uuid, replace(kept, cleared=cleared, reset_at=()))
+            self.loop.wake()
         elif (request := overrides.resets.get(gpu.uuid, 0)) > state.answered:
             self._on_request(gpu, snapshot, request)
         elif state.needs:
             # Someone has mended it by other means.
             if state.needs == Cure.REBOOT and not (state.to_restore or self._has_outage(gpu, snapshot)):
                 self._store.put(gpu.uuid, state.ended())
+        elif state.failed_test and not state.to_restore:
+            self._test_after_reboot(gpu, snapshot)
         elif state.to_restore or self._wants_reset(gpu, snapshot):
             self._on_fault(gpu, snapshot, state)
         else:
@@ -118,8 +123,14 @@ class ResetController:
                 raise Problem("the request was too old when the driver came to it")
             self._try(gpu, snapshot, is_automatic=False)
             error = None
+        except DeviceHeld as held:
+            error = f"{held}; move its pods with 'draplugin gpu drain'"
         except Problem as problem:
-            error = str(problem)
+            state = self._store.get(gpu.uuid)
+            outlook = ". It is out of service, and the driver will try again" * (
+                bool(state.to_restore) and not state.needs
+            )
+            error = f"{problem}{outlook}"
         self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), answered=request, error=error))
 
     def _on_fault(self, gpu: DeviceState, snapshot: NodeSnapshot, state: ResetState) -> None:
@@ -134,7 +145,7 @@ class ResetController:
             try:
                 self._try(gpu, snapshot, is_automatic=not state.to_restore or self._settings.auto_reset)
             except Busy as busy:
-                self._note(gpu, progress=f"its reset is waiting: {busy}")
+                self._note(gpu, progress=f"it will be reset, but {busy}")
             except Problem:
                 pass  # It is in the GPU's state, which says when to try again.
 
@@ -160,7 +171,7 @@ class ResetController:
                 self._store.put(gpu.uuid, replace(before.ended(), reset_at=(*recent, time.time()) * is_automatic))
         log.info("%s has been reset, and has passed its test", gpu.name)
         self.counts[gpu.name, "ok"] += 1
-        self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it reads clean, and has run the test kernel")
+        self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it has passed its test")
 
     def _check_unused(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
         is_resumed = self._store.get(gpu.uuid).to_restore is not None
@@ -169,7 +180,9 @@ class ResetController:
             has_gpu = gpu.name in map(gpu_of, record.devices) and self._reservations.has_hold(uid)
             # A prepare that has been waiting for an unfinished reset has reserved the GPU, and has no container.
             if has_gpu and (not is_resumed or self._checkpoint.specs.has(uid)):
-                raise Busy(f"claim {record.claim} has it; move its pods with 'draplugin gpu drain'")
+                if all(each.admin_access for each in record.allocated_devices):
+                    raise Busy(f"claim {record.claim} has admin access to it, and is never evicted: stop its pods")
+                raise DeviceHeld(f"claim {record.claim} has it")
         if self._orphans.uses_any(lambda device: gpu_of(device) == gpu.name):
             raise Busy("a container of a deleted pod still has it")
         if holder := self._conflicts.held_by_other_installs().get(gpu.uuid):
@@ -185,8 +198,11 @@ class ResetController:
         self._next_step(gpu, "reset, and being set up again")
         steps.restore_mig(set_up.mig)
         self._next_step(gpu, "reset, and being tested")
-        self._check_reads_clean(steps)
-        steps.run_kernel()
+        try:
+            self._test(steps)
+        except Problem:
+            self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), failed_test=True))
+            raise
         # The GPU must not return with the devices or the minor that a scan found in the middle of all this.
         self._scanner.look_again(urgently=True)
         self._scanner.fresh(Deadline(_SCAN_SECONDS, lambda: not self._stopping.is_set()))
@@ -201,14 +217,29 @@ class ResetController:
             raise NotActive
         self._note(gpu, progress=progress)
 
-    def _check_reads_clean(self, steps: GpuReset) -> None:
+    def _test(self, steps: GpuReset) -> None:
         end = time.monotonic() + (self._settings.fabric_seconds or 0)
         while awaits_fabric(reading := steps.read()) and time.monotonic() < end:
             if self._stopping.wait(self._settings.poll_seconds):
                 raise NotActive
-        for symptom in symptoms(reading, most_nvlinks=0):
+        # Under FABRIC_MODE=1 a GPU that is not in use has not joined its fabric, and no kernel can run on it.
+        is_outside_fabric = self._settings.fabric_seconds is None and awaits_fabric(reading)
+        for symptom in symptoms(replace(reading, fabric_state=None) if is_outside_fabric else reading, most_nvlinks=0):
             if symptom.health == Health.UNHEALTHY or symptom.code in _MEMORY_SYMPTOMS:
-                raise Problem(f"afterwards, {symptom.reason.partition('; ')[0]}")
+                raise Problem(f"afterwards, {without_advice(symptom.reason)}")
+        if not is_outside_fabric:
+            steps.run_kernel()
+
+    def _test_after_reboot(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
+        if gpu.usable:
+            steps = GpuReset(machine=self._machine, scan=snapshot.scan, gpu=gpu.usable.gpu)
+            with self._hardware.kept_for_reset(steps.gpu):
+                try:
+                    self._test(steps)
+                except Problem as problem:
+                    self._give_up(gpu, Cure.REPLACE, f"it fails its test even after a reboot: {problem}")
+                else:
+                    self._store.put(gpu.uuid, self._store.get(gpu.uuid).ended())
 
     def _failed(self, gpu: DeviceState, snapshot: NodeSnapshot, before: ResetState, problem: Problem) -> None:
         log.warning("the reset of %s failed: %s", gpu.name, problem)
@@ -222,14 +253,17 @@ class ResetController:
             return
         tries = before.tries + 1
         wait = self._settings.settle_seconds * 2 ** (tries - 1)
-        progress = f"reset {tries} of {MOST_TRIES} failed: {problem}"
+        progress = f"that was try {tries} of {MOST_TRIES}"
         state = replace(state, tries=tries, retry_at=time.time() + wait, failure=str(problem), progress=progress)
         self._store.put(gpu.uuid, replace(state, needs=before.needs))
         if isinstance(problem, ResetUnsupported):
             self._give_up(gpu, Cure.REBOOT, str(problem))
 
     def _give_up(self, gpu: DeviceState, needs: Cure, why: str) -> None:
-        self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), needs=needs, failure=why, progress=""))
+        state = self._store.get(gpu.uuid)
+        if gpu.outage and not (state.to_restore or state.needs):
+            why = f"{without_advice(gpu.verdict.reason)}; {why}"
+        self._store.put(gpu.uuid, replace(state, needs=needs, failure=why, progress=""))
 
     def _note(self, gpu: DeviceState, *, progress: str) -> None:
         self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), progress=progress))

@@ -53,7 +53,7 @@ class NodeGpus:
             if state.to_restore and not state.failure and said != (said := state.progress):
                 say(f"{gpu.name}: {said}")
             if time.monotonic() > end:
-                raise Problem(f"the reset has not finished in {seconds} s, and goes on: see 'draplugin gpu list'")
+                raise Problem(f"the reset has not ended in {seconds} s. It is still asked for: see the driver's log")
             time.sleep(0.1)
         if state.error:
             raise Problem(f"cannot reset {gpu.name}: {state.error}")
