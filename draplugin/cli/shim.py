@@ -3,10 +3,12 @@
 draplugin shim --node-name gpu-node-1
 """
 
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from draplugin.cli.common.options import add_node_arguments, node_settings, stop_signal
-from draplugin.shim.main import Shim
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,4 +17,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     stop = stop_signal()
+    with _without_openssl():
+        from draplugin.shim.main import Shim
     Shim(node_settings(arguments)).run(stop)
+
+
+@contextmanager
+def _without_openssl() -> Iterator[None]:
+    """hashlib, and the asyncio that gRPC imports, load OpenSSL if they can: 2 MiB that a shim at rest never uses.
+
+    Both work without it. An import fails while its entry is None, and works again once that is removed.
+    """
+    hidden = {"ssl", "_hashlib"} - sys.modules.keys()
+    for name in hidden:
+        sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]

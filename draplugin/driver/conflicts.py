@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.cluster.informer import NodeCache
@@ -45,11 +46,15 @@ class Conflicts:
     def held_by_other_installs(self) -> dict[str, str]:
         """By GPU UUID, the claim that holds it through a draplugin of another driver name, installed or not."""
         held: dict[str, str] = {}
-        for name in SafeDir(self.paths.state.parents[1].resolve()).names():
+        for name in self._plugins.names():
             if name != self.paths.driver_name and (theirs := replace(self.paths, driver_name=name)).claims.is_dir():
                 with suppress(OSError):
                     held.update(_held(theirs))
         return held
+
+    @cached_property
+    def _plugins(self) -> SafeDir:
+        return SafeDir(self.paths.state.parents[1].resolve())
 
 
 def find_conflict(driver_name: str, node: Node, slices: list[ResourceSlice], gpus: Iterable[Gpu]) -> str | None:

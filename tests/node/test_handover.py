@@ -32,6 +32,15 @@ def watches_the_shim(node, process):
     return any(re.search(rf"-> FLOCK .* {process.popen.pid} \S+:{inode} ", locks) for inode in inodes)
 
 
+def test_the_shim_loads_openssl_only_to_withdraw_slices(node):
+    driver, shim = node.driver(), node.shim("--patience=3")
+    maps = Path(f"/proc/{shim.popen.pid}/maps")
+    node.unprepare(node.running("job", "gpu-0"))
+    assert "libcrypto" not in maps.read_text()
+    driver.kill()
+    says(shim, "withdrew this node's ResourceSlices")
+
+
 def test_one_registration_lasts_through_rollouts_and_crashes(node):
     old_driver = node.driver()
     claim = node.running("job", "gpu-0")

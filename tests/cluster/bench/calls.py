@@ -96,7 +96,7 @@ class Calls:
         with self.cluster.background("python", "-m", "tests.cluster.bench.baseline", str(socket)):
             eventually(socket.exists)
             with Client(socket) as baseline, self.plugin() as ours:
-                for measure, target in [(one_by_one, 1.5), (all_at_once, 2)] * samples:
+                for measure, target in [(one_by_one, 1.4), (all_at_once, 2)] * samples:
                     theirs, mine = measure(baseline, claims), measure(ours, claims)
                     for what, figure in mine.items():
                         self.note(what, None, figure, "ms")
