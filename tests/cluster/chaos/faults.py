@@ -51,6 +51,15 @@ class Faults:
     def do_freeze_shim(self):
         self._freeze("shim")
 
+    def do_crash_or_stall_during_the_drain(self):
+        draining = [pid for part in ("driver", "shim") for pid in self.install.pids(part)]
+        for part in ("driver", "shim"):
+            self.install.restart(part)
+        self._linger(1.5)
+        self.node.attempt("kill", self.dice.choice(["-KILL", "-STOP"]), *draining)
+        self._linger(14)
+        self.node.attempt("kill", "-CONT", *draining)
+
     def do_restart_kubelet(self):
         self._restart(self.node, "kubelet")
 
