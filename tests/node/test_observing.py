@@ -101,6 +101,7 @@ def test_the_stand_in_for_a_crashed_process_has_metrics_and_drains_without_them(
         port = taken.getsockname()[1] if port_is_taken else free_port()
         stand_in = node.start("drain", "--stand-in", f"--metrics-port={port}")
         says(stand_in, "staying until")
+        says(stand_in, "registered with the kubelet")
         if not port_is_taken:
             eventually(lambda: "draplugin_in_front 1" in probe(port, "/metrics")[1], "its metrics")
         node.unprepare(claim)

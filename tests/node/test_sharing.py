@@ -143,8 +143,8 @@ def test_what_the_shim_unprepared_is_undone_by_a_driver_or_the_command_and_the_a
     faults.partition(node.hardware, uuid, ["1g.10gb+me"])
     driver = node.start("serve", "--fake-gpus=1", *DYNAMIC)
     node.shim()
-    offered = eventually(node.offered)
-    assert [name for name in offered if name.endswith("-0") or "-me-" in name] == ["gpu-0-mig-1g10gb-me-20-0"]
+    eventually(lambda: {LARGE, "gpu-0-mig-1g10gb-me-20-0"} <= node.offered().keys(), "both slices")
+    assert [name for name in node.offered() if name.endswith("-0") or "-me-" in name] == ["gpu-0-mig-1g10gb-me-20-0"]
     first, second = node.running("first", LARGE), node.running("second", "gpu-0-mig-1g10gb-19-1")
     assert "a driver is running on this node" in command("undo", exit_code=1)
     driver.kill()
