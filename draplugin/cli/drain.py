@@ -7,8 +7,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from draplugin.cli.common.options import add_node_arguments, node_settings, stop_signal
-from draplugin.shim.main import serve_until_drained
-from draplugin.shim.prestop import drain_this_pod
+from draplugin.shim.prestop import drain_this_pod, stand_in
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +18,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if arguments.stand_in:
         stop_signal()  # It is leaving already, so SIGTERM must not end it.
-        settings = node_settings(arguments)
-        serve_until_drained(settings, metrics_port=settings.metrics_port)
+        stand_in(node_settings(arguments))
     else:
         drain_this_pod(node_settings(arguments), is_supervised=os.environ.get("DRAPLUGIN_SUPERVISED") == "true")

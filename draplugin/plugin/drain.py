@@ -73,6 +73,7 @@ def _hand_over(peers: Peers, election: Election) -> bool:
 
     # We clear our flag before we read theirs. So if two peers drain at once, at least one sees that the other is going.
     peers.set(Flag.STAYING, False)
+    election.wait_for_decision()
     wait_until(lambda: not election.is_leader() or not a_successor_stays(), _HANDOVER_SECONDS)
     if a_successor_stays() and not election.is_leader():
         return True

@@ -70,6 +70,11 @@ class Election:
         registration, server = self.links.current(), self._server
         return bool(registration and server and registration.server == server.path.name)
 
+    def wait_for_decision(self) -> None:
+        """Return once any round that has begun is over. It may make this process the leader."""
+        with self._lock:
+            return
+
     def server_answers(self) -> bool:
         return (server := self._server) is None or server.answers()
 

@@ -49,6 +49,19 @@ def drain_this_pod(settings: NodeSettings, *, is_supervised: bool = False) -> No
         ours = _in_this_pod(settings)
 
 
+def stand_in(settings: NodeSettings) -> None:
+    """Drain in the place of a process that has crashed, unless a peer stays.
+
+    As the newest shim it would take the kubelet from that peer, and withdraw slices that the next driver still wants.
+    """
+    for peer in living_peers(SafeDir(settings.paths.run)):
+        with closing(PeerClient(peer.socket)) as client:
+            if peer.has(Flag.STAYING) and not peer.has(Flag.IN_HOOK) and client.answers():
+                log.info("no stand-in is needed, since %s stays to answer the kubelet", peer.name)
+                return
+    serve_until_drained(settings, metrics_port=settings.metrics_port)
+
+
 def _wait_for_exit(settings: NodeSettings, peer: Peer, pid: int) -> None:
     while not _leaves_by_itself(peer):
         log.warning("%s is frozen, so the hook drains in its place", peer.name)

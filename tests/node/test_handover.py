@@ -41,6 +41,30 @@ def test_the_shim_loads_openssl_only_to_withdraw_slices(node):
     says(shim, "withdrew this node's ResourceSlices")
 
 
+@pytest.mark.parametrize("part", ["driver", "shim"])
+def test_a_sigterm_at_any_moment_of_an_orderly_exit_does_not_look_like_a_crash(node, part):
+    process = {"driver": node.driver(), "shim": node.shim()}[part]
+
+    def has_exited_after_another():
+        process.popen.terminate()
+        return process.popen.poll() is not None
+
+    eventually(has_exited_after_another, interval=0.002)
+    assert exits(process) == 0
+
+
+def test_a_stand_in_that_is_not_needed_leaves_the_registration_and_the_slices_alone(node):
+    driver = node.driver()
+    node.shim("--patience=300")
+    claim = node.running("job", "gpu-0")
+    driver.kill()
+    stand_in = node.start("drain", "--stand-in")
+    assert exits(stand_in) == 0
+    assert "no stand-in is needed" in stand_in.log
+    assert (len(node.kubelet.history), len(node.offered())) == (1, 4)
+    node.unprepare(claim)
+
+
 def test_one_registration_lasts_through_rollouts_and_crashes(node):
     old_driver = node.driver()
     claim = node.running("job", "gpu-0")

@@ -1,5 +1,6 @@
 """Flags that several commands share, and the checks on what people type into them."""
 
+import atexit
 import faulthandler
 import os
 import signal
@@ -131,6 +132,8 @@ def stop_signal() -> threading.Event:
     signal.set_wakeup_fd(writer)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
+    # Python drops its handlers as it exits. The kubelet's SIGTERM comes just then, and would look like a crash.
+    atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=listen, name="signals", daemon=True).start()
     faulthandler.register(signal.SIGUSR1)
     return stop
