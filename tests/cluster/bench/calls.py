@@ -106,6 +106,8 @@ class Calls:
             self.note(f"Memory after those calls (PSS): {part}", target, self.install.usage(part)["MiB"], "MiB")
 
     def in_a_crowd(self, samples):
+        self.install.upgrade("consumableShares=unlimited")
+        self.install.wait_until_ready()
         crowd, claims = self.allocate(CROWD, shared=True), self.allocate(GPUS * ROUNDS, shared=True)
         for size in (GPUS, CROWD // 2, CROWD):
             with self.plugin() as plugin:
@@ -132,6 +134,8 @@ class Calls:
             )
         with self.plugin() as plugin:
             plugin.unprepare(crowd)
+        self.install.upgrade()
+        self.install.wait_until_ready()
 
     def soak(self, _samples):
         claims = self.allocate(GPUS * ROUNDS)
