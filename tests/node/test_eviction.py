@@ -58,8 +58,9 @@ def test_only_the_pods_of_the_failed_gpu_go_and_not_for_degraded_unknown_or_a_co
         running(node, name, f"gpu-{index}")
     running(node, "admin", "gpu-0", adminAccess=True)
     command("fake", "fault", "gpu-1", "thermal")
-    command("gpu", "cordon", "gpu-2")
     command("fake", "fault", "gpu-3", "no-access")
+    # After that fault, which shows only when a GPU is opened: a cordon has the others opened anew.
+    command("gpu", "cordon", "gpu-2")
     eventually(lambda: [gpu.health for gpu in node.report().gpus][1::2] == ["Degraded", "Unknown"], "the verdicts")
     command("fake", "fault", "gpu-0", "recovery-action")
     eventually(lambda: "EvictionByGPUFailure" in str(node.api.items("events")), "the Event")
