@@ -68,6 +68,7 @@ def test_only_the_pods_of_the_failed_gpu_go_and_not_for_degraded_unknown_or_a_co
     assert "default/failed" in command("gpu", "history", "gpu-0").partition("Evicted")[2]
     # With NoExecute, Kubernetes would evict the admin's pod.
     eventually(lambda: taints(node, "gpu-0") == [("unhealthy", "recovery-action", "NoSchedule")], "the taint")
+    says(driver, "evicted pod")
     assert (node_taints(node), driver.log.count("evicted pod")) == ([], 1)
 
 
@@ -160,7 +161,7 @@ def test_pods_are_evicted_without_the_nodes_taint_if_that_is_refused(node, comma
     node.api.interfere = lambda method, path: 403 if method == "PATCH" and "/nodes/" in path else None
     command("fake", "xid", "gpu-0", "48")
     eventually(lambda: not pods(node), "the eviction")
-    assert "cannot taint the node" in driver.log
+    says(driver, "cannot taint the node")
 
 
 def test_the_nodes_taint_expires_and_is_not_set_again_at_once(node, monkeypatch):

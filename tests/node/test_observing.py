@@ -65,6 +65,7 @@ def test_status_shows_the_past_and_a_drain_with_the_driver_and_the_api_server_do
     eventually(
         lambda: "XID 48" in command("status", "--local", exit_code=FOUND_TROUBLE).partition("Journal")[2], "the journal"
     )
+    says(driver, "default/running")
     lines = [json.loads(line) for line in driver.log.splitlines()]
     assert [line["claim"] for line in lines if "claim" in line] == ["default/finished", "default/running"]
 

@@ -253,4 +253,6 @@ def test_what_the_gpu_or_the_server_lacks_is_reported_once_and_the_rest_goes_on(
     node.api.remove("resourceslices", node.api.items("resourceslices")[0])
     says(driver, "published", times=2)
     node.running("job", "gpu-0")
+    for report in reports:
+        says(driver, report)
     assert [driver.log.count(report) for report in reports] == [1] * len(reports)
