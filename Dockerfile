@@ -13,8 +13,8 @@ WORKDIR /src
 COPY requirements/runtime.txt requirements/build.txt ./
 # pip and the build backend get an environment of their own, which is left behind.
 RUN python3 -m venv /build && python3 -m venv --without-pip /opt/draplugin \
- && /build/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r build.txt \
- && /build/bin/pip --python /opt/draplugin install --no-cache-dir --require-hashes --only-binary :all: -r runtime.txt
+ && /build/bin/pip install --no-cache-dir --no-deps --require-hashes --only-binary :all: -r build.txt \
+ && /build/bin/pip --python /opt/draplugin install --no-cache-dir --no-deps --require-hashes --only-binary :all: -r runtime.txt
 COPY pyproject.toml README.md ./
 COPY draplugin draplugin
 RUN /build/bin/pip wheel --no-cache-dir --no-deps --no-build-isolation . \

@@ -14,6 +14,9 @@ BIN = .venv/bin
 WIRE = draplugin/kubelet/wire
 protoc = $(BIN)/python -m grpc_tools.protoc -I$(WIRE)=protos --python_out=$(1) --pyi_out=$(1) protos/*.proto
 compile = uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
+# The locks list every package. Left to resolve, an older pip takes the newest version of one
+# that is named with an extra, such as coverage[toml], and then refuses it for having no hash.
+install_locked = $(BIN)/pip install -q --no-compile --no-deps --require-hashes
 
 .PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu wheels bench chaos protos image lock
 .PHONY: kind kind-uninstall kind-down
@@ -88,10 +91,11 @@ lock:
 .venv/runtime.stamp: requirements/runtime.txt requirements/build.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile --require-hashes -r requirements/runtime.txt -r requirements/build.txt
+	$(install_locked) -r requirements/runtime.txt -r requirements/build.txt
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
 	@touch $@
 
 .venv/dev.stamp: requirements/dev.txt .venv/runtime.stamp
-	$(BIN)/pip install -q --no-compile --require-hashes -r requirements/dev.txt
+	$(install_locked) -r requirements/dev.txt
+	$(BIN)/pip check
 	@touch $@
