@@ -1,6 +1,6 @@
 """The chart's retirer: wait for an uninstall, then remove what it kept once no node needs it.
 
-Until then, it tells the chart's rollout policy which pods may be replaced although they are not Ready.
+Until then, it tells the chart's rollout policy which pods may be replaced.
 """
 
 from argparse import ArgumentParser, Namespace

@@ -1,13 +1,16 @@
-"""Tells the chart's rollout policy which of our pods may be deleted although they are not Ready.
+"""Tells the chart's rollout policy which of our pods the DaemonSet controller may delete.
 
-That policy keeps the DaemonSet controller from deleting such a pod, since its replacement may never start. But a
-refused deletion halts the rollout on every node. So the retirer marks a pod as soon as keeping it serves no purpose.
+That policy keeps a pod that is not Ready, since its replacement may never start. But a refused deletion halts the
+rollout on every node. So the retirer marks a pod as soon as keeping it serves no purpose.
+
+The controller decides from its cache, so its request can arrive just after the pod has become Ready again. So the
+retirer also holds a pod, Ready or not, for as long as its replacement fails to become Ready.
 """
 
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,6 +26,8 @@ _ROLLING_SECONDS = 5
 _AT_REST_SECONDS = 10
 # Every new pod takes a few seconds to become Ready, so a pod is not marked in that time.
 _STARTING_SECONDS = 10
+# A revision that works elsewhere gets time to pull its image, so that holds do not slow a good rollout.
+_PULLING_SECONDS = 60
 # A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
 _RUNS_UNREADY_SECONDS = 60
 # So that a dead node cannot halt rollouts for good.
@@ -43,12 +48,14 @@ class PodState:
     # Whether the kubelet has tried to start its container, and that does not run.
     is_failing: bool = False
     is_marked: bool = False
+    is_held: bool = False
 
     @classmethod
     def of(cls, pod: Pod) -> Self:
         ready, container = condition(pod, "Ready"), (status_of(pod).get("containerStatuses") or [{}])[0]
         since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
         started_at = ((container.get("state") or {}).get("running") or {}).get("startedAt")
+        mark = condition(pod, MARK)
         return cls(
             name=name_of(pod),
             node=pod["spec"].get("nodeName") or _target_node(pod),
@@ -56,7 +63,8 @@ class PodState:
             unready_since=None if ready.get("status") == "True" else since,
             runs_unready_since=moment(started_at) if started_at and not container.get("ready") else None,
             is_failing=bool(container) and not container.get("started"),
-            is_marked=condition(pod, MARK).get("lastTransitionTime") == since,
+            is_marked=mark.get("status") == "True" and mark.get("lastTransitionTime") == since,
+            is_held=mark.get("status") == "False",
         )
 
 
@@ -66,14 +74,22 @@ def _target_node(pod: Pod) -> str:
     return str(required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0])
 
 
-def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: bool) -> Iterator[tuple[PodState, str]]:
-    """Of one DaemonSet's pods, those that are not Ready and need not be kept, each with the reason."""
-    working_revisions = {pod.revision for pod in pods if pod.unready_since is None}
+def _with_others_on_its_node(pods: Sequence[PodState]) -> Iterator[tuple[PodState, list[PodState]]]:
     by_node = defaultdict(list)
     for pod in pods:
         by_node[pod.node].append(pod)
     for pod in pods:
-        others = [other for other in by_node[pod.node] if other is not pod]
+        yield pod, [other for other in by_node[pod.node] if other is not pod]
+
+
+def _working_revisions(pods: Sequence[PodState]) -> set[str]:
+    return {pod.revision for pod in pods if pod.unready_since is None}
+
+
+def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: bool) -> Iterator[tuple[PodState, str]]:
+    """Of one DaemonSet's pods, those that are not Ready and need not be kept, each with the reason."""
+    working_revisions = _working_revisions(pods)
+    for pod, others in _with_others_on_its_node(pods):
         # The controller deletes a node's only pod when that node no longer matches the DaemonSet.
         if pod.unready_since is None or not (others or some_are_misscheduled):
             continue
@@ -86,6 +102,17 @@ def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: 
             yield pod, "it runs, and does not become Ready"
         elif unready_for > _LONGEST_HOLD_SECONDS:
             yield pod, "it has not been Ready for an hour"
+
+
+def without_replacement(pods: Sequence[PodState], now: float) -> set[PodState]:
+    """Of one DaemonSet's pods, those whose replacement has had its time and is not Ready."""
+    working_revisions = _working_revisions(pods)
+
+    def is_overdue(pod: PodState) -> bool:
+        allowed = _PULLING_SECONDS if pod.revision in working_revisions else _STARTING_SECONDS
+        return pod.unready_since is not None and now - moment(pod.unready_since) > allowed
+
+    return {pod for pod, others in _with_others_on_its_node(pods) if others and all(map(is_overdue, others))}
 
 
 class RolloutWatcher:
@@ -110,9 +137,7 @@ class RolloutWatcher:
             return _AT_REST_SECONDS
         listed = self._release.pods(self._api, self._part)
         pods = [PodState.of(pod) for pod in listed if "deletionTimestamp" not in pod["metadata"]]
-        for pod, reason in replaceable(pods, time.time(), some_are_misscheduled=misscheduled):
-            if not pod.is_marked:
-                self._mark(pod, reason)
+        self._update_conditions(pods, some_are_misscheduled=misscheduled)
         is_observed = status.get("observedGeneration") == metadata["generation"]
         is_updated = status.get("updatedNumberScheduled", 0) >= status.get("desiredNumberScheduled", 0)
         if is_observed and is_updated and len({pod.revision for pod in pods}) <= 1:
@@ -121,9 +146,24 @@ class RolloutWatcher:
         # A longer list is fetched less often.
         return _ROLLING_SECONDS + len(pods) / 100
 
-    def _mark(self, pod: PodState, reason: str) -> None:
-        mark = {"type": MARK, "status": "True", "message": reason, "lastTransitionTime": pod.unready_since}
+    def _update_conditions(self, pods: Sequence[PodState], *, some_are_misscheduled: bool) -> None:
+        now = time.time()
+        reasons = dict(replaceable(pods, now, some_are_misscheduled=some_are_misscheduled))
+        to_hold = without_replacement(pods, now)
+        for pod in pods:
+            if reason := reasons.get(pod):
+                if not pod.is_marked:
+                    mark = {"status": "True", "message": reason, "lastTransitionTime": pod.unready_since}
+                    self._patch(pod, mark, f"may be replaced: {reason}")
+            elif pod in to_hold:
+                if not pod.is_held:
+                    reason = "its replacement is not Ready"
+                    self._patch(pod, {"status": "False", "message": reason}, f"is held: {reason}")
+            elif pod.is_held:
+                self._patch(pod, {"$patch": "delete"}, "is no longer held")
+
+    def _patch(self, pod: PodState, fields: Mapping[str, str | None], outcome: str) -> None:
         path = f"/api/v1/namespaces/{self._release.namespace}/pods/{pod.name}/status"
         with unless_gone():
-            self._api.request("PATCH", path, {"status": {"conditions": [mark]}})
-            log.info("pod %s on %s may be replaced: %s", pod.name, pod.node, reason)
+            self._api.request("PATCH", path, {"status": {"conditions": [{"type": MARK, **fields}]}})
+            log.info("pod %s on %s %s", pod.name, pod.node, outcome)

@@ -19,6 +19,14 @@ def refused_deletions(cluster):
     return str([event["message"] for event in events])
 
 
+def controller_may_delete(cluster, name):
+    account = "--as=system:serviceaccount:kube-system:daemon-set-controller"
+    path = f"/api/v1/namespaces/{NAMESPACE}/pods/{name}?dryRun=All"
+    answer = cluster.attempt("kubectl", "delete", account, "--raw", path)[1]
+    assert "only one that works" in answer or '"kind":"Pod"' in answer, answer
+    return "only one that works" not in answer
+
+
 def test_a_bad_tag_and_a_reboot_leave_the_working_pods_and_a_dead_node_halts_no_good_rollout(cluster, chart, workloads):
     with cluster.another_node() as node2:
         there = Install(cluster, node2)
@@ -52,15 +60,19 @@ def test_one_crash_in_a_bad_rollout_costs_no_pod_and_a_paused_driver_can_still_b
     working = names(chart)
     chart.upgrade("image.tag=typo", "shim.image.tag=typo")
     eventually(lambda: len(names(chart)) == 4, "the pods that cannot start")
+    # The controller decides from its cache, so its request can arrive when a crashed pod is Ready again.
+    eventually(lambda: not any(controller_may_delete(cluster, name) for name in working), "the Ready pods to be held")
     chart.signal("KILL", *PARTS)
     eventually(lambda: all(name in refused_deletions(cluster) for name in working), "the refusals")
     workloads.running().delete().goes()
     chart.helm("rollback", "draplugin")
     chart.wait_until_ready()
     assert names(chart) == working
+    eventually(lambda: all(controller_may_delete(cluster, name) for name in working), "the holds to end")
 
     chart.on_node("gpu", "pause")
     eventually(lambda: not is_ready(chart.pods("driver")[0]), "the driver to be unready")
+    assert not controller_may_delete(cluster, chart.pods("driver")[0]["metadata"]["name"])
     chart.upgrade("logFormat=json")
     eventually(lambda: names(chart).isdisjoint(working), "both pods to be replaced", seconds=240)
     chart.on_node("gpu", "resume")

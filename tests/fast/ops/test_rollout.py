@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from draplugin.ops.rollout import PodState, replaceable
+from draplugin.ops.rollout import PodState, replaceable, without_replacement
 
 NOW = 1_800_000_000
 
@@ -40,3 +40,19 @@ def test_an_old_pod(old, others, may_go):
 def test_a_paused_pod_may_leave_a_node_that_no_longer_matches():
     paused = pod("old-a", "a", 90, runs_unready_since=NOW - 900)
     assert [each for each, _ in replaceable([paused, OLD_ELSEWHERE], NOW, some_are_misscheduled=True)] == [paused]
+
+
+@pytest.mark.parametrize(
+    ("others", "is_held"),
+    [
+        pytest.param([NEW_IS_SILENT], False, id="its replacement is starting"),
+        pytest.param([pod("new-a", "a", 20), OLD_ELSEWHERE], True, id="the revision works nowhere"),
+        pytest.param([pod("new-a", "a", 20), NEW_ELSEWHERE], False, id="a good revision is being pulled"),
+        pytest.param([pod("new-a", "a", 90), NEW_ELSEWHERE], True, id="a good revision fails on this node"),
+        pytest.param([pod("new-a", "a")], False, id="its replacement is Ready"),
+        pytest.param([pod("new-b", "b", 90)], False, id="no replacement"),
+    ],
+)
+def test_a_ready_pod(others, is_held):
+    old = pod("old-a", "a")
+    assert without_replacement([old, *others], NOW) == ({old} if is_held else set())
