@@ -23,7 +23,8 @@ _FAILURES = (_PREPARE_FAILED, "FailedMount", "FailedAttachVolume", "FailedCreate
 _NOT_REGISTERED = re.compile(
     r"(?:DRA driver|plugin name) (\S+) (?:is not registered|not found in the list of registered DRA plugins)"
 )
-_FORGOTTEN = "unable to get claim info for ResourceClaim"
+# Kubelets go on with "claim" or with "ResourceClaim", depending on their version.
+_FORGOTTEN = "unable to get claim info for "
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
 
 
