@@ -73,6 +73,18 @@ def test_a_job_and_a_shared_claim_move_and_their_gpus_return_while_others_run_on
         workloads.clear()
 
 
+def test_a_job_leaves_a_gpu_that_has_fallen_off_the_bus(cluster, chart, workloads):
+    chart.install("health.evict=true")
+    first, neighbour = start_job(workloads), workloads.running()
+    _, gpu = place_of(first)
+    chart.on_node("fake", "xid", gpu, "79")
+    (second,) = running_pods(workloads, "training", other_than=[first])
+    assert place_of(second)[1] != gpu
+    assert not cluster.get(f"{JOBS}/training")["status"].get("failed")
+    assert "deletionTimestamp" not in neighbour.get()["metadata"]
+    workloads.clear()
+
+
 def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(cluster, chart, workloads):
     def refusal(part, method, path, body=None):
         (pod,) = chart.pods(part)
