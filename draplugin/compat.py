@@ -1,5 +1,8 @@
 """The one table of the Python names that version 0.1.0 had, and that have been moved or renamed since.
 
+After the table come the lookups in it, and adapters for the classes whose arguments changed. They are here so that no
+other file has an old name.
+
 deprecation.py loads it when one of them is used. It does not grow, since the modules are internal from now on.
 """
 
