@@ -4,7 +4,7 @@ That policy keeps a pod that is not Ready, since its replacement may never start
 rollout on every node. So the retirer marks a pod as soon as keeping it serves no purpose.
 
 The controller decides from its cache, so its request can arrive just after the pod has become Ready again. So the
-retirer also holds a pod, Ready or not, for as long as its replacement fails to become Ready.
+retirer also protects a pod, Ready or not, for as long as its replacement fails to become Ready.
 """
 
 import logging
@@ -26,7 +26,7 @@ _ROLLING_SECONDS = 5
 _AT_REST_SECONDS = 10
 # Every new pod takes a few seconds to become Ready, so a pod is not marked in that time.
 _STARTING_SECONDS = 10
-# A revision that works elsewhere gets time to pull its image, so that holds do not slow a good rollout.
+# A revision that works elsewhere gets time to pull its image, so that a good rollout meets no protected pod.
 _PULLING_SECONDS = 60
 # A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
 _RUNS_UNREADY_SECONDS = 60
@@ -47,8 +47,9 @@ class PodState:
     runs_unready_since: float | None = None
     # Whether the kubelet has tried to start its container, and that does not run.
     is_failing: bool = False
+    # Whether its condition MARK is True for this spell of being unready, and whether it is False.
     is_marked: bool = False
-    is_held: bool = False
+    is_protected: bool = False
 
     @classmethod
     def of(cls, pod: Pod) -> Self:
@@ -64,7 +65,7 @@ class PodState:
             runs_unready_since=moment(started_at) if started_at and not container.get("ready") else None,
             is_failing=bool(container) and not container.get("started"),
             is_marked=mark.get("status") == "True" and mark.get("lastTransitionTime") == since,
-            is_held=mark.get("status") == "False",
+            is_protected=mark.get("status") == "False",
         )
 
 
@@ -104,8 +105,8 @@ def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: 
             yield pod, "it has not been Ready for an hour"
 
 
-def without_replacement(pods: Sequence[PodState], now: float) -> set[PodState]:
-    """Of one DaemonSet's pods, those whose replacement has had its time and is not Ready."""
+def to_protect(pods: Sequence[PodState], now: float) -> set[PodState]:
+    """Of one DaemonSet's pods, those beside which every other pod has been unready for too long."""
     working_revisions = _working_revisions(pods)
 
     def is_overdue(pod: PodState) -> bool:
@@ -149,18 +150,16 @@ class RolloutWatcher:
     def _update_conditions(self, pods: Sequence[PodState], *, some_are_misscheduled: bool) -> None:
         now = time.time()
         reasons = dict(replaceable(pods, now, some_are_misscheduled=some_are_misscheduled))
-        to_hold = without_replacement(pods, now)
+        protected = to_protect(pods, now) - reasons.keys()
         for pod in pods:
-            if reason := reasons.get(pod):
-                if not pod.is_marked:
-                    mark = {"status": "True", "message": reason, "lastTransitionTime": pod.unready_since}
-                    self._patch(pod, mark, f"may be replaced: {reason}")
-            elif pod in to_hold:
-                if not pod.is_held:
-                    reason = "its replacement is not Ready"
-                    self._patch(pod, {"status": "False", "message": reason}, f"is held: {reason}")
-            elif pod.is_held:
-                self._patch(pod, {"$patch": "delete"}, "is no longer held")
+            if pod in reasons and not pod.is_marked:
+                mark = {"status": "True", "message": reasons[pod], "lastTransitionTime": pod.unready_since}
+                self._patch(pod, mark, f"may be replaced: {reasons[pod]}")
+            elif pod in protected and not pod.is_protected:
+                reason = "the other pod on its node is not Ready"
+                self._patch(pod, {"status": "False", "message": reason}, f"may not be replaced: {reason}")
+            elif pod.is_protected and pod not in protected:
+                self._patch(pod, {"$patch": "delete"}, "is no longer protected")
 
     def _patch(self, pod: PodState, fields: Mapping[str, str | None], outcome: str) -> None:
         path = f"/api/v1/namespaces/{self._release.namespace}/pods/{pod.name}/status"

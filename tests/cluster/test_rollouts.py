@@ -61,14 +61,14 @@ def test_one_crash_in_a_bad_rollout_costs_no_pod_and_a_paused_driver_can_still_b
     chart.upgrade("image.tag=typo", "shim.image.tag=typo")
     eventually(lambda: len(names(chart)) == 4, "the pods that cannot start")
     # The controller decides from its cache, so its request can arrive when a crashed pod is Ready again.
-    eventually(lambda: not any(controller_may_delete(cluster, name) for name in working), "the Ready pods to be held")
+    eventually(lambda: not any(controller_may_delete(cluster, name) for name in working), "the Ready pods' protection")
     chart.signal("KILL", *PARTS)
     eventually(lambda: all(name in refused_deletions(cluster) for name in working), "the refusals")
     workloads.running().delete().goes()
     chart.helm("rollback", "draplugin")
     chart.wait_until_ready()
     assert names(chart) == working
-    eventually(lambda: all(controller_may_delete(cluster, name) for name in working), "the holds to end")
+    eventually(lambda: all(controller_may_delete(cluster, name) for name in working), "the protection to end")
 
     chart.on_node("gpu", "pause")
     eventually(lambda: not is_ready(chart.pods("driver")[0]), "the driver to be unready")

@@ -2,8 +2,8 @@
 {{- /*
 In a rollout the DaemonSet controller deletes a node's old pod as soon as that pod is not Ready, even if the new one can
 never start. So a bad image tag and a reboot together would leave the node with nobody to answer the kubelet.
-The first policy refuses that deletion until the retirer has marked the pod, and that of any pod which the retirer
-holds (draplugin/ops/rollout.py).
+The first policy refuses that deletion until the retirer has set the pod's condition draplugin/Replaceable to True.
+While that is False, it refuses to delete even a Ready pod (draplugin/ops/rollout.py).
 The second confines the retirer's right to mark pods. All of this goes with `helm uninstall`.
 */}}
 {{- $driver := dict "root" $ "part" "driver" }}
@@ -40,11 +40,11 @@ spec:
         variables.conditions.exists(ready, ready.type == "Ready" && (ready.status == "True" ||
         variables.conditions.exists(mark, mark.type == "draplugin/Replaceable" &&
         mark.lastTransitionTime == ready.lastTransitionTime)))
-    - name: isHeld
+    - name: isProtected
       expression: variables.conditions.exists(mark, mark.type == "draplugin/Replaceable" && mark.status == "False")
   validations:
     - expression: >-
-        (variables.isReadyOrMarked && !variables.isHeld) || !variables.hasRun ||
+        (variables.isReadyOrMarked && !variables.isProtected) || !variables.hasRun ||
         oldObject.status.phase in ["Failed", "Succeeded"]
       message: this pod may be the only one that works on its node, so it stays until its replacement is known to work
 ---

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from draplugin.ops.rollout import PodState, replaceable, without_replacement
+from draplugin.ops.rollout import PodState, replaceable, to_protect
 
 NOW = 1_800_000_000
 
@@ -43,7 +43,7 @@ def test_a_paused_pod_may_leave_a_node_that_no_longer_matches():
 
 
 @pytest.mark.parametrize(
-    ("others", "is_held"),
+    ("others", "is_protected"),
     [
         pytest.param([NEW_IS_SILENT], False, id="its replacement is starting"),
         pytest.param([pod("new-a", "a", 20), OLD_ELSEWHERE], True, id="the revision works nowhere"),
@@ -53,6 +53,6 @@ def test_a_paused_pod_may_leave_a_node_that_no_longer_matches():
         pytest.param([pod("new-b", "b", 90)], False, id="no replacement"),
     ],
 )
-def test_a_ready_pod(others, is_held):
+def test_a_ready_pod(others, is_protected):
     old = pod("old-a", "a")
-    assert without_replacement([old, *others], NOW) == ({old} if is_held else set())
+    assert to_protect([old, *others], NOW) == ({old} if is_protected else set())
