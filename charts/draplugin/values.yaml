@@ -58,6 +58,17 @@ deviceClass:
   create: true
   # Pods may ask for this in their resource limits, where the DRAExtendedResource gate is on. Empty for none.
   extendedResourceName: nvidia.com/gpu
+  # Each of these gets a class too, and a resource such as nvidia.com/mig-1g.10gb. Before Kubernetes 1.36 that needs
+  # dynamicMig or extendedResourceGate. These are the A100's, H100's, H200's, B200's and RTX PRO 6000's.
+  migProfiles: [
+    1g.5gb, 2g.10gb, 3g.20gb, 4g.20gb, 7g.40gb,
+    1g.10gb, 1g.20gb, 2g.20gb, 3g.40gb, 4g.40gb, 7g.80gb,
+    1g.18gb, 1g.35gb, 2g.35gb, 3g.71gb, 4g.71gb, 7g.141gb,
+    1g.23gb, 1g.45gb, 2g.45gb, 3g.90gb, 4g.90gb, 7g.180gb,
+    1g.24gb, 2g.48gb, 4g.96gb,
+  ]
+  # Set this if you have turned the DRAExtendedResource gate on in Kubernetes 1.34 or 1.35, which the chart cannot see.
+  extendedResourceGate: false
 
 # text or json
 logFormat: text

@@ -9,8 +9,8 @@ from tests.harness import tools
 CHART = tools.REPO / "charts/draplugin"
 
 
-def run_helm(*arguments, values="", major=4, chart=CHART):
-    command = [tools.helm(major), *arguments, chart, "--values=-", "--kube-version=1.34.3"]
+def run_helm(*arguments, values="", major=4, chart=CHART, kube_version="1.34.3"):
+    command = [tools.helm(major), *arguments, chart, "--values=-", f"--kube-version={kube_version}"]
     done = subprocess.run(command, input=values, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stdout + done.stderr)

@@ -7,6 +7,9 @@
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "draplugin.metadata" $this }}
+  annotations:
+    # A driver is not Ready while its node offers no GPUs, which would keep the whole Application Progressing.
+    argocd.argoproj.io/ignore-healthcheck: "true"
 spec:
   {{- include "draplugin.rollout" $this | nindent 2 }}
   template:

@@ -1,0 +1,42 @@
+"""Which DeviceClasses get an extended resource, by the server's version and by who renders the chart."""
+
+import pytest
+import yaml
+
+from draplugin.gpu.fake.models import MODELS
+from tests.chart.rendering import CHART
+
+ARGO_CD = "--api-versions=resource.k8s.io/v1/DeviceClass"
+
+
+def resources(objects):
+    classes = (item for item in objects.values() if item["kind"] == "DeviceClass")
+    return {item["spec"].get("extendedResourceName"): item["metadata"]["name"] for item in classes}
+
+
+@pytest.mark.parametrize(
+    ("values", "version", "flags", "expected"),
+    [
+        ("", "1.34.3", [], (True, False)),
+        ("dynamicMig: true", "1.34.3", [], (True, True)),
+        ("dynamicMig: true", "1.35.1-gke.100", [ARGO_CD], (False, False)),
+        ("deviceClass: {extendedResourceGate: true}", "1.34.3", [ARGO_CD], (True, True)),
+        ("", "1.36.0-eks-1", [ARGO_CD], (True, True)),
+        ("deviceClass: {extendedResourceName: ''}", "1.36.0", [], (False, False)),
+    ],
+)
+def test_resource_names_are_left_out_where_they_would_be_in_the_way(render, values, version, flags, expected):
+    found = resources(render(values, *flags, kube_version=version))
+    assert ("nvidia.com/gpu" in found, "nvidia.com/mig-1g.10gb" in found) == expected
+
+
+def test_a_profiles_resource_is_spelled_as_the_device_plugins(render):
+    values = "deviceClass: {extendedResourceName: example.com/gpu, migProfiles: [1g.10gb+me]}"
+    objects = render(values, kube_version="1.36.0")
+    (selector,) = objects[f"DeviceClass/{resources(objects)['example.com/mig-1g.10gb.me']}"]["spec"]["selectors"]
+    assert selector["cel"]["expression"].endswith(".profile == '1g.10gb+me'")
+
+
+def test_every_plain_profile_of_the_known_models_is_listed():
+    known = {profile.name for model in MODELS.values() for profile in model.mig_profiles if profile.name.endswith("gb")}
+    assert set(yaml.safe_load((CHART / "values.yaml").read_text())["deviceClass"]["migProfiles"]) == known
