@@ -19,6 +19,7 @@ _SUFFIX = ".json"
 # These tell a container on what terms it has a device. The driver also reads them back if a record is lost.
 _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
 _SHARE = "DRAPLUGIN_SHARE"
+_MPS = "DRAPLUGIN_MPS"
 _NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
 # A hook is root on the host. If it has no environment, runc 1.1 gives it the container's (CVE-2025-23266).
 HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
@@ -47,7 +48,7 @@ class Specs:
         return f"{self._kind}={uid}-{device}"
 
     def render(self, uid: str, common: Edits, devices: Mapping[AllocatedDevice, Edits]) -> bytes:
-        named = {name: devices[allocated] | _terms(allocated) for allocated, name in spec_names(devices).items()}
+        named = {name: merged(_terms(allocated), devices[allocated]) for allocated, name in spec_names(devices).items()}
         spec = {
             "cdiVersion": _VERSION,
             "kind": self._kind,
@@ -123,6 +124,11 @@ class Specs:
         self.folder.remove_unfinished(self._prefix)
 
 
+def merged(*edits: Edits) -> Edits:
+    keys = sorted({key for each in edits for key in each})
+    return {key: [item for each in edits for item in each.get(key, [])] for key in keys}
+
+
 def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDevice, str]:
     """What each is called in the spec: gpu-0, and gpu-0_2 if the claim has that device again on other terms."""
     terms: dict[str, list[Edits]] = {}
@@ -136,7 +142,7 @@ def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDe
 
 
 def _terms(allocated: AllocatedDevice) -> Edits:
-    terms = {_ADMIN_ACCESS: "true" * allocated.admin_access, _SHARE: allocated.share}
+    terms = {_ADMIN_ACCESS: "true" * allocated.admin_access, _SHARE: allocated.share, _MPS: allocated.mps}
     terms |= {variable: getattr(allocated, name) for name, variable in _NUMBERS.items()}
     return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
 
@@ -144,4 +150,4 @@ def _terms(allocated: AllocatedDevice) -> Edits:
 def _allocated(device: str, variables: list[str]) -> AllocatedDevice:
     terms = dict(variable.split("=", 1) for variable in variables)
     numbers = {name: int(terms.get(variable, 0)) for name, variable in _NUMBERS.items()}
-    return AllocatedDevice("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), **numbers)
+    return AllocatedDevice("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), mps=terms.get(_MPS, ""), **numbers)

@@ -60,6 +60,8 @@ class AllocatedDevice:
     # What a share has booked of the device: bytes, and a count.
     memory: int = 0
     shares: int = 0
+    # With MPS, its mpsConfig as JSON.
+    mps: str = ""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _SET_ASIDE = ".damaged"
 # In place of a hold's stamp, in a record that was rebuilt from what else the node knows.
 REBUILT = 0
 # Fields of an AllocatedDevice that are stored only when set, and their keys.
-_OPTIONAL = {"share": "share", "time_slice": "timeSlice", "memory": "memory", "shares": "shares"}
+_OPTIONAL = {"share": "share", "time_slice": "timeSlice", "memory": "memory", "shares": "shares", "mps": "mps"}
 
 
 @accepts_old_names

@@ -37,13 +37,16 @@ class Changes:
     instances: tuple[OurInstance, ...] = ()
     # As nvidia-smi numbers them; 0 is the default.
     time_slice: int = 0
+    # The compute mode was DEFAULT, and we have set EXCLUSIVE_PROCESS for MPS.
+    exclusive_process: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.mig_mode or self.instances or self.time_slice)
+        return bool(self.mig_mode or self.instances or self.time_slice or self.exclusive_process)
 
     def __str__(self) -> str:
         devices = (ours.device for ours in self.instances)
-        return ", ".join(filter(None, ["MIG mode" * self.mig_mode, *devices, "a time slice" * bool(self.time_slice)]))
+        settings = ["a time slice" * bool(self.time_slice), "a compute mode" * self.exclusive_process]
+        return ", ".join(filter(None, ["MIG mode" * self.mig_mode, *devices, *settings]))
 
     def instance(self, device: str) -> OurInstance | None:
         return next((each for each in self.instances if each.device == device), None)

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from draplugin.errors import Busy, Problem
-from draplugin.gpu.model import Event, Gpu, Inventory, MigState, Reading
+from draplugin.gpu.model import ComputeMode, Event, Gpu, Inventory, MigState, Reading
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
@@ -85,6 +85,12 @@ class NvmlClient:
         task = _about([gpu]) | {"change": change, "arguments": arguments}
         for answer in list(self._answers(task, library, 0, lambda: True)):
             return msgspec.convert(answer["mig"], MigState), answer["minor"]
+        raise Problem("the NVML worker ended without an answer: see the driver's log")
+
+    def compute_mode(self, library: Path, gpu: Gpu, new: ComputeMode | None = None) -> ComputeMode:
+        """The GPU's compute mode, after setting it if a `new` one is given."""
+        for answer in list(self._answers(_about([gpu]) | {"compute_mode": new}, library, 0, lambda: True)):
+            return ComputeMode(answer["compute_mode"])
         raise Problem("the NVML worker ended without an answer: see the driver's log")
 
     def set_time_slice(self, library: Path, nvidia_smi: Path, gpu: Gpu, level: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.changes import OurInstance
 from draplugin.gpu.client import ProgramFailed
-from draplugin.gpu.model import Gpu, MigProfile, MigState
+from draplugin.gpu.model import ComputeMode, Gpu, MigProfile, MigState
 from draplugin.gpu.scanner import Machine, Scan
 from draplugin.paths import unwritable
 
@@ -77,6 +77,18 @@ class GpuConfigurator:
                 raise
             self._note(time_slice=level)
 
+    def set_exclusive_process(self, scan: Scan, gpu: Gpu, *, is_wanted: bool) -> None:
+        """With this compute mode only the MPS server can use the GPU. A mode that the admin has set stays."""
+        with _failing_as(f"cannot set the compute mode of {gpu.uuid}"):
+            if is_wanted and not self.made.exclusive_process:
+                if self._worker.compute_mode(scan.library, gpu) != ComputeMode.DEFAULT:
+                    return
+                self._note(exclusive_process=True)
+            if self.made.exclusive_process:
+                mode = ComputeMode.EXCLUSIVE_PROCESS if is_wanted else ComputeMode.DEFAULT
+                self._worker.compute_mode(scan.library, gpu, mode)
+                self._note(exclusive_process=is_wanted)
+
     def surplus(self, is_wanted: Callable[[str], bool]) -> list[OurInstance]:
         """Instances that no claim has, and those that a failure left half made."""
         return [each for each in self.made.instances if each.ids is None or not is_wanted(each.device)]
@@ -97,13 +109,18 @@ class GpuConfigurator:
             self._note(mig_mode=False)
 
     def undo(self, scan: Scan, gpu: Gpu, is_wanted: Callable[[str], bool], *, mig_mode: bool, time_slice: bool) -> None:
-        """Undo what is not wanted; the flags say what to keep. One thing that fails does not keep the rest back."""
+        """Undo what is not wanted; the flags say what to keep. One thing that fails does not keep the rest back.
+
+        The compute mode is kept with the time slice, since both are settings of the whole GPU.
+        """
         failures = []
         for ours in self.surplus(is_wanted):
             try:
                 self.destroy_instance(scan, gpu, ours)
             except Problem as problem:
                 failures.append(problem)
+        if self.made.exclusive_process and not time_slice:
+            self.set_exclusive_process(scan, gpu, is_wanted=False)
         if self.made.time_slice and not time_slice:
             self.set_time_slice(scan, gpu, 0)
         if self.made.mig_mode and not (self.made.instances or mig_mode):

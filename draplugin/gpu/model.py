@@ -2,7 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
+
+
+class ComputeMode(IntEnum):
+    """Who may have a CUDA context on a GPU. The numbers are NVML's."""
+
+    DEFAULT = 0
+    EXCLUSIVE_THREAD = 1
+    PROHIBITED = 2
+    EXCLUSIVE_PROCESS = 3
 
 
 @dataclass(frozen=True)

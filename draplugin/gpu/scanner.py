@@ -13,7 +13,7 @@ from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
 from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors
-from draplugin.gpu.host_files.finder import FileFinder
+from draplugin.gpu.host_files.finder import DriverFiles, FileFinder
 from draplugin.gpu.host_files.hook import ShippedHook
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import stamp
@@ -89,6 +89,7 @@ class Scan:
     why_no_hook: str = ""
     # The code of the trouble that leaves the node with no GPUs, if that has one.
     reason: Reason | None = None
+    files: DriverFiles | None = None
 
     def set_up_fault(self, uuid: str, bus_id: str | None) -> str | None:
         return next((self.set_up_faults[key] for key in (uuid, bus_id, ANY_GPU) if key in self.set_up_faults), None)
@@ -152,6 +153,7 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
         set_up_faults=set_up_faults,
         hook=files.hook,
         why_no_hook=files.why_no_hook,
+        files=files,
     )
 
 

@@ -1,4 +1,4 @@
-"""Sets up the MIG instances and time slices that claims need, and undoes them once no claim does.
+"""Sets up the MIG instances, time slices and compute modes that claims need, and undoes them once no claim does.
 
 An unprepare never touches a GPU, and may be handled by the shim. So the undo follows later, in the background.
 """
@@ -80,7 +80,10 @@ class Hardware:
                     raise
             if device.profile:
                 configurator.make_instance(scan, gpu, device.name, device.profile, device.start)
-            elif allocated.time_slice or configurator.made.time_slice:
+                return
+            # Each share has an MPS server of its own, so with shares the GPU must accept several processes.
+            configurator.set_exclusive_process(scan, gpu, is_wanted=bool(allocated.mps and not allocated.share))
+            if allocated.time_slice or configurator.made.time_slice:
                 configurator.set_time_slice(scan, gpu, allocated.time_slice)
 
     @contextmanager

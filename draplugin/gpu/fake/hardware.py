@@ -107,8 +107,18 @@ class FakeHardware:
 
     def time_slices(self) -> dict[str, int]:
         """By UUID, those that the stand-in nvidia-smi has set to something other than the default."""
-        levels = {file.suffix[1:]: int(file.read_text() or 0) for file in self.directory.glob("timeslice.*")}
-        return {uuid: level for uuid, level in levels.items() if level}
+        return self._settings("timeslice")
+
+    def compute_modes(self) -> dict[str, int]:
+        """By UUID, those other than the default. They are not in state.json, which version 0.1.0 must still read."""
+        return self._settings("computemode")
+
+    def set_compute_mode(self, uuid: str, mode: int) -> None:
+        (self.directory / f"computemode.{uuid}").write_text(str(mode))
+
+    def _settings(self, name: str) -> dict[str, int]:
+        numbers = {file.suffix[1:]: int(file.read_text() or 0) for file in self.directory.glob(f"{name}.*")}
+        return {uuid: number for uuid, number in numbers.items() if number}
 
     def open_device(self, gpu: FakeGpu) -> int:
         """NVML keeps a shared lock on this while it has the GPU open, and a reset needs it alone."""

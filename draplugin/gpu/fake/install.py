@@ -35,6 +35,27 @@ gpu() {{
 {gpus}
 [ "$count" -gt 0 ] || {{ echo "No devices were found"; exit 6; }}
 """
+_MPS_CONTROL = """\
+#!/bin/sh
+# A stand-in from draplugin. It remembers its settings, and starts no MPS server.
+cd "$CUDA_MPS_PIPE_DIRECTORY" || exit
+if [ "$1" = -f ]; then
+  mkfifo control
+  read -r _ < control
+  exit
+fi
+[ -p control ] || { echo "Cannot find MPS control daemon process"; exit 1; }
+while read -r command first second; do
+  case $command in
+    set_default_active_thread_percentage) echo "$first.0" | tee threads ;;
+    get_default_active_thread_percentage) cat threads 2> /dev/null || echo 100.0 ;;
+    set_default_device_pinned_mem_limit) echo "$second" > "memory.$first" ;;
+    get_default_device_pinned_mem_limit) cat "memory.$first" 2> /dev/null || true ;;
+    quit) echo > control ;;
+    *) echo "Unknown command \\"$command\\"" ;;
+  esac
+done
+"""
 
 
 def plug_in(hardware: FakeHardware, node_name: str, count: int, model: str, boot_id: str) -> None:
@@ -46,7 +67,7 @@ def plug_in(hardware: FakeHardware, node_name: str, count: int, model: str, boot
             state = present
     try:
         if state.boot_id != boot_id:
-            for setting in hardware.directory.glob("timeslice.*"):
+            for setting in (*hardware.directory.glob("timeslice.*"), *hardware.directory.glob("computemode.*")):
                 setting.unlink()
             boot(hardware)
             state = dataclasses.replace(state, boot_id=boot_id, hangs=False, gpus=tuple(map(powered_on, state.gpus)))
@@ -61,6 +82,8 @@ def install(hardware: FakeHardware, state: FakeState) -> None:
     with dir_lock(SafeDir(hardware.directory)):
         hardware.write(state)
         put_file(root / "usr/bin/nvidia-smi", _nvidia_smi(state), 0o755)
+        for program in ("control", "server"):
+            put_file(root / f"usr/bin/nvidia-cuda-mps-{program}", _MPS_CONTROL, 0o755)
         for library in ("libcuda.so", "libnvidia-ml.so"):
             put_file(root / f"usr/lib64/{library}.{version}", FAKE_LIBRARY)
             put_link(root / f"usr/lib64/{library}.1", f"{library}.{version}")

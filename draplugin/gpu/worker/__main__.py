@@ -71,6 +71,15 @@ def _change(nvml: Any, task: dict[str, Any], mask: Callable[[], AbstractContextM
         return look(open_gpu(nvml, uuid, bus_id))
 
 
+def _compute_mode(nvml: Any, task: dict[str, Any], mask: AbstractContextManager[object]) -> Message:
+    ((uuid, bus_id),) = task["gpus"].items()
+    with initialised_for(nvml, task["gpus"], mask):
+        gpu = open_gpu(nvml, uuid, bus_id)
+        if task["compute_mode"] is not None:
+            nvml.nvmlDeviceSetComputeMode(gpu, task["compute_mode"])
+        return {"compute_mode": nvml.nvmlDeviceGetComputeMode(gpu)}
+
+
 def _compute(task: dict[str, Any]) -> Message:
     """Run the selftest's kernel on one GPU or MIG instance."""
     if task["fake"]:
@@ -99,6 +108,8 @@ def _answers(task: dict[str, Any]) -> Iterator[Message]:
         )
         if "change" in task:
             yield _change(nvml, task, mask)
+        elif "compute_mode" in task:
+            yield _compute_mode(nvml, task, mask())
         else:
             yield from watch(nvml, task["gpus"], task["seconds"], mask())
     except Problem as problem:

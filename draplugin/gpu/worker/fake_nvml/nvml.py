@@ -176,6 +176,12 @@ class FakeNvml(FakeMig):
         has_daemon = (self._hardware.root / PERSISTENCED_SOCKET.lstrip("/")).exists()
         return int(not has_daemon or os.path.exists(f"/var{PERSISTENCED_SOCKET}"))
 
+    def nvmlDeviceGetComputeMode(self, handle: int) -> int:
+        return self._hardware.compute_modes().get(self._gpu(handle).uuid, 0)
+
+    def nvmlDeviceSetComputeMode(self, handle: int, mode: int) -> None:
+        self._hardware.set_compute_mode(self._gpu(handle).uuid, mode)
+
     def nvmlEventSetCreate(self) -> _EventSet:
         return _EventSet()
 
