@@ -150,4 +150,6 @@ def _terms(allocated: AllocatedDevice) -> Edits:
 def _allocated(device: str, variables: list[str]) -> AllocatedDevice:
     terms = dict(variable.split("=", 1) for variable in variables)
     numbers = {name: int(terms.get(variable, 0)) for name, variable in _NUMBERS.items()}
-    return AllocatedDevice("", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), mps=terms.get(_MPS, ""), **numbers)
+    return AllocatedDevice(
+        "", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), mps=terms.get(_MPS, ""), **numbers
+    )
