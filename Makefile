@@ -66,7 +66,7 @@ bench: .venv/dev.stamp
 	@$(BIN)/python -m tests.cluster.bench $(K8S) $(BENCH)
 
 chaos: .venv/dev.stamp
-	$(BIN)/python -m tests.cluster.chaos $(K8S) $(CHAOS)
+	$(BIN)/python -m tests.cluster.chaos $(K8S) --containerd $(CONTAINERD) $(CHAOS)
 
 protos: .venv/dev.stamp
 	$(call protoc,.)

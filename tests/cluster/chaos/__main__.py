@@ -17,11 +17,13 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("version")
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4])
 parser.add_argument("--seconds", type=int, default=420, help="of faults, for each seed")
+parser.add_argument("--containerd", default="1", help="1, 2 or a directory with containerd in it")
 arguments = parser.parse_args()
 if reason := host.why_not():
     sys.exit(f"This machine cannot host a cluster ({reason}).")
 for seed in arguments.seeds:
-    with Cluster(arguments.version, all_gates=True) as cluster, cluster.another_node() as node2:
+    cluster = Cluster(arguments.version, all_gates=True, containerd=arguments.containerd)
+    with cluster, cluster.another_node() as node2:
         install = Install(cluster)
         try:
             run(install, Workloads(cluster), seed, arguments.seconds, partial(print, flush=True))
@@ -32,7 +34,8 @@ for seed in arguments.seeds:
             (kept := Path(tempfile.mkdtemp(prefix="draplugin-chaos-")) / "logs").write_text(
                 "".join(Install(cluster, node).log() + node.logs(lines=10**6) for node in (cluster, node2))
             )
-            for journal in install.state.glob("journal*"):
-                shutil.copy(journal, kept.parent)
-            print(f"The logs and the journal are in {kept.parent}.")
+            for node in cluster.nodes:
+                for journal in node.path(f"{cluster.kubelet_dir}/plugins").glob("*/draplugin/journal*"):
+                    shutil.copy(journal, kept.with_name(f"{node.name}-{journal.parts[-3]}-{journal.name}"))
+            print(f"The logs and the journals are in {kept.parent}.")
             raise

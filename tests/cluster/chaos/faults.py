@@ -1,4 +1,4 @@
-"""What chaos does to a node. Each fault ends by itself, and leaves the chart installed."""
+"""What chaos does to a node, or to the whole cluster. Each fault ends by itself, and leaves the chart installed."""
 
 import shutil
 import time
@@ -6,17 +6,29 @@ from dataclasses import replace
 
 from draplugin.gpu.fake import faults as gpu_faults
 from draplugin.gpu.fake.kernel import show_kernel_state
+from tests.cluster.chaos.second_install import second_install
 from tests.cluster.install import NAMESPACE
 from tests.waiting import eventually
 
+# These disturb every node, or the API server that the other faults need. So only one runs at a time.
+OF_THE_CLUSTER = (
+    "restart_api_server",
+    "reboot",
+    "upgrade",
+    "bad_upgrade_and_roll_back",
+    "refuse_slices",
+    "uninstall_and_reinstall",
+    "make_the_service_account_anew",
+    "install_under_another_driver_name",
+)
+# These need none of our processes and no API server, so another node can have one during a fault of the cluster.
+OF_GPUS_AND_FILES = ("fail_a_gpu", "hang_nvml", "remove_claims_files")
+
 
 class Faults:
-    def __init__(self, install, settings, dice):
+    def __init__(self, install, workloads, settings, dice):
         self.cluster, self.node, self.install = install.cluster, install.node, install
-        self.settings, self.dice = settings, dice
-
-    def all(self):
-        return [getattr(self, name) for name in vars(Faults) if name.startswith("do_")]
+        self.workloads, self.settings, self.dice = workloads, settings, dice
 
     def _linger(self, most=6):
         time.sleep(self.dice.uniform(0.5, most))
@@ -113,6 +125,14 @@ class Faults:
         self._linger(25)
         self.install.install(*self.settings, wait=False)
 
+    def do_install_under_another_driver_name(self):
+        # Of two installs, the one whose driver name sorts first gets the GPUs.
+        driver_name = self.dice.choice(["a.example.com", "a.example.com", "z.example.com"])
+        with second_install(self.install, self.workloads, driver_name) as create_pod:
+            for _ in range(8):
+                create_pod()
+                self._linger(3)
+
     def do_damage_records(self):
         with self.install.kept_down("driver"):
             for record in self.install.state.glob("claims/*.json"):
@@ -157,3 +177,6 @@ class Faults:
         gpu_faults.hang(self.install.hardware)
         self._linger(20)
         gpu_faults.repair(self.install.hardware, [])
+
+
+OF_A_NODE = tuple(name[3:] for name in vars(Faults) if name.startswith("do_") and name[3:] not in OF_THE_CLUSTER)

@@ -3,13 +3,12 @@
 import random
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.chaos.churn import JOBS, Churn
-from tests.cluster.chaos.faults import Faults
+from tests.cluster.chaos.schedule import Schedule
 from tests.cluster.healing import HEALING
 from tests.cluster.install import GPUS, Install
 from tests.waiting import eventually
@@ -24,29 +23,24 @@ def run(install, workloads, seed, seconds, say=print):
     for each in installs:
         eventually(lambda each=each: sum("-" not in name[4:] for name in each.offered()) == GPUS, "all GPUs")
     churn, done = Churn(installs, workloads, random.Random(f"pods {seed}"), by_capacity), threading.Event()
-    dice, struck = random.Random(f"faults {seed}"), Counter()
+
+    def say_when(what):
+        say(f"{time.strftime('%T')}, after {churn.created.total()} pods: {what}")
+
+    schedule = Schedule(installs, workloads, settings, seed, say_when)
 
     def keep_churning():
         while not done.wait(0.25):
             churn.step()
 
     with ThreadPoolExecutor() as threads:
-        churning, end, to_come = threads.submit(keep_churning), time.monotonic() + seconds, []
+        churning, end = threads.submit(keep_churning), time.monotonic() + seconds
         try:
-            while time.monotonic() < end and not churning.done():
-                time.sleep(dice.uniform(1, 5))
-                # Each kind has its turn before any comes again.
-                faults = Faults(victim := dice.choice(installs), settings, dice).all()
-                fault = faults[(to_come := to_come or dice.sample(range(len(faults)), len(faults))).pop()]
-                when = f"{time.strftime('%T')}, after {churn.created.total()} pods"
-                say(f"{when}: {fault.__name__[3:]} on {victim.node.name}")
-                fault()
-                struck[fault.__name__] += 1
-                for each in installs:
-                    each.wait_until_ready()
+            schedule.run_while(lambda: time.monotonic() < end and not churning.done())
         finally:
             done.set()
-        churning.result()
+            # A broken promise comes first: once the churn has stopped, a fault may wait in vain.
+            churning.result()
 
     install.cluster.request("DELETE", f"{JOBS}?propagationPolicy=Background")
     eventually(lambda: churn.step(winding_down=True) == 0, "the last pods to go", seconds=300)
@@ -58,10 +52,10 @@ def run(install, workloads, seed, seconds, say=print):
         each.wait_until_nothing_is_left()
     say(
         f"Seed {seed}: {churn.created.total()} pods, of which {len(churn.ran)} ran; "
-        f"{struck.total()} faults; "
+        f"{schedule.struck.total()} faults; "
         f"Terminating for {churn.longest_terminating:.0f} s at most."
     )
-    return churn, struck
+    return churn, schedule.struck
 
 
 def _check_nothing_is_left_of_claims(install):
@@ -72,4 +66,5 @@ def _check_nothing_is_left_of_claims(install):
     eventually(is_untouched, "the hardware to be as it was")
     eventually(lambda: not [file for file in install.files() if "claim" in str(file)], "the claims' files to go")
     eventually(lambda: not install.cluster.get(f"/api/v1/nodes/{install.node.name}")["spec"].get("taints"), "no taint")
-    assert [entry for entry in Journal(SafeDir(install.state)).entries() if "traceback" in entry] == []
+    for state in install.state.parents[1].glob("*/draplugin"):
+        assert [entry for entry in Journal(SafeDir(state)).entries() if "traceback" in entry] == []
