@@ -97,9 +97,12 @@ def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: 
         if others and all(other.is_failing for other in others):
             continue
         unready_for = now - moment(pod.unready_since)
+        runs_unready_for = min(unready_for, now - pod.runs_unready_since) if pod.runs_unready_since else 0
+        # A replacement that is not scheduled yet, or of which the kubelet has said nothing, may have a bad image.
+        no_untried_replacement = not others or any(other.runs_unready_since for other in others)
         if unready_for > _STARTING_SECONDS and any(other.revision in working_revisions for other in others):
             yield pod, "its replacement's revision is Ready on some node"
-        elif pod.runs_unready_since and min(unready_for, now - pod.runs_unready_since) > _RUNS_UNREADY_SECONDS:
+        elif runs_unready_for > _RUNS_UNREADY_SECONDS and no_untried_replacement:
             yield pod, "it runs, and does not become Ready"
         elif unready_for > _LONGEST_HOLD_SECONDS:
             yield pod, "it has not been Ready for an hour"
@@ -141,8 +144,11 @@ class RolloutWatcher:
         self._update_conditions(pods, some_are_misscheduled=misscheduled)
         is_observed = status.get("observedGeneration") == metadata["generation"]
         is_updated = status.get("updatedNumberScheduled", 0) >= status.get("desiredNumberScheduled", 0)
-        if is_observed and is_updated and len({pod.revision for pod in pods}) <= 1:
-            self._settled_generation = generation
+        # Only then has every condition been removed. One that was left would count in the next rollout.
+        none_to_delete = not misscheduled and len({pod.node for pod in pods}) == len(pods)
+        is_settled = is_observed and is_updated and none_to_delete and len({pod.revision for pod in pods}) <= 1
+        self._settled_generation = generation if is_settled else None
+        if is_settled:
             return _AT_REST_SECONDS
         # A longer list is fetched less often.
         return _ROLLING_SECONDS + len(pods) / 100
@@ -160,6 +166,8 @@ class RolloutWatcher:
                 self._patch(pod, {"status": "False", "message": reason}, f"may not be replaced: {reason}")
             elif pod.is_protected and pod not in protected:
                 self._patch(pod, {"$patch": "delete"}, "is no longer protected")
+            elif pod.is_marked and pod not in reasons:
+                self._patch(pod, {"$patch": "delete"}, "may no longer be replaced")
 
     def _patch(self, pod: PodState, fields: Mapping[str, str | None], outcome: str) -> None:
         path = f"/api/v1/namespaces/{self._release.namespace}/pods/{pod.name}/status"
