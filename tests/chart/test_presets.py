@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.chart.rendering import CHART, environment, kept, pod
+from tests.chart.rendering import CHART, environment, kept, pod, rendered
 from tests.harness import tools
 
 PRESETS = CHART / "presets"
@@ -55,3 +55,24 @@ def test_on_openshift_each_part_may_use_its_scc_and_nothing_more_is_kept(render)
         "retirer": (["use"], ["nonroot-v2"]),
     }
     assert kept(openshift) == kept(elsewhere) != set()
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "is_selected"),
+    [
+        ("gke", "gke-no-default-nvidia-gpu-device-plugin=true", False),
+        ("gke", "gke-no-default-nvidia-gpu-device-plugin=true cloud.google.com/gke-nvidia-gpu-dra-driver=true", True),
+        ("eks", "nvidia.com/gpu.present=true", True),
+        ("eks", "nvidia.com/gpu.present=true k8s.amazonaws.com/accelerator=nvidia-l4", False),
+        ("eks", "karpenter.k8s.aws/instance-gpu-manufacturer=nvidia", False),
+    ],
+)
+def test_a_preset_leaves_out_nodes_whose_autoscaler_waits_for_a_device_plugin(name, labels, is_selected):
+    def holds(key, operator, values=()):
+        return (key in node and (not values or node[key] in values)) == (operator in ("In", "Exists"))
+
+    node, spec = dict(each.split("=") for each in labels.split()), pod(rendered((PRESETS / f"{name}.yaml").read_text()))
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    terms = required["nodeSelectorTerms"] if required else [{"matchExpressions": []}]
+    has_affinity = any(all(holds(**each) for each in term["matchExpressions"]) for term in terms)
+    assert (has_affinity and spec.get("nodeSelector", {}).items() <= node.items()) == is_selected

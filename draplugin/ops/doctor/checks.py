@@ -1,6 +1,6 @@
 """The checks, in the order in which they are shown."""
 
-from draplugin.ops.doctor import admission, features, gpus, install, nodes
+from draplugin.ops.doctor import admission, argo_cd, autoscalers, features, gpus, install, nodes
 from draplugin.ops.doctor.model import Check, Facts, Result
 
 # Each with the resources that it must be allowed to list, or it would draw a wrong conclusion.
@@ -17,6 +17,9 @@ _CHECKS = (
     ("quota", admission.quota, ()),
     ("install", install.our_pods, ("nodes", "daemonsets", "pods")),
     ("shim", install.claims_without_shim, ("nodes", "resourceclaims", "resourceslices", "pods")),
+    ("cluster-autoscaler", autoscalers.cluster_autoscaler, ("nodes",)),
+    ("karpenter", autoscalers.karpenter, ("nodes",)),
+    ("argo-cd", argo_cd.argo_cd, ("daemonsets", "deviceclasses")),
 )
 # These have nothing to say until a driver has published its GPUs.
 _REPORTED = (gpus.left_out, gpus.cdi_hook)

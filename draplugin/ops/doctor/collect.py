@@ -8,6 +8,7 @@ from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.types import JsonObject
 from draplugin.names import RESOURCE_API_VERSIONS
 from draplugin.ops.doctor.admission import harmless_pod, privileged_pod
+from draplugin.ops.doctor.autoscalers import AUTOSCALER_STATUS, NODE_POOL_LABEL
 from draplugin.ops.doctor.model import DryRun, Facts, Plan
 from draplugin.ops.view.components import ComponentState, read_log
 from draplugin.ops.view.kubelets import kubelet_version
@@ -15,6 +16,7 @@ from draplugin.ops.view.objects import is_ready, labels_of, name_of
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 
 _MOST_NODES_ASKED = 3
+_KARPENTER = "apis/karpenter.sh/v1"
 _GATE = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)".*\} ([01])$', re.MULTILINE)
 
 
@@ -26,9 +28,18 @@ def collect_facts(api: Api, plan: Plan) -> Facts:
     daemonsets = lister.items(collection("apis/apps/v1", "daemonsets"))
     facts = Facts(plan, ClusterSnapshot(), server_version, served, daemonsets, _gates(api, "/metrics"))
     namespace = facts.namespace
-    facts = replace(facts, quotas=lister.core("resourcequotas", namespace))
+    nodes = lister.core("nodes")
+    has_karpenter = any(NODE_POOL_LABEL in labels_of(node) for node in nodes) and api.find(f"/{_KARPENTER}")
+    autoscaler_status = lister.core("configmaps", None, {"fieldSelector": f"metadata.name={AUTOSCALER_STATUS}"})
+    facts = replace(
+        facts,
+        quotas=lister.core("resourcequotas", namespace),
+        has_cluster_autoscaler=bool(autoscaler_status),
+        node_pools=lister.items(collection(_KARPENTER, "nodepools")) if has_karpenter else [],
+        node_claims=lister.items(collection(_KARPENTER, "nodeclaims")) if has_karpenter else [],
+    )
     snapshot = ClusterSnapshot(
-        nodes=lister.core("nodes"),
+        nodes=nodes,
         slices=lister.dra("resourceslices") if served else [],
         claims=lister.dra("resourceclaims") if served else [],
         classes=lister.dra("deviceclasses") if served else [],

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from draplugin.ops.doctor.model import Check, Facts, Result
-from draplugin.ops.view.objects import version
 
 _DRA = "DynamicResourceAllocation"
 
@@ -49,7 +48,7 @@ def api_versions(facts: Facts) -> Iterator[Check]:
 
 
 def server_gates(facts: Facts) -> Iterator[Check]:
-    minor = _minor(facts.server_version)
+    minor = facts.server_minor
     for gate in _OF_THE_SERVER:
         name, is_on = f"gate/{gate.name}", _is_on(gate, minor, facts.server_gates)
         is_needed = gate is _BASIC or (facts.setting(gate.needed_by) or "false") != "false"
@@ -85,10 +84,6 @@ def kubelet_gates(facts: Facts) -> Iterator[Check]:
             yield Check(name, result, f"{who}: {gate.name} is off, so {gate.cost}", fix, (node,))
         if not missing:
             yield Check(name, Result.OK, f"{who}: {_DRA} is on", nodes=(node,))
-
-
-def _minor(text: str) -> int:
-    return (*version(text), 0, 0)[1]
 
 
 def _is_on(gate: Gate, minor: int, gates: Mapping[str, bool]) -> bool | None:

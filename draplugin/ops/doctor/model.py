@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
-from draplugin.cluster.types import DaemonSet, Node, ResourceQuota
+from draplugin.cluster.types import DaemonSet, JsonObject, Node, ResourceQuota
 from draplugin.ops.text import some
 from draplugin.ops.uninstall.helm import APP_LABEL, driver_name_of, setting_of
 from draplugin.ops.view.components import Component
-from draplugin.ops.view.objects import labels_of, name_of, status_of
+from draplugin.ops.view.objects import labels_of, name_of, status_of, version
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
 # Those of the chart's default affinity, with the value that each must have; None for any.
@@ -78,6 +78,14 @@ class Facts:
     privileged_dry_run: DryRun | None = None
     harmless_dry_run: DryRun | None = None
     quotas: list[ResourceQuota] = field(default_factory=list)
+    has_cluster_autoscaler: bool = False
+    # Karpenter's.
+    node_pools: list[JsonObject] = field(default_factory=list)
+    node_claims: list[JsonObject] = field(default_factory=list)
+
+    @property
+    def server_minor(self) -> int:
+        return (*version(self.server_version), 0, 0)[1]
 
     @cached_property
     def our_daemonsets(self) -> dict[str, DaemonSet]:
@@ -106,19 +114,19 @@ class Facts:
     def component(self, node: Node, role: str) -> Component:
         return self.snapshot.component(self.plan.driver_name, name_of(node), role)
 
+    def shows_gpus(self, node: Node) -> bool:
+        return bool(
+            has_gpu_label(node)
+            or labels_of(node).get("karpenter.k8s.aws/instance-gpu-manufacturer") == "nvidia"
+            or "nvidia.com/gpu" in (status_of(node).get("allocatable") or {})
+            or self.snapshot.slices_on(self.plan.driver_name, name_of(node))
+            or self.component(node, "driver").pod
+        )
+
     @cached_property
     def gpu_nodes(self) -> list[Node]:
         """Every node, if none shows a sign of GPUs."""
-
-        def has_gpus(node: Node) -> bool:
-            return bool(
-                has_gpu_label(node)
-                or "nvidia.com/gpu" in (status_of(node).get("allocatable") or {})
-                or self.snapshot.slices_on(self.plan.driver_name, name_of(node))
-                or self.component(node, "driver").pod
-            )
-
-        return list(filter(has_gpus, self.snapshot.nodes)) or self.snapshot.nodes
+        return list(filter(self.shows_gpus, self.snapshot.nodes)) or self.snapshot.nodes
 
 
 def has_gpu_label(node: Node) -> bool:
