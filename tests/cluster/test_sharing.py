@@ -105,6 +105,26 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
     eventually(lambda: not any(gpu.mig_mode for gpu in chart.hardware.read().gpus), "the command to undo it all")
 
 
+def test_small_instances_fill_one_gpu_and_leave_the_others_whole(cluster, chart, workloads):
+    chart.install("fakeGpus.count=4", "dynamicMig=true")
+
+    def gpus(pods):
+        return sorted(device.partition("-mig-")[0] for pod in pods for device in pod.devices())
+
+    def placed(*claims):
+        pod = workloads.create(*claims)
+        return eventually(lambda: pod.devices() and pod, "an allocation")
+
+    template = mig_request(workloads, "1g.10gb")
+    small = [placed(template) for _ in range(4)]
+    with example(workloads, "extended-resource-mig") as (legacy,):
+        assert legacy.run("nvidia-smi -L").count("MIG Device") == 1
+        assert gpus([*small, legacy]) == ["gpu-0"] * 5
+        large = placed(workloads.template(workloads.request(count=3)))
+        assert gpus([large.wait_until_running()]) == ["gpu-1", "gpu-2", "gpu-3"]
+        eventually(lambda: instances(chart) == [19] * 5, "all five instances")
+
+
 @pytest.mark.parametrize(("shares", "third"), [("memory", {"requests": {"memory": "30Gi"}}), ("2", None)])
 def test_namespaces_share_a_gpu_until_it_is_used_up(cluster, chart, workloads, shares, third):
     eventually(lambda: not cluster.get("/api/v1/namespaces/team-a") and not cluster.get("/api/v1/namespaces/team-b"))

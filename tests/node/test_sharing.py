@@ -218,11 +218,11 @@ def test_a_gpu_that_cannot_leave_mig_mode_is_not_offered_whole_until_it_has(node
 def test_a_newer_server_gets_the_counters_in_slices_of_their_own(node):
     node.api.wants_counters_apart = True
     node.driver(*DYNAMIC, gpus=2, devices=2 * PER_GPU)
-    eventually(lambda: len(node.api.items("resourceslices")) == 5, "the whole pool")
+    eventually(lambda: len(node.api.items("resourceslices")) == 3, "the whole pool")
     _monitors, *specs = [each["spec"] for each in node.api.items("resourceslices")]
-    assert [("devices" in spec, "sharedCounters" in spec) for spec in specs] == [(True, False), (False, True)] * 2
-    assert {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs} == {(1, 5)}
-    (counters,), devices = specs[1]["sharedCounters"], node.offered()
+    assert [("devices" in spec, "sharedCounters" in spec) for spec in specs] == [(True, False), (False, True)]
+    assert {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs} == {(1, 3)}
+    (counters, _), devices = specs[1]["sharedCounters"], node.offered()
     assert devices["gpu-0"]["consumesCounters"] == [
         {"counterSet": "gpu-0-counter-set", "counters": counters["counters"]}
     ]

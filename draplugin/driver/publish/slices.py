@@ -1,7 +1,6 @@
 """Decides which devices the node offers, on what terms, and how they are spread over slices."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,6 +10,8 @@ from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
 from draplugin.driver.device_state import DeviceState, for_the_slice
 from draplugin.driver.devices import Device, Sharing
 from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
+from draplugin.driver.publish.counters import counters_of, essential, largest_capacities
+from draplugin.driver.publish.packing import PartitionedGpu, with_counters_apart, with_counters_beside
 from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import NO_CHANGES
@@ -43,7 +44,7 @@ class SliceBuilder:
         for gpu in self.snapshot.gpus:
             devices = self.snapshot.catalog.by_gpu.get(gpu.name, [])
             if self._partitions(gpu):
-                partitioned += self._with_counters(gpu, devices)
+                partitioned += [self._with_counters(gpu, devices)] if devices else []
             else:
                 # The whole GPU cannot be offered while it still has instances from when dynamicMig was on.
                 is_partitioned = self.snapshot.changes.get(gpu.uuid, NO_CHANGES).mig_mode
@@ -58,7 +59,7 @@ class SliceBuilder:
         chunks: list[SliceSpec] = [
             {"devices": plain[at : at + _DEVICES_PER_SLICE]} for at in range(0, len(plain), _DEVICES_PER_SLICE)
         ]
-        return DesiredPool([*chunks, *shared, *partitioned] or [{}], self._note(), self._node_note())
+        return DesiredPool([*chunks, *shared, *self._packed(partitioned)] or [{}], self._note(), self._node_note())
 
     def _note(self) -> str:
         states = [*self.snapshot.gpus, *self.snapshot.instances.values()]
@@ -110,10 +111,11 @@ class SliceBuilder:
             return None
         return self.sharing.shares
 
-    def _with_counters(self, gpu: DeviceState, devices: list[Device]) -> list[SliceSpec]:
-        """The GPU and its possible instances draw on one set of counters, so overlapping ones exclude each other."""
-        name, contents = f"{gpu.name}-counter-set", []
-        totals = _counters_of(devices[0]) if devices else {}
+    def _with_counters(self, gpu: DeviceState, devices: list[Device]) -> PartitionedGpu:
+        name, counters = f"{gpu.name}-counter-set", counters_of(devices)
+        if self.has(Feature.COUNTERS_BESIDE_DEVICES):
+            # Such a slice has room for few counters. Later ones keep them all, since Kueue can count quota in them.
+            counters = essential(counters, devices)
         # The scheduler stops counting an allocated device that leaves its slice, so those that overlap it go too.
         out = {device.name for device in devices if not self._is_shown(device)}
         blocked = out & (self.snapshot.instances.keys() | self.snapshot.withheld.keys())
@@ -121,38 +123,29 @@ class SliceBuilder:
             blocked |= stuck.instances & self.snapshot.catalog.devices.keys()
             out |= {gpu.name, *blocked}
         out |= {other for each in blocked for other in self.snapshot.catalog.overlapping(each)}
+        offered = []
         for device in (device for device in devices if device.name not in out):
             if device.static:
-                contents.append(self._describe(device))
-                continue
-            needs = _counters(device.profile.capacities, device.memory_slices) if device.profile else totals
-            if all(count <= totals[counter] for counter, count in needs.items()):
-                described = self._describe(device, None if device.profile else _largest(device))
-                contents.append(described | {"consumesCounters": [{"counterSet": name, "counters": quantities(needs)}]})
-        counters: SliceSpec = {"sharedCounters": [{"name": name, "counters": quantities(totals)}]} if totals else {}
-        if self.has(Feature.COUNTERS_BESIDE_DEVICES):
-            return [counters | {"devices": contents}]
-        return [{"devices": contents}, counters]
+                offered.append((device, self._describe(device)))
+            elif device.name in counters.needs:
+                described = self._describe(device, None if device.profile else largest_capacities(device))
+                described["consumesCounters"] = [
+                    {"counterSet": name, "counters": quantities(counters.needs[device.name])}
+                ]
+                offered.append((device, described))
+        changes = self.snapshot.changes.get(gpu.uuid, NO_CHANGES)
+        has_instances = bool(changes.instances or devices[0].usable.gpu.mig.instances)
+        return PartitionedGpu(offered, {"name": name, "counters": quantities(counters.totals)}, has_instances)
 
-
-def _largest(device: Device) -> dict[str, int]:
-    profiles = device.usable.gpu.mig_profiles
-    return {name: max(profile.capacities[name] for profile in profiles) for name in profiles[0].capacities}
-
-
-def _counters(capacities: dict[str, int], memory_slices: range) -> dict[str, int]:
-    named = {re.sub("[A-Z]", r"-\g<0>", name).lower(): count for name, count in capacities.items()}
-    return named | {f"memory-slice-{index}": 1 for index in memory_slices}
-
-
-def _counters_of(device: Device) -> dict[str, int]:
-    """The counters of the device's whole GPU, less what static MIG instances take."""
-    gpu = device.usable.gpu
-    left = _largest(device)
-    for profile in gpu.mig_profiles:
-        count = sum(instance.profile == profile.id for instance in gpu.mig.instances)
-        left = {name: max(0, rest - count * profile.capacities[name]) for name, rest in left.items()}
-    return _counters(left, range(max(start + profile.size for profile in gpu.mig_profiles for start in profile.starts)))
+    def _packed(self, gpus: list[PartitionedGpu]) -> list[SliceSpec]:
+        if not gpus:
+            return []
+        if not self.has(Feature.COUNTERS_BESIDE_DEVICES):
+            return with_counters_apart(gpus)
+        if any("allowMultipleAllocations" in described for gpu in gpus for _, described in gpu.devices):
+            # A shared device that is full would hide the other GPUs in its slice (kubernetes#133705).
+            return [content for gpu in gpus for content in with_counters_beside([gpu])]
+        return with_counters_beside(gpus)
 
 
 def _shared(capacities: dict[str, int], shares: int | str) -> dict[str, JsonObject]:
