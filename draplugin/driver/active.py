@@ -273,6 +273,8 @@ class ActiveDriver:
             self._health_updated.notify_all()
 
     def _undo(self) -> float:
+        if self._context.sharing.dynamic_mig:
+            self._context.machine.fork_server.keep_running()
         scan = self._context.scanner.latest
         if scan and not self._context.overrides.latest.paused:
             self.hardware.undo_unwanted(scan, self._names.catalog(scan))

@@ -6,6 +6,7 @@ import selectors
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -15,6 +16,7 @@ from typing import Any
 import msgspec
 
 from draplugin.errors import Busy, Problem
+from draplugin.gpu.fork_server import WORKER_COMMAND, ForkedWorker, ForkServer
 from draplugin.gpu.model import ComputeMode, Event, Gpu, Inventory, MigState, Reading
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
@@ -44,10 +46,14 @@ class ProgramFailed(Problem):
 class NvmlClient:
     """One caller, and so at most one worker, at a time. A worker is ended as soon as it is no longer `wanted`."""
 
-    def __init__(self, fake_hardware: Path | None, deadline: float = DEADLINE_SECONDS) -> None:
+    def __init__(
+        self, fake_hardware: Path | None, deadline: float = DEADLINE_SECONDS, fork_server: ForkServer | None = None
+    ) -> None:
+        self._fork_server = fork_server
         self._fake_hardware = fake_hardware
         self._deadline = deadline
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._worker: subprocess.Popen[bytes] | ForkedWorker | None = None
+        self._flushed = threading.Event()
         self._wakeup: socket.socket | None = None
 
     def reconsider(self) -> None:
@@ -55,6 +61,14 @@ class NvmlClient:
         with suppress(OSError):
             if wakeup := self._wakeup:
                 wakeup.send(b"?")
+
+    def flush(self, seconds: float) -> None:
+        """Wait, for so long at most, until `watch` has handed on every event that its worker has had by now."""
+        self._flushed.clear()
+        with suppress(OSError, ValueError):  # It has just ended.
+            if self._worker and self._worker.stdin:
+                self._worker.stdin.write(b"?")
+                self._flushed.wait(seconds)
 
     def is_running(self) -> bool:
         return self._worker is not None and self._worker.poll() is None
@@ -75,7 +89,9 @@ class NvmlClient:
         """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
         task = _about(list(gpus)) | {"seconds": seconds}
         for answer in self._answers(task, library, seconds, wanted):
-            if "event" in answer:
+            if "flushed" in answer:
+                self._flushed.set()
+            elif "event" in answer:
                 yield {answer["uuid"]: Event(**answer["event"])}
             else:
                 yield {uuid: Reading(**reading) for uuid, reading in answer["readings"].items()}
@@ -150,8 +166,7 @@ class NvmlClient:
     def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
         self.check_not_stuck()
         task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
-        command = [sys.executable, "-P", "-m", "draplugin.gpu.worker", json.dumps(task)]
-        self._worker = worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._worker = worker = self._start(json.dumps(task))
         assert worker.stdin
         assert worker.stdout
         with closing(worker.stdin), closing(worker.stdout):
@@ -167,6 +182,12 @@ class NvmlClient:
             finally:
                 worker.kill()
                 _status(worker)
+
+    def _start(self, task: str) -> subprocess.Popen[bytes] | ForkedWorker:
+        forked = self._fork_server.fork(task) if self._fork_server else None
+        return forked or subprocess.Popen(
+            [*WORKER_COMMAND, task], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
 
     def _lines(self, pipe: int, pause: float, wanted: Wanted) -> Iterator[bytes]:
         unfinished, last_heard = b"", time.monotonic()
@@ -193,7 +214,7 @@ def _about(gpus: list[Gpu]) -> dict[str, Any]:
     return {"gpus": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "minors": [gpu.minor for gpu in gpus]}
 
 
-def _status(worker: subprocess.Popen[bytes]) -> int | None:
+def _status(worker: subprocess.Popen[bytes] | ForkedWorker) -> int | None:
     with suppress(subprocess.TimeoutExpired):
         return worker.wait(timeout=2)
     return None

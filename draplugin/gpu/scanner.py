@@ -12,6 +12,7 @@ from draplugin.errors import Problem
 from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
+from draplugin.gpu.fork_server import ForkServer
 from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors
 from draplugin.gpu.host_files.finder import DriverFiles, FileFinder
 from draplugin.gpu.host_files.hook import ShippedHook
@@ -49,6 +50,8 @@ class Machine:
     load_module: Callable[[str], None] | None = None
     # Where NVML opens GPUs.
     own_dev: Path = Path("/dev")
+    # Workers start from this while it runs.
+    fork_server: ForkServer = field(default_factory=ForkServer)
 
     def worker(self, job: str) -> NvmlClient:
         """One for each job, so that a hang in one does not hold up another."""

@@ -99,7 +99,8 @@ class Watchers:
         try:
             self.assign()
             nodes = [usable.node.name for usable in self._assignment.untouched if usable.gpu.uuid == uuid]
-            wait_until(lambda: not any(w.has_open(node) for w in self._workers for node in nodes), _HANDOVER_SECONDS)
+            workers = self._workers
+            wait_until(lambda: not any(w.has_open(n) for w in workers for n in nodes), _HANDOVER_SECONDS, 0.005)
             yield
         finally:
             self._keep_closed.discard(uuid)
@@ -125,9 +126,8 @@ class Watchers:
             ):
                 if is_first:
                     is_first = False
-                    # An older listener may not have passed on its last events yet.
-                    has_older = sum(each.is_running() for each in self._workers[1:]) > 1
-                    threading.Timer(_FLUSH_SECONDS * has_older, self._end_older_listener, [task]).start()
+                    older = [each for each in self._workers[1:] if each is not worker and each.is_running()]
+                    threading.Thread(target=self._end_older_listener, args=[task, older]).start()
                 self._handler.on_evidence(evidence, self._poll_seconds)
                 if any(worker.has_open(usable.node.name) for usable in task.closed + task.untouched):
                     log.warning("this NVML opens every GPU, so all are only polled while one needs a reset")
@@ -139,7 +139,9 @@ class Watchers:
                     self._started_for = None
         return 0
 
-    def _end_older_listener(self, task: Assignment) -> None:
+    def _end_older_listener(self, task: Assignment, older: list[NvmlClient]) -> None:
+        for worker in older:
+            worker.flush(_FLUSH_SECONDS)
         if task is self._assignment:
             self._reporting_for = task
             for worker in self._workers:

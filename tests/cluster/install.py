@@ -115,6 +115,7 @@ class Install:
         """Of the process and its workers."""
         (pid,) = self.pids(part)
         children = self.node.attempt("pgrep", "-P", pid)[1].split()
+        children += self.node.attempt("pgrep", "-P", ",".join(children))[1].split() if children else []
         places = [self.node.path(f"/proc/{each}") for each in (pid, *children)]
         tasks = [task for place in places for task in (place / "task").iterdir()]
         ticks = sum(int(n) for place in places for n in (place / "stat").read_text().rpartition(")")[2].split()[11:15])

@@ -2,6 +2,7 @@
 
 import fcntl
 import shutil
+import subprocess
 
 import pytest
 
@@ -213,6 +214,23 @@ def test_a_gpu_that_cannot_leave_mig_mode_is_not_offered_whole_until_it_has(node
         eventually(lambda: "gpu-0" not in node.offered() and SMALL in node.offered(), "the whole GPU to leave")
     eventually(lambda: "gpu-0" in node.offered(), "it to return")
     assert mig(node) == (False, [])
+
+
+def test_with_dynamic_mig_no_worker_needs_a_python_of_its_own(node):
+    driver = node.driver(*DYNAMIC, gpus=2, devices=2 * PER_GPU)
+
+    def children():
+        command = ["pgrep", "--list-full", "--parent", str(driver.popen.pid)]
+        return [
+            line.split()[-1] for line in subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+        ]
+
+    eventually(lambda: "--fork-server" in children(), "the fork server")
+    # Switching the mode replaces the listener, which must hand on what it has heard of the other GPU.
+    faults.raise_xid(node.hardware, node.hardware.read().gpus[1].uuid, 119)
+    node.running("job", SMALL)
+    eventually(lambda: children() == ["--fork-server"], "every worker to be the fork server's")
+    eventually(lambda: taints(node, "gpu-1") == [("unhealthy", "xid-119", "NoSchedule")], "the taint")
 
 
 def test_a_newer_server_gets_the_counters_in_slices_of_their_own(node):

@@ -10,6 +10,7 @@ from draplugin.gpu.changes import ChangeLog
 from draplugin.gpu.client import DEADLINE_SECONDS, NvmlClient
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.kernel import load_module
+from draplugin.gpu.fork_server import ForkServer
 from draplugin.gpu.host_files.hook import IN_IMAGE, ShippedHook
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.modules import Modprobe
@@ -36,13 +37,15 @@ def read_boot_id(arguments: Namespace) -> str:
 
 
 def the_machine(arguments: Namespace, paths: NodePaths, *, fake: bool, seconds: float = DEADLINE_SECONDS) -> Machine:
+    fork_server = ForkServer()
     machine = Machine(
         host=Root(arguments.host_root),
         driver_root="/",
         cdi_hook="none",
         excluded=frozenset(),
         changes=ChangeLog(SafeDir(paths.changes), read_boot_id(arguments)),
-        new_worker=partial(NvmlClient, paths.fake_hardware if fake else None, seconds),
+        new_worker=partial(NvmlClient, paths.fake_hardware if fake else None, seconds, fork_server),
+        fork_server=fork_server,
         processes=arguments.host_root / "proc",
     )
     if fake:

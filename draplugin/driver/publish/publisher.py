@@ -11,7 +11,7 @@ from draplugin.cluster.slices import DesiredPool, SliceWriter, is_labelled_ours
 from draplugin.cluster.types import Node, ResourceSlice, SliceDevice
 from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.publish.slices import SliceBuilder
+from draplugin.driver.publish.offer_cache import OfferCache
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
@@ -45,6 +45,7 @@ class Publisher:
         self._observer = observer
         self._sharing = sharing
         self._taints = taints
+        self._offers = OfferCache(taints)
         self._names = names
         self._runtime = runtime
         self._writer = SliceWriter(cache.api, self._driver_name, settings.node_name)
@@ -121,15 +122,14 @@ class Publisher:
         return _AT_REST_SECONDS
 
     def _offer(self, snapshot: NodeSnapshot, features: Features) -> DesiredPool:
-        builder = SliceBuilder(snapshot, self._sharing, self._taints, features.has)
-        offer = builder.offer()
-        for lack in set(builder.lacks) - set(self.lacks):
+        offer = self._offers.offer(snapshot, self._sharing, features.has)
+        for lack in set(offer.lacks) - set(self.lacks):
             log.warning("%s", lack)
-        self.lacks = sorted(set(builder.lacks))
-        if builder.missing_features != self._observer.missing_features:
-            self._observer.missing_features = builder.missing_features
+        self.lacks = sorted(set(offer.lacks))
+        if offer.missing_features != self._observer.missing_features:
+            self._observer.missing_features = offer.missing_features
             self.loop.wake()  # They bear on why a GPU is not offered.
-        return offer
+        return offer.pool
 
     def _offering_none(self, why: str | None, level: int, reason: Reason | None = None) -> None:
         self.why_none = why

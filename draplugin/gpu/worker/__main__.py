@@ -22,12 +22,12 @@ from draplugin.errors import Problem
 from draplugin.gpu.cuda import compute_on_each_gpu
 from draplugin.gpu.fake.cuda import compute_on_fake
 from draplugin.gpu.fake.hardware import FakeHardware
-from draplugin.gpu.worker import mig
+from draplugin.gpu.worker import forking, mig
 from draplugin.gpu.worker.calls import initialised_for, open_gpu
 from draplugin.gpu.worker.device_mask import only_minors
 from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
-from draplugin.gpu.worker.watch import Message, watch
+from draplugin.gpu.worker.watch import Backlog, Message, watch
 
 _CHANGES: dict[str, Callable[..., None]] = {
     "mode": mig.set_mode,
@@ -92,7 +92,7 @@ def _compute(task: dict[str, Any]) -> Message:
     return {"values": sum(each.values for each in compute_on_each_gpu())}
 
 
-def _answers(task: dict[str, Any]) -> Iterator[Message]:
+def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[Message]:
     try:
         if "compute" in task:
             yield _compute(task)
@@ -111,25 +111,37 @@ def _answers(task: dict[str, Any]) -> Iterator[Message]:
         elif "compute_mode" in task:
             yield _compute_mode(nvml, task, mask())
         else:
-            yield from watch(nvml, task["gpus"], task["seconds"], mask())
+            yield from watch(nvml, task["gpus"], task["seconds"], mask(), backlog)
     except Problem as problem:
         yield {"problem": str(problem)}
 
 
-def _die_with_the_driver() -> None:
-    os.read(0, 1)
+def _follow_the_driver(backlog: Backlog, send: Callable[[Message], None]) -> None:
+    """Each byte from the driver asks for a flush. When its end closes, we exit."""
+    while os.read(0, 1):
+        # In another thread, since NVML may hang.
+        threading.Thread(target=backlog.flush, args=[send], daemon=True).start()
     os._exit(0)
 
 
 def main(task: str) -> None:
-    threading.Thread(target=_die_with_the_driver, daemon=True).start()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # An answer can be on its way when the driver dies.
     output = os.dup(1)
     os.dup2(2, 1)  # Whatever the library prints must not end up among the answers.
+    backlog, sending = Backlog(), threading.Lock()
     with os.fdopen(output, "w") as answers:
-        for answer in _answers(json.loads(task)):
-            print(json.dumps(answer), file=answers, flush=True)
+
+        def send(answer: Message) -> None:
+            with sending:
+                print(json.dumps(answer), file=answers, flush=True)
+
+        threading.Thread(target=_follow_the_driver, args=[backlog, send], daemon=True).start()
+        for answer in _answers(json.loads(task), backlog):
+            send(answer)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[1] == "--fork-server":
+        forking.serve(main)
+    else:
+        main(sys.argv[1])

@@ -1,8 +1,9 @@
 """Listens for NVML's events, such as XIDs. It also polls, since events from before its start are lost."""
 
 import ctypes
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -29,25 +30,51 @@ _FAILURES = {
 } | dict.fromkeys(SET_UP_ERRORS, Failure.NO_ACCESS)
 # After an event, the next poll comes this soon: promptly, but once for a burst.
 _AFTER_EVENT_SECONDS = 0.5
+_THREAD_SWITCH_SECONDS = 0.002
 _WHOLE_GPU = 0xFFFFFFFF
 
 Message = dict[str, Any]
 
 
+class Backlog:
+    """Lets a second thread send the events that a listener has not sent yet, so that it can be ended with none lost."""
+
+    def __init__(self) -> None:
+        self.gpus: _Gpus | None = None
+        # Set while the listener's own thread waits for an event, and so has none in hand.
+        self.is_waiting = threading.Event()
+
+    def flush(self, send: Callable[[Message], None]) -> None:
+        if self.gpus is None:
+            return
+        while found := self.gpus.next_event(0, threading.Event()):
+            send(found)
+        # The listener's thread may have taken an event this instant, and be about to run.
+        time.sleep(_THREAD_SWITCH_SECONDS)
+        self.is_waiting.wait()
+        send({"flushed": True})
+
+
 def watch(
-    nvml: Any, bus_ids: Mapping[str, str | None], seconds: float, mask: AbstractContextManager[object] | None = None
+    nvml: Any,
+    bus_ids: Mapping[str, str | None],
+    seconds: float,
+    mask: AbstractContextManager[object] | None = None,
+    backlog: Backlog | None = None,
 ) -> Iterator[Message]:
     """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once."""
     with initialised_for(nvml, bus_ids, mask or nullcontext()):
         gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
+        backlog = backlog or Backlog()
+        backlog.gpus = gpus
         while True:
             yield {"readings": {uuid: vars(gpus.read(uuid)) for uuid in bus_ids}}
             if not seconds:
                 return
             next_poll = time.monotonic() + seconds
             while (remaining := next_poll - time.monotonic()) > 0:
-                if found := gpus.next_event(remaining):
-                    yield {"uuid": found[0], "event": vars(found[1])}
+                if found := gpus.next_event(remaining, backlog.is_waiting):
+                    yield found
                     next_poll = min(next_poll, time.monotonic() + _AFTER_EVENT_SECONDS)
 
 
@@ -86,8 +113,9 @@ class _Gpus:
         if event_types & pynvml.nvmlEventTypeXidCriticalError:
             self._registered.add(uuid)
 
-    def next_event(self, seconds: float) -> tuple[str, Event] | None:
+    def next_event(self, seconds: float, is_waiting: threading.Event) -> Message | None:
         nvml = self._nvml
+        is_waiting.set()
         if self._event_set is not None:
             try:
                 data = nvml.nvmlEventSetWait_v2(self._event_set, int(seconds * 1000) + 1)
@@ -95,9 +123,11 @@ class _Gpus:
                 if error.value == pynvml.NVML_ERROR_TIMEOUT:
                     return None
             else:
+                is_waiting.clear()
                 uuid = self._uuid_of(data.device)
                 kind = _EVENTS.get(data.eventType, EventKind.STATE_CHANGED)
-                return (uuid, Event(kind, data.eventData, self._instance_of(data))) if uuid else None
+                event = Event(kind, data.eventData, self._instance_of(data))
+                return {"uuid": uuid, "event": vars(event)} if uuid else None
         # A lost GPU fails the wait at once, without saying which it is. The next poll finds out.
         time.sleep(min(seconds, _AFTER_EVENT_SECONDS))
         return None

@@ -8,6 +8,7 @@ from functools import partial
 
 from tests.cluster.bench.calls import Calls
 from tests.cluster.bench.healing import a_gpu_fails_under_a_job
+from tests.cluster.bench.mig import instances_on_demand
 from tests.cluster.bench.recovery import Recovery
 from tests.cluster.bench.rest import cost_of_a_node
 from tests.cluster.install import Install
@@ -18,6 +19,7 @@ from tests.harness.cluster import Cluster
 PARTS = {
     "rest": lambda *stage: partial(cost_of_a_node, *stage),
     "calls": lambda *stage: Calls(*stage).beside_the_baseline,
+    "mig": lambda *stage: partial(instances_on_demand, *stage),
     "soak": lambda *stage: Calls(*stage).soak,
     "growth": lambda *stage: Calls(*stage).in_a_crowd,
     "recovery": lambda *stage: Recovery(*stage).run,

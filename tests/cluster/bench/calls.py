@@ -71,18 +71,16 @@ class Calls:
     def __init__(self, install, workloads, note):
         self.cluster, self.install, self.workloads, self.note = install.cluster, install, workloads, note
 
-    def allocate(self, count, shared=False):
-        def one(number):
-            name = self.workloads.claim()["resourceClaimName"]
-            result = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "node1", "device": f"gpu-{number % GPUS}"}
-            results = [result | ({"shareID": str(uuid.uuid4())} if shared else {})]
-            path = f"{self.workloads.claims_path}/{name}"
-            self.cluster.request(
-                "PATCH", f"{path}/status", {"status": {"allocation": {"devices": {"results": results}}}}
-            )
-            return Claim(self.cluster.get(path)["metadata"]["uid"], "default", name)
+    def allocated(self, device, shared=False):
+        name = self.workloads.claim()["resourceClaimName"]
+        result = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "node1", "device": device}
+        results = [result | ({"shareID": str(uuid.uuid4())} if shared else {})]
+        path = f"{self.workloads.claims_path}/{name}"
+        self.cluster.request("PATCH", f"{path}/status", {"status": {"allocation": {"devices": {"results": results}}}})
+        return Claim(self.cluster.get(path)["metadata"]["uid"], "default", name)
 
-        return [one(number) for number in range(count)]
+    def allocate(self, count, shared=False):
+        return [self.allocated(f"gpu-{number % GPUS}", shared) for number in range(count)]
 
     def plugin(self):
         (endpoint,) = self.install.state.glob("run/endpoint-*.sock")

@@ -10,6 +10,7 @@ from draplugin.cli.common.host import the_machine
 from draplugin.cluster.features import Feature
 from draplugin.driver.devices import DeviceNames, Sharing, gpu_of
 from draplugin.driver.publish.counters import counters_of, essential
+from draplugin.driver.publish.offer_cache import OfferCache
 from draplugin.driver.publish.slices import SliceBuilder
 from draplugin.driver.snapshot import build_snapshot
 from draplugin.driver.taints import Taints
@@ -88,3 +89,16 @@ def test_from_1_35_a_profile_is_in_as_few_slices_as_hold_it(tmp_path, count):
         assert order == [f"gpu-{n}" for n in range(count)]
     assert max(len(content.get("devices", [])) for content in contents) <= 64
     assert [len(content["sharedCounters"]) for content in contents if "devices" not in content] == [8] * (count // 8)
+
+
+def test_slices_are_built_anew_only_for_a_change_that_can_alter_them(tmp_path):
+    snapshot, cache, sharing = snapshot_of(tmp_path, "h100", 2), OfferCache(Taints(DRIVER, False)), Sharing(True)
+
+    def offer(instances, has=lambda _: True):
+        made = tuple(OurInstance(f"gpu-1-mig-1g10gb-19-{start}", 19, start) for start in range(instances))
+        return cache.offer(replace(snapshot, changes={snapshot.gpus[1].uuid: Changes(True, made)}), sharing, has)
+
+    none, one = offer(0), offer(1)
+    assert none.pool != one.pool
+    assert offer(2) is one
+    assert offer(2, lambda feature: feature != Feature.COUNTERS).missing_features == {Feature.COUNTERS}

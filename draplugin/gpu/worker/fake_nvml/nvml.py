@@ -212,4 +212,4 @@ class FakeNvml(FakeMig):
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
             if time.monotonic() > end:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
-            time.sleep(0.25)
+            time.sleep(max(0, min(0.25, end - time.monotonic())))
