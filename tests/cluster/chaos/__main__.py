@@ -4,7 +4,6 @@ import argparse
 import shutil
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from tests.cluster.chaos.run import run
@@ -12,6 +11,12 @@ from tests.cluster.install import Install
 from tests.cluster.workloads import Workloads
 from tests.harness import host
 from tests.harness.cluster import Cluster
+
+
+def say(line):
+    """In one write, since each node's faults have a thread of their own."""
+    print(f"{line}\n", end="", flush=True)
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("version")
@@ -26,7 +31,7 @@ for seed in arguments.seeds:
     with cluster, cluster.another_node() as node2:
         install = Install(cluster)
         try:
-            run(install, Workloads(cluster), seed, arguments.seconds, partial(print, flush=True))
+            run(install, Workloads(cluster), seed, arguments.seconds, say)
         except BaseException:
             print(cluster.attempt("kubectl", "get", "pods,resourceclaims", "-A")[1], cluster.attempt("ps", "-ef")[1])
             cluster.attempt("kill", "-USR1", *install.pids("driver"), *install.pids("shim"))

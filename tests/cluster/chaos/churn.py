@@ -20,6 +20,9 @@ JOBS = "/apis/batch/v1/namespaces/default/jobs"
 AT_ONCE = 6
 # The kubelet's own worst case is about two minutes, after a restart in the middle of a failed call.
 MOST_TERMINATING_SECONDS = 240
+# A shell that gets SIGTERM before it has set its trap waits out the grace period, and a kubelet that restarts begins
+# that anew. A long one would count as time that the driver kept the pod.
+GRACE = {"terminationGracePeriodSeconds": 10}
 KINDS = ("whole", "mig", "shared", "admin", "job")
 
 
@@ -76,12 +79,13 @@ class Churn:
         kind = self.dice.choice(KINDS)
         name, claim = f"{kind}-{next(self._numbers)}", self.dice.choice(self._claims[kind])
         if kind == "job":
-            spec = self.workloads.spec(claim, script="sleep 1", restartPolicy="Never")
+            spec = self.workloads.spec(claim, script="sleep 1", restartPolicy="Never", **GRACE)
             self.cluster.request(
                 "POST", JOBS, {"metadata": {"name": name}, "spec": {"template": {"spec": spec}, "backoffLimit": 0}}
             )
         else:
-            self.cluster.request("POST", PODS, {"metadata": {"name": name}, "spec": self.workloads.spec(claim)})
+            spec = self.workloads.spec(claim, **GRACE)
+            self.cluster.request("POST", PODS, {"metadata": {"name": name}, "spec": spec})
         self.created[kind] += 1
 
     def _age(self, pod, winding_down):

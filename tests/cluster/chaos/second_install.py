@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from draplugin.gpu.fake.hardware import FakeHardware, powered_on
+from tests.cluster.chaos.churn import GRACE
 from tests.cluster.install import NAMESPACE, Install
 from tests.cluster.workloads import PODS
 from tests.waiting import eventually
@@ -25,7 +26,7 @@ def second_install(first, workloads, driver_name):
 
     def create_pod():
         name = f"{RELEASE}-{next(_numbers)}"
-        cluster.request("POST", PODS, {"metadata": {"name": name}, "spec": workloads.spec(claim)})
+        cluster.request("POST", PODS, {"metadata": {"name": name}, "spec": workloads.spec(claim, **GRACE)})
 
     def its_pods():
         return cluster.items(
