@@ -31,7 +31,7 @@ class Schedule:
     def run_while(self, goes_on):
         while goes_on():
             end = time.monotonic() + _SECONDS_BETWEEN_FAULTS_OF_THE_CLUSTER
-            _at_once(partial(self._strike_node, each, end, goes_on) for each in self._installs)
+            _at_once(*(partial(self._strike_node, each, end, goes_on) for each in self._installs))
             if goes_on():
                 self._strike_cluster()
 
@@ -44,10 +44,8 @@ class Schedule:
         victim, *others = self._dice.sample(self._installs, len(self._installs))
         kind, lesser = next(self._of_the_cluster), self._dice.choice(OF_GPUS_AND_FILES)
         _at_once(
-            [
-                partial(self._strike, victim, kind, then_ready=self._installs),
-                *(partial(self._strike, each, lesser, then_ready=[]) for each in others),
-            ]
+            partial(self._strike, victim, kind, then_ready=self._installs),
+            *(partial(self._strike, each, lesser, then_ready=[]) for each in others),
         )
         for each in others:
             each.wait_until_ready()
@@ -63,7 +61,10 @@ class Schedule:
         self._say(f"  {kind} on {install.node.name} took {ended - began:.0f} + {time.monotonic() - ended:.0f} s")
 
 
-def _at_once(calls):
+def _at_once(first, *others):
+    """The first runs in this thread, since a rebooted node dies with the thread that powered it on."""
     with ThreadPoolExecutor() as threads:
-        for future in [threads.submit(call) for call in calls]:
+        futures = [threads.submit(call) for call in others]
+        first()
+        for future in futures:
             future.result()
