@@ -47,7 +47,8 @@ class PodState:
     runs_unready_since: float | None = None
     # Whether the kubelet has tried to start its container, and that does not run.
     is_failing: bool = False
-    # Whether its condition MARK is True for this spell of being unready, and whether it is False.
+    # Whether it has the condition MARK, whether that is True for this spell of being unready, and whether it is False.
+    has_condition: bool = False
     is_marked: bool = False
     is_protected: bool = False
 
@@ -64,6 +65,7 @@ class PodState:
             unready_since=None if ready.get("status") == "True" else since,
             runs_unready_since=moment(started_at) if started_at and not container.get("ready") else None,
             is_failing=bool(container) and not container.get("started"),
+            has_condition=bool(mark),
             is_marked=mark.get("status") == "True" and mark.get("lastTransitionTime") == since,
             is_protected=mark.get("status") == "False",
         )
@@ -164,10 +166,8 @@ class RolloutWatcher:
             elif pod in protected and not pod.is_protected:
                 reason = "the other pod on its node is not Ready"
                 self._patch(pod, {"status": "False", "message": reason}, f"may not be replaced: {reason}")
-            elif pod.is_protected and pod not in protected:
-                self._patch(pod, {"$patch": "delete"}, "is no longer protected")
-            elif pod.is_marked and pod not in reasons:
-                self._patch(pod, {"$patch": "delete"}, "may no longer be replaced")
+            elif pod.has_condition and pod not in reasons and pod not in protected:
+                self._patch(pod, {"$patch": "delete"}, f"no longer needs the condition {MARK}")
 
     def _patch(self, pod: PodState, fields: Mapping[str, str | None], outcome: str) -> None:
         path = f"/api/v1/namespaces/{self._release.namespace}/pods/{pod.name}/status"

@@ -114,6 +114,16 @@ def test_the_pod_that_a_rollout_leaves_loses_its_mark_so_that_a_bad_upgrade_cann
     assert api.marked_after_a_step() == []
 
 
+def test_a_pod_that_was_slow_to_start_loses_its_mark_once_it_is_ready():
+    api = OneNode()
+    for name in ("old-a", "new-a"):
+        api.add_paused_pod(name)
+    assert "new-a" in api.marked_after_a_step()
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:01:00Z"}
+    api.objects[f"{PODS}/new-a"]["status"]["conditions"][0] = ready
+    assert api.marked_after_a_step() == ["old-a"]
+
+
 def test_a_pod_loses_its_mark_when_its_node_matches_again():
     api = OneNode()
     api.add_paused_pod("new-a")
