@@ -17,7 +17,7 @@ from tests.harness.cluster import ApiFailure
 
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
 # For each node.
-AT_ONCE = 6
+AT_ONCE = 8
 # The kubelet's own worst case is about two minutes, after a restart in the middle of a failed call.
 MOST_TERMINATING_SECONDS = 240
 # A shell that gets SIGTERM before it has set its trap waits out the grace period, and a kubelet that restarts begins
