@@ -9,6 +9,8 @@ from tests.waiting import eventually
 TARGET_MILLISECONDS = 100
 SEVEN = [f"gpu-0-mig-1g10gb-19-{start}" for start in range(7)]
 ROUNDS = 4
+# Long enough for what a change causes in the background, such as the scan that follows it.
+BACKGROUND_SECONDS = 6
 
 
 def instances_on_demand(install, workloads, note, samples):
@@ -19,12 +21,8 @@ def instances_on_demand(install, workloads, note, samples):
         return list(install.state.with_name("draplugin-changes").glob("*.json"))
 
     def processor_milliseconds():
-        """Once the driver has come to rest, so that what it does in the background counts too."""
-        readings = [install.usage("driver")["seconds"]]
-        while len(readings) < 2 or readings[-1] - readings[-2] > 0.02:
-            time.sleep(1)
-            readings.append(install.usage("driver")["seconds"])
-        return readings[-1] * 1000
+        time.sleep(BACKGROUND_SECONDS)
+        return install.usage("driver")["seconds"] * 1000
 
     install.upgrade("dynamicMig=true")
     install.wait_until_ready()
@@ -36,7 +34,7 @@ def instances_on_demand(install, workloads, note, samples):
             first, *others = times = [milliseconds(prepare, plugin, claim) for claim in claims]
             used = processor_milliseconds() - before
             note("A MIG instance: the mean of seven on one GPU", TARGET_MILLISECONDS, statistics.mean(times), "ms")
-            note("A MIG instance: the first, which turns MIG mode on", None, first, "ms")
+            note("A MIG instance: the first, which turns MIG mode on", TARGET_MILLISECONDS, first, "ms")
             note("A MIG instance: each further one", TARGET_MILLISECONDS, statistics.median(others), "ms")
             note("A MIG instance: processor time of driver and workers", TARGET_MILLISECONDS, used / len(SEVEN), "ms")
             plugin.unprepare(claims)
