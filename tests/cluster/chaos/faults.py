@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from draplugin.gpu.fake import faults as gpu_faults
 from draplugin.gpu.fake.kernel import show_kernel_state
+from tests.cluster.chaos.cpu_shares import favour_pods
 from tests.cluster.chaos.second_install import second_install
 from tests.cluster.install import NAMESPACE
 from tests.waiting import eventually
@@ -86,6 +87,7 @@ class Faults:
         self.node.reboot(lambda: self.install.hardware.change(shuffle_minors))
         for part in ("driver", "shim"):
             eventually(lambda part=part: self.install.pids(part), f"the {part} to start after the reboot", seconds=400)
+        favour_pods(self.node)
 
     def do_upgrade(self):
         self.install.upgrade(*self.settings, f"drainSeconds={self.dice.randrange(10**6, 10**7)}")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.chaos.churn import JOBS, Churn
+from tests.cluster.chaos.cpu_shares import favour_pods
 from tests.cluster.chaos.schedule import Schedule
 from tests.cluster.healing import HEALING
 from tests.cluster.install import GPUS, Install
@@ -22,6 +23,7 @@ def run(install, workloads, seed, seconds, say=print):
     install.install(*settings)
     for each in installs:
         eventually(lambda each=each: sum("-" not in name[4:] for name in each.offered()) == GPUS, "all GPUs")
+        favour_pods(each.node)
     churn, done = Churn(installs, workloads, random.Random(f"pods {seed}"), by_capacity), threading.Event()
 
     def say_when(what):
