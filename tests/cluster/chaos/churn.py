@@ -119,7 +119,7 @@ class Churn:
         }
         by_node = {f"/dev/nvidia{gpu.minor}": gpu.uuid for gpu in install.hardware.read().gpus}
         for task, pod, nodes in new:
-            if pod in allocated and _is_running(install.node, task):
+            if pod in allocated and is_running(install.node, task):
                 has = {by_node[node] for node in nodes if node in by_node}
                 assert has == allocated[pod], f"{pod} was allocated {allocated[pod]}, and has {has}"
                 self.compared.add(task)
@@ -127,7 +127,7 @@ class Churn:
 
 def _check_none_clash(node, containers):
     for first, second in itertools.combinations(containers, 2):
-        if clash(first[1:], second[1:]) and _is_running(node, first[0]) and _is_running(node, second[0]):
+        if clash(first[1:], second[1:]) and is_running(node, first[0]) and is_running(node, second[0]):
             raise AssertionError(f"two running containers have one device: {first}, {second}")
 
 
@@ -150,9 +150,11 @@ def _containers(node):
     return found
 
 
-def _is_running(node, task):
+def is_running(node, task):
+    """Until it is started, its process is `runc init`. containerd leaves that behind if the kubelet dies meanwhile."""
     with suppress(OSError):
-        return bool(node.path(f"/proc/{(task / 'init.pid').read_text()}/cmdline").read_bytes())
+        command = node.path(f"/proc/{(task / 'init.pid').read_text()}/cmdline").read_bytes()
+        return bool(command) and not command.endswith(b"runc\0init\0")
     return False
 
 
