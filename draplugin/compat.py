@@ -24,7 +24,7 @@ import msgspec
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster import informer
 from draplugin.deprecation import accepts_old_names
-from draplugin.driver import active, conflicts, main
+from draplugin.driver import active, conflicts, main, node_groups
 from draplugin.driver.prepare import hardware, prepare, reconcile
 from draplugin.driver.publish import events, publisher, report
 from draplugin.errors import NotActive
@@ -655,7 +655,8 @@ class Term(active.ActiveDriver):
 
 class Driver(main.Driver):
     def __init__(self, settings: Any, health: Any, sharing: Any, machine: Any, boot_id: str) -> None:
-        super().__init__(settings=settings, health=health, sharing=sharing, machine=machine, boot_id=boot_id)
+        groups = [node_groups.NodeGroup(health=health, sharing=sharing)]
+        super().__init__(settings=settings, groups=groups, machine_for=lambda _: machine, boot_id=boot_id)
 
 
 _add_old_attributes()

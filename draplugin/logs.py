@@ -103,11 +103,22 @@ def configure(process: str, *, as_json: bool = False) -> None:
     logging.getLogger("urllib3").setLevel(logging.ERROR)
 
 
+def show_from(level: str) -> None:
+    """For standard error. A line with a reason code is shown at any level, since `doctor` and `why` read those."""
+    least = logging.getLevelNamesMapping()[level.upper()]
+    # Only our own, since a library's debug lines may have tokens in them.
+    logging.getLogger(__package__).setLevel(min(logging.INFO, least))
+    for handler in logging.root.handlers:
+        if isinstance(handler, _NeverWaits) and not handler.name:
+            handler.filters = [lambda record: record.levelno >= least or "[reason=" in f"{record.msg}{record.args}"]
+
+
 def also_write(process: str, write: Callable[[bytes], object]) -> None:
     """Adds a second destination. A repeated call, as from a preStop hook that serves twice, adds no third."""
     if not any(handler.name == process for handler in logging.root.handlers):
         handler = _NeverWaits(JsonLine(process), write)
         handler.name = process
+        handler.setLevel(logging.INFO)
         logging.root.addHandler(handler)
 
 

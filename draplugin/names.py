@@ -11,6 +11,7 @@ OUR_LABEL = {"app.kubernetes.io/managed-by": "draplugin"}
 # It also has the GPUs that have left the slice, and "notOffered" with the reason for a healthy one.
 GPUS_ANNOTATION = "draplugin/gpus"
 # Beside it: {"troubles": [why some GPU is left out, ...], "cdiHook": its path or null, "whyNoCdiHook": ...}.
+# It has "nodeGroup" if the node is in one, and "mpsTroubles" while an MPS control daemon does not work.
 NODE_ANNOTATION = "draplugin/node"
 # On a ResourceClaim: how long its pods may stay on an unhealthy GPU. It needs no feature gate, as a toleration does.
 TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"

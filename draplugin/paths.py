@@ -60,6 +60,11 @@ class NodePaths:
         return self.state.with_name("draplugin-resets")
 
     @property
+    def mps(self) -> Path:
+        # It says what the MPS pod runs as root, so it too lies outside what the shim may write.
+        return self.state.with_name("draplugin-mps")
+
+    @property
     def history(self) -> Path:
         return self.state / "history"
 

@@ -4,7 +4,7 @@
 # Before that, the container ends with its process.
 stopping=
 trap 'stopping=yes; kill -TERM "$child"' TERM INT
-draplugin "$1" &
+draplugin "$@" &
 child=$!
 [ -z "$stopping" ] || kill -TERM "$child"
 while :; do

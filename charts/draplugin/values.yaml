@@ -1,11 +1,26 @@
 image:
   repository: draplugin
-  # Empty means the chart's appVersion.
+  # Empty means the chart's appVersion. Quote one that looks like a number.
   tag: ""
   # sha256:..., which wins over the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+
+# These change the objects' names. The label app.kubernetes.io/name stays, since the commands find our pods by it.
+nameOverride: ""
+fullnameOverride: ""
+# On every object and pod.
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+serviceAccount:
+  annotations: {}
+# For the driver alone. The shim must start even after an uninstall has removed whatever these refer to.
+extraEnv: []
+extraArgs: []
+extraVolumes: []
+extraVolumeMounts: []
 
 # The default lets manifests for NVIDIA's DRA driver work unchanged.
 driverName: gpu.nvidia.com
@@ -53,6 +68,23 @@ dynamicMig: false
 # Needs the DRAConsumableCapacity gate.
 consumableShares: ""
 
+# NVIDIA's Multi-Process Service, for claims with `strategy: MPS`. It adds a privileged pod to each GPU node.
+mps:
+  enabled: false
+  # Limit each share of memory (see consumableShares) through MPS, even if its claim does not ask for MPS.
+  enforceShares: false
+  # As shim.image. The next two cannot be set for a node group.
+  image: {}
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+
+# Other settings for the nodes that have all of a group's labels. The first group that matches counts.
+# A group can set dynamicMig, consumableShares, excludeGpus, health, mps and fakeGpus, and inherits the rest.
+#   - {name: inference, nodeSelector: {pool: inference}, dynamicMig: true, health: {evict: true}}
+nodeGroups: []
+
 # A DeviceClass named after the driver for whole GPUs, and mig.nvidia.com for MIG instances.
 deviceClass:
   create: true
@@ -72,6 +104,8 @@ deviceClass:
 
 # text or json
 logFormat: text
+# debug, info, warning or error
+logLevel: info
 
 # Prometheus metrics from each of our pods on a node. The last three need the first.
 metrics:
@@ -87,6 +121,16 @@ metrics:
 # It also keeps a rollout from deleting a node's working pod in favour of one that cannot start.
 admissionPolicy:
   create: true
+  # What happens to a claim, template or class whose config the driver would refuse: warn, deny or ignore.
+  configMistakes: warn
+
+# Allows only the traffic that our pods need, for a namespace that denies the rest.
+networkPolicy:
+  create: false
+  # The ports on which pods reach the API server, before or after the Service's translation.
+  apiServerPorts: [443, 6443]
+  # Who may scrape metrics, as a NetworkPolicy's `from`. Empty means anyone.
+  metricsFrom: []
 
 # Empty means the newest that the server has. Set it (v1, v1beta2 or v1beta1) for `helm template` before 1.34.
 resourceApiVersion: ""

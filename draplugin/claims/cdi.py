@@ -48,7 +48,9 @@ class Specs:
         return f"{self._kind}={uid}-{device}"
 
     def render(self, uid: str, common: Edits, devices: Mapping[AllocatedDevice, Edits]) -> bytes:
-        named = {name: merged(_terms(allocated), devices[allocated]) for allocated, name in spec_names(devices).items()}
+        named: dict[str, Edits] = {}
+        for allocated, name in spec_names(devices).items():
+            named[name] = merged(named.get(name, {}), _terms(allocated), devices[allocated])
         spec = {
             "cdiVersion": _VERSION,
             "kind": self._kind,
@@ -125,8 +127,11 @@ class Specs:
 
 
 def merged(*edits: Edits) -> Edits:
-    keys = sorted({key for each in edits for key in each})
-    return {key: [item for each in edits for item in each.get(key, [])] for key in keys}
+    result: Edits = {}
+    for each in edits:
+        for key, items in each.items():
+            result[key] = [*result.get(key, []), *(item for item in items if item not in result.get(key, []))]
+    return result
 
 
 def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDevice, str]:

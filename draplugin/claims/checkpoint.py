@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from draplugin.claims.cdi import Specs
 from draplugin.claims.holds import Holds
+from draplugin.claims.metadata import MetadataFiles
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Records
 from draplugin.deprecation import accepts_old_names
@@ -21,6 +22,7 @@ class Checkpoint:
         self.folder = SafeDir(paths.claims)
         self.holds = Holds(self.folder)
         self.records = Records(self.folder)
+        self.metadata = MetadataFiles(self.folder)
         # The operator may name the CDI directory through a link; it is followed once, here.
         self.specs = Specs(SafeDir(paths.cdi_dir.resolve()), paths.driver_name)
         # Unprepares that were answered although their files could not be removed, each with the stamp of its hold.
@@ -62,13 +64,14 @@ class Checkpoint:
         self._unfinished.pop(uid, None)
 
     def forget(self, uid: str) -> None:
-        """Remove a claim's spec and record. It needs the active lock, and the claim's lock if prepares can run."""
+        """Remove a claim's files but its hold. It needs the active lock, and the claim's lock if prepares can run."""
         self.specs.remove(uid)
+        self.metadata.remove(uid)
         self.records.remove(uid)
 
     def unheld(self) -> set[str]:
-        """Claims that have left a record or a spec behind."""
-        return (self.records.uids() | self.specs.uids()) - self.holds.uids()
+        """Claims that have left some file behind."""
+        return (self.records.uids() | self.specs.uids() | self.metadata.uids()) - self.holds.uids()
 
     def tidy(self) -> None:
         """Remove the files of claims with no hold. The caller must have the active lock, and run no prepare."""

@@ -28,6 +28,8 @@ class Record:
     # The file as it was read, so that a rewrite keeps what a newer version added.
     stored: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     format: int = dataclasses.field(default=FORMAT, compare=False)
+    # What its pod calls a claim that was made from a template. It is empty for any other claim, and None if unknown.
+    pod_claim_name: str | None = None
 
     @property
     def devices(self) -> set[str]:
@@ -47,6 +49,8 @@ def encode(record: Record) -> bytes:
         "hold": record.hold,
         "devices": devices,
     }
+    if record.pod_claim_name is not None:
+        body["podClaimName"] = record.pod_claim_name
     return with_checksum(record.stored | body, record.format)
 
 
@@ -54,7 +58,9 @@ def decode(stored: bytes) -> Record:
     body, version = verify_checksum(stored)
     claim = Claim(field(body, "uid", str), field(body, "namespace", str), field(body, "name", str))
     allocated_devices = tuple(map(_allocated, field(body, "devices", list)))
-    return Record(claim, allocated_devices, field(body, "bootID", str), field(body, "hold", int), body, version)
+    boot_id, hold = field(body, "bootID", str), field(body, "hold", int)
+    pod_claim_name = field(body, "podClaimName", str) if "podClaimName" in body else None
+    return Record(claim, allocated_devices, boot_id, hold, body, version, pod_claim_name)
 
 
 def _allocated(entry: Any) -> AllocatedDevice:

@@ -12,6 +12,7 @@ from draplugin.errors import Problem
 COMMANDS = {
     "serve": "run the driver: offer this node's GPUs, and prepare claims",
     "shim": "run the shim: unprepare claims, even with no driver",
+    "mps": "run this node's MPS control daemons",
     "drain": "the preStop hook: let this pod's process leave once it is safe",
     "retire": "remove what an uninstall kept, once no node needs it",
     "status": "show each node's GPUs, their health and their holders",
@@ -21,7 +22,7 @@ COMMANDS = {
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
     "gpu": "list, cordon and clear a node's GPUs, or pause NVML",
-    "undo": "after an uninstall, remove the MIG instances and time slices of unprepared claims",
+    "undo": "after an uninstall, undo what unprepared claims have changed on the GPUs",
     "fake": "break, mend and partition fake GPUs",
     "demo": "tell the story of one claim, with no root, cluster or GPU",
 }
@@ -47,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     logs.configure(argv[0], as_json=vars(arguments).get("log_format") == "json")
+    logs.show_from(vars(arguments).get("log_level", "info"))
     try:
         return int(arguments.run(arguments) or 0)
     except Problem as problem:

@@ -5,7 +5,7 @@ Until then, it tells the chart's rollout policy which pods may be replaced.
 
 from argparse import ArgumentParser, Namespace
 
-from draplugin.cli.common.options import object_name, option, path, stop_signal, switch
+from draplugin.cli.common.options import add_log_arguments, object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
 from draplugin.ops.rollout import RolloutWatcher
 from draplugin.ops.uninstall.helm import Release
@@ -18,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prefix", type=object_name, required=True, help="what its objects' names start with")
     parser.add_argument("--kubeconfig", type=path, help="needed outside a pod")
     option(parser, "--watch-rollouts", switch, "false", "mark pods for the rollout policy")
+    add_log_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:

@@ -5,21 +5,35 @@ draplugin serve --node-name kind-worker --fake-gpus 8 --fake-model h100
 """
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from copy import copy
 from dataclasses import replace
 
-from draplugin.cli.common.host import add_host_arguments, read_boot_id, the_machine
+import msgspec
+
+from draplugin.cli.common.host import add_host_arguments, add_mps_shm_argument, mps_shm_dir, read_boot_id, the_machine
 from draplugin.cli.common.options import add_node_arguments, between, node_settings, option, stop_signal, switch
 from draplugin.driver.devices import Sharing
 from draplugin.driver.main import Driver
+from draplugin.driver.node_groups import GpuChoice, NodeGroup
+from draplugin.driver.prepare.mps_config import MpsSettings
+from draplugin.errors import Problem
 from draplugin.gpu.client import DEADLINE_SECONDS
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import plug_in
 from draplugin.gpu.fake.models import MAX_FAKE_GPUS, MODELS
 from draplugin.gpu.model import canonical
+from draplugin.gpu.scanner import Machine
 from draplugin.health.history import FABRIC_SECONDS
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.xids import Grade, XidPolicy
+
+
+class GroupFlags(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    name: str
+    node_selector: dict[str, str]
+    # By name, without the dashes.
+    flags: dict[str, str] = {}
 
 
 def model(text: str) -> str:
@@ -67,10 +81,28 @@ def shares(text: str) -> int | str | None:
     return between(1, 1000)(text)
 
 
+def node_groups(text: str) -> list[GroupFlags]:
+    try:
+        groups = msgspec.json.decode(text or "[]", type=list[GroupFlags])
+    except msgspec.DecodeError as error:
+        raise ArgumentTypeError(f"this is not a JSON list of {{name, nodeSelector, flags}}: {error}") from None
+    names = [group.name for group in groups]
+    for name in (name for name in names if not name or names.count(name) > 1):
+        raise ArgumentTypeError(f"each group needs a name of its own, and {name!r} is not one")
+    return groups
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     add_node_arguments(parser)
     add_host_arguments(parser)
     option(parser, "--cdi-hook", hook, "auto", "nvidia-cdi-hook: auto (the image's or the node's), none or a path")
+    option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
+    add_mps_shm_argument(parser)
+    option(parser, "--node-groups", node_groups, "", "JSON: [{name, nodeSelector, flags}], to override the flags below")
+    _add_group_arguments(parser)
+
+
+def _add_group_arguments(parser: ArgumentParser) -> None:
     option(parser, "--fake-gpus", between(0, MAX_FAKE_GPUS), "0", "fake this many GPUs, in place of NVML")
     option(parser, "--fake-model", model, "h100", ", ".join(MODELS))
     option(parser, "--exclude-gpus", gpu_list, "", "UUIDs, indices or PCI addresses to leave alone, with commas")
@@ -80,34 +112,56 @@ def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--settle-seconds", between(0, 86400), "60", "how long a repaired GPU must stay clean")
     option(parser, "--fabric-seconds", between(0, 86400), str(FABRIC_SECONDS), "for a GPU to join its NVLink fabric")
     option(parser, "--require-fabric", switch, "true", "false for FABRIC_MODE=1, where GPUs join only when in use")
-    option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
     option(parser, "--evict", switch, "false", "evict the pods of a GPU that has failed")
     option(parser, "--auto-reset", switch, "false", "reset a failed GPU once no container has it, if that can cure it")
     option(parser, "--node-condition", switch, "false", "keep the condition GPUUnhealthy on the Node")
     option(parser, "--dynamic-mig", switch, "false", "offer every MIG profile, and make instances on demand")
     option(parser, "--consumable-shares", shares, "disabled", "let claims share a device: a count, memory or unlimited")
+    option(parser, "--mps", switch, "false", "accept MPS configs; 'draplugin mps' must run on the node")
+    option(parser, "--mps-enforce-shares", switch, "false", "with --mps, limit every share of memory through MPS")
+
+
+def groups_of(arguments: Namespace) -> list[NodeGroup]:
+    """The last is for the nodes that are in no group."""
+    return [_group(arguments, given) for given in (*(arguments.node_groups or ()), GroupFlags("", {}))]
+
+
+def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
+    _add_group_arguments(parser := ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False))
+    try:
+        flags, unknown = parser.parse_known_args([f"--{k}={v}" for k, v in given.flags.items()], copy(arguments))
+    except ArgumentError as error:
+        raise Problem(f"in node group {given.name}, {error}") from None
+    if unknown:
+        raise Problem(f"in node group {given.name}, {unknown[0].partition('=')[0]} is not a flag that a group can set")
+    return NodeGroup(
+        name=given.name,
+        node_selector=given.node_selector,
+        health=HealthSettings(
+            XidPolicy(flags.xids, flags.unknown_xids),
+            flags.poll_seconds,
+            flags.settle_seconds,
+            flags.evict,
+            flags.node_condition,
+            flags.fabric_seconds if flags.require_fabric else None,
+            flags.auto_reset,
+        ),
+        sharing=Sharing(flags.dynamic_mig, flags.consumable_shares),
+        mps=MpsSettings(flags.mps, flags.mps_enforce_shares, mps_shm_dir(arguments)),
+        gpus=GpuChoice(flags.fake_gpus, flags.fake_model if flags.fake_gpus else "", tuple(sorted(flags.exclude_gpus))),
+    )
 
 
 def run(arguments: Namespace) -> None:
     stop = stop_signal()
-    settings = node_settings(arguments)
-    health = HealthSettings(
-        XidPolicy(arguments.xids, arguments.unknown_xids),
-        arguments.poll_seconds,
-        arguments.settle_seconds,
-        arguments.evict,
-        arguments.node_condition,
-        arguments.fabric_seconds if arguments.require_fabric else None,
-        arguments.auto_reset,
-    )
-    paths, boot_id = settings.paths, read_boot_id(arguments)
-    if arguments.fake_gpus:
-        plug_in(
-            FakeHardware(paths.fake_hardware), settings.node_name, arguments.fake_gpus, arguments.fake_model, boot_id
-        )
-    machine = the_machine(arguments, paths, fake=bool(arguments.fake_gpus), seconds=arguments.nvml_seconds)
-    machine = replace(
-        machine, excluded=arguments.exclude_gpus, cdi_hook="none" if arguments.fake_gpus else arguments.cdi_hook
-    )
-    sharing = Sharing(arguments.dynamic_mig, arguments.consumable_shares)
-    Driver(settings=settings, health=health, sharing=sharing, machine=machine, boot_id=boot_id).run(stop)
+    settings, boot_id = node_settings(arguments), read_boot_id(arguments)
+
+    def machine_for(gpus: GpuChoice) -> Machine:
+        if gpus.fake_count:
+            hardware = FakeHardware(settings.paths.fake_hardware)
+            plug_in(hardware, settings.node_name, gpus.fake_count, gpus.fake_model, boot_id)
+        machine = the_machine(arguments, settings.paths, fake=bool(gpus.fake_count), seconds=arguments.nvml_seconds)
+        cdi_hook = "none" if gpus.fake_count else arguments.cdi_hook
+        return replace(machine, excluded=frozenset(gpus.excluded), cdi_hook=cdi_hook)
+
+    Driver(settings=settings, groups=groups_of(arguments), machine_for=machine_for, boot_id=boot_id).run(stop)

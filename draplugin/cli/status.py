@@ -68,13 +68,13 @@ def _this_node(arguments: Namespace) -> int:
 
 
 def say_nodes(nodes: list[NodeStatus]) -> None:
-    say_table(
-        ("NODE", "READY", "DRIVER", "SHIM", "GPUS", "TROUBLE"),
-        (
-            (n.name, _yes(n.ready), n.driver, n.shim, len({g.parent or g.name for g in n.gpus}), "; ".join(n.troubles))
-            for n in nodes
-        ),
-    )
+    has_groups = any(node.group for node in nodes)
+
+    def row(node: NodeStatus) -> tuple[object, ...]:
+        group, count = [node.group] * has_groups, len({gpu.parent or gpu.name for gpu in node.gpus})
+        return node.name, *group, _yes(node.ready), node.driver, node.shim, count, "; ".join(node.troubles)
+
+    say_table(("NODE", *["GROUP"] * has_groups, "READY", "DRIVER", "SHIM", "GPUS", "TROUBLE"), map(row, nodes))
     if rows := [(node.name, *_gpu_row(gpu)) for node in nodes for gpu in node.gpus]:
         say()
         say_table(("NODE", "GPU", "PRODUCT", "HEALTH", "OFFERED", "CORDON", "HELD BY", "REASON"), rows)

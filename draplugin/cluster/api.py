@@ -5,6 +5,7 @@ differ between the three API versions and drop the fields that they do not know.
 """
 
 import json
+import logging
 import os
 import random
 import ssl
@@ -22,6 +23,8 @@ from draplugin import __version__
 from draplugin.errors import Problem
 from draplugin.names import RESOURCE_API_VERSIONS
 from draplugin.timing import Signal
+
+log = logging.getLogger(__name__)
 
 Query = Mapping[str, str]
 
@@ -188,6 +191,7 @@ class Api:
             response.drain_conn()
             asked = response.headers.get("Retry-After", "")
             time.sleep(min(int(asked) if asked.isdecimal() else 1, _LONGEST_PAUSE_SECONDS))
+        log.debug("%s %s: %d", method, path, response.status)
         refusal = _UNAUTHORIZED if response.status == HTTPStatus.UNAUTHORIZED else None
         if refusal != self.why_unauthorized:
             self.why_unauthorized = refusal

@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.claims import ClaimReader
@@ -17,9 +17,13 @@ from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.device_state import for_the_kubelet
 from draplugin.driver.devices import DeviceNames, Sharing, gpu_of
+from draplugin.driver.mps_monitor import MpsMonitor
+from draplugin.driver.node_groups import Membership
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.health_check import HealthCheck
+from draplugin.driver.prepare.mps import MpsDaemons
+from draplugin.driver.prepare.mps_config import MpsSettings
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.prepare import Preparer
 from draplugin.driver.prepare.reconcile import Reconciler
@@ -63,6 +67,8 @@ class DriverContext:
     scanner: GpuScanner
     cache: NodeCache
     overrides: OverrideStore
+    mps: MpsSettings = field(default_factory=MpsSettings)
+    group: Membership = field(default_factory=Membership)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +105,9 @@ class ActiveDriver:
         resets, timeline = ResetStore(SafeDir(paths.resets), context.boot_id), Timeline(SafeDir(paths.history))
         recorder = EventRecorder(cache.api, paths.driver_name, settings.node_name)
         conflicts = Conflicts(paths=paths, election=runtime.election, cache=cache)
-        orphans = OrphanContainers(paths.kubelet_dir, machine.processes, state)
+        self._orphans = orphans = OrphanContainers(paths.kubelet_dir, machine.processes, state)
+        self._mps = mps = MpsDaemons(paths=paths, reservations=self.reservations, orphans=orphans)
+        mps_monitor = MpsMonitor(daemons=mps, reservations=self.reservations, recorder=recorder)
         self._monitor = HealthMonitor(
             settings=context.health,
             machine=machine,
@@ -113,6 +121,7 @@ class ActiveDriver:
             reservations=self.reservations,
             orphans=orphans,
             hooks=_DriverChangeHooks(monitor=self._monitor, scanner=scanner),
+            mps=mps,
         )
         self.observer = observer = NodeObserver(
             monitor=self._monitor,
@@ -124,6 +133,8 @@ class ActiveDriver:
             sharing=context.sharing,
             resets=resets,
             auto_reset=context.health.auto_reset,
+            mps=mps_monitor,
+            group=context.group,
         )
         self.history = HistoryWriter(
             observer=observer, reservations=self.reservations, claims=self.claims, timeline=timeline
@@ -166,6 +177,8 @@ class ActiveDriver:
             node_name=settings.node_name,
             boot_id=context.boot_id,
             shares=context.sharing.shares if isinstance(context.sharing.shares, int) else None,
+            mps=mps,
+            mps_settings=context.mps,
         )
         self.publisher = Publisher(
             settings=settings,
@@ -194,6 +207,7 @@ class ActiveDriver:
             self.hardware.changed,
             self.evictor.changed,
             resets.changed,
+            mps_monitor.changed,
         ]
         self._loops = [
             observer.loop,
@@ -202,6 +216,7 @@ class ActiveDriver:
             self.history.loop,
             self.evictor.loop,
             self.resets.loop,
+            mps_monitor.loop,
             ReportWriter(folder=state, observer=observer, machine=machine).loop,
             Reconciler(preparer=self._preparer, scanner=scanner, wake_on=observer.changed).loop,
             Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=[observer.changed]),
@@ -253,6 +268,19 @@ class ActiveDriver:
         except Exception as error:
             log.exception("preparing claim %s failed", claim)
             return PrepareResult(error=f"unexpected {error!r}: the driver's log has the details")
+
+    def needs_leaving_gpus(self, group: Membership) -> bool:
+        """Whether a GPU that the group does not have is still in use, or has something of ours to be undone."""
+        if group.gpus == group.wanted:
+            return False
+        in_use = set(map(gpu_of, self.reservations.devices()))
+        if not ((scan := self._context.scanner.latest) and scan.gpus):
+            return bool(in_use)
+        catalog, changed = self._names.catalog(scan), self.hardware.changes()
+        return any(
+            name in in_use or catalog.gpus[name].gpu.uuid in changed or self._mps.uses(name) or self._orphans.uses(name)
+            for name in group.leaving(catalog)
+        )
 
     def health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:
         return health_updates(

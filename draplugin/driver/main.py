@@ -4,16 +4,16 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.api import Api
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.driver.active import ActiveDriver, DriverContext
-from draplugin.driver.devices import Sharing
+from draplugin.driver.node_groups import GpuChoice, Membership, NodeGroup, NodeGroups
 from draplugin.errors import NotActive
 from draplugin.gpu.scanner import GpuScanner, Machine
-from draplugin.health.monitor import HealthSettings
 from draplugin.health.overrides import OverrideStore
 from draplugin.logs import ChangeLogger
 from draplugin.plugin.peers import Flag, Role
@@ -32,26 +32,24 @@ _UNDO_SECONDS = 15
 
 class Driver:
     def __init__(
-        self, *, settings: NodeSettings, health: HealthSettings, sharing: Sharing, machine: Machine, boot_id: str
+        self,
+        *,
+        settings: NodeSettings,
+        groups: Sequence[NodeGroup],
+        machine_for: Callable[[GpuChoice], Machine],
+        boot_id: str,
     ) -> None:
         self._settings = settings
+        self._machine_for = machine_for
+        self._boot_id = boot_id
         self._runtime = PluginRuntime(settings=settings, role=Role.DRIVER)
+        self._groups = NodeGroups(groups, settings.paths)
         self._overrides = OverrideStore(SafeDir(settings.paths.state))
         self._overrides.refresh()
-        self._scanner = GpuScanner(machine=machine, paused=self._overrides.latest.paused)
         api = Api(settings.kubeconfig, waits_out_throttling=False, lazy=True)
         self._cache = NodeCache(api=api, node_name=settings.node_name)
-        self._context = DriverContext(
-            settings=settings,
-            health=health,
-            sharing=sharing,
-            machine=machine,
-            boot_id=boot_id,
-            runtime=self._runtime,
-            scanner=self._scanner,
-            cache=self._cache,
-            overrides=self._overrides,
-        )
+        # None until the node's group is known.
+        self._context: DriverContext | None = None
         self._active: ActiveDriver | None = None
         self._active_lock: int | None = None
         # Whether another driver should be the active one.
@@ -59,10 +57,10 @@ class Driver:
         self._state_log = ChangeLogger(log)
         self._dirty = DirtyCheck(30, settings.paths.state, settings.paths.run)
         self._activation_loop = Loop("becoming the active driver", self._step)
-        self._scanner.changed.subscribe(self._decide_again)
         self._cache.changed.subscribe(self._decide_again)
-        # These run for the life of the process. ActiveDriver lists those that run only while it is active.
-        self.loops = [*self._runtime.loops, self._scanner.loop, *self._cache.loops, self._activation_loop]
+        # These run for the life of the process, and the scanner's for as long as the choice of GPUs stays the same.
+        # ActiveDriver lists those that run only while it is active.
+        self.loops = [*self._runtime.loops, *self._cache.loops, self._activation_loop]
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop` is set, then drain."""
@@ -74,6 +72,7 @@ class Driver:
             from draplugin.plugin.metrics import serve_metrics
 
             serve_metrics(port, runtime, DriverMetrics(self._settings.paths, lambda: self._active).collect)
+        self._follow_group()
         runtime.listen(self)
         for loop in self.loops:
             loop.start()
@@ -81,7 +80,8 @@ class Driver:
         runtime.drain(self)
         self._activation_loop.stop()
         self._deactivate()
-        self._scanner.stop()
+        if self._context:
+            self._context.scanner.stop()
         runtime.close()
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, PrepareResult]:
@@ -115,7 +115,9 @@ class Driver:
         return self._why_unfit() or "waiting for the active driver to make way"
 
     def _why_unfit(self) -> str | None:
-        scan = self._scanner.latest
+        if self._context is None:
+            return self._cache.why_incomplete() or "finding the node's group"
+        scan = self._context.scanner.latest
         if scan is None or not scan.gpus:
             return "; ".join(scan.troubles) if scan else "waiting for NVML"
         return self._cache.api.why_unauthorized or self._cache.why_incomplete()
@@ -128,12 +130,61 @@ class Driver:
         if not self._dirty.is_dirty():
             return 1
         self._overrides.refresh()
-        self._scanner.pause(self._overrides.latest.paused)
+        self._follow_group()
+        if self._context is None:
+            return 1
+        self._context.scanner.pause(self._overrides.latest.paused)
         delay = self._activate_or_stand_by()
-        # Another driver's flags can change with no sign in a directory, so we keep looking while there is one.
-        if self._active and not any(other.role == Role.DRIVER for other in self._runtime.peers.others()):
+        # Another driver's flags can change with no sign in a directory, and so can the use of a GPU that is to go.
+        is_alone = not any(other.role == Role.DRIVER for other in self._runtime.peers.others())
+        if self._active and is_alone and self._context.group.gpus == self._context.group.wanted:
             self._dirty.done()
         return delay
+
+    def _follow_group(self) -> None:
+        """An active driver keeps nothing in memory that the next one needs, so new settings take a new one."""
+        if (group := self._groups.group_of(self._cache.node)) is None:
+            return
+        before, active = self._context, self._active
+
+        def membership() -> Membership:
+            if not (before and active):
+                return Membership(group.name, self._groups.gpus_to_start_with(group), group.gpus)
+            kept = Membership(group.name, before.group.gpus, group.gpus)
+            return kept if active.needs_leaving_gpus(kept) else Membership(group.name, group.gpus, group.gpus)
+
+        if before and before.group == membership():
+            return
+        self._deactivate()
+        # It is worked out again, since a prepare may have come in between.
+        now = membership()
+        if now.name != (before.group.name if before else ""):
+            log.info("this node is in %s", f"node group {now.name}" if now.name else "no node group")
+        machine, scanner = (
+            (before.machine, before.scanner) if before and before.group.gpus == now.gpus else self._scan(now.gpus)
+        )
+        self._context = DriverContext(
+            settings=self._settings,
+            health=group.health,
+            sharing=group.sharing,
+            mps=group.mps,
+            group=now,
+            machine=machine,
+            boot_id=self._boot_id,
+            runtime=self._runtime,
+            scanner=scanner,
+            cache=self._cache,
+            overrides=self._overrides,
+        )
+
+    def _scan(self, gpus: GpuChoice) -> tuple[Machine, GpuScanner]:
+        machine = self._machine_for(gpus)
+        if self._context:
+            self._context.scanner.stop()
+        scanner = GpuScanner(machine=machine, paused=self._overrides.latest.paused)
+        scanner.changed.subscribe(self._decide_again)
+        scanner.loop.start()
+        return machine, scanner
 
     def _activate_or_stand_by(self) -> float:
         peers = self._runtime.peers
@@ -156,7 +207,9 @@ class Driver:
         self._cache.api.load()
         if self._active_lock is None:
             self._active_lock = try_lock_dir(self._runtime.checkpoint.folder)
-        if self._active_lock is not None:
+        if self._active_lock is not None and self._context:
+            with suppress(OSError):  # A full disk must not keep us from repeating prepares.
+                self._groups.save(self._context.group)
             active = ActiveDriver(self._context)
             active.start()
             self._active = active

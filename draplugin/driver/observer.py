@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+from draplugin.claims.model import Claim
 from draplugin.cluster.features import Feature
 from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.devices import DeviceNames, Sharing
+from draplugin.driver.mps_monitor import MpsMonitor
+from draplugin.driver.node_groups import Membership
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
@@ -27,7 +30,11 @@ class NodeObserver:
         sharing: Sharing,
         resets: ResetStore,
         auto_reset: bool,
+        mps: MpsMonitor,
+        group: Membership,
     ) -> None:
+        self._mps = mps
+        self._group = group
         self._resets = resets
         self._auto_reset = auto_reset
         self._monitor = monitor
@@ -59,14 +66,20 @@ class NodeObserver:
             self._conflicts.find(scan),
             self._cache.failure,
             self._sharing.dynamic_mig and Feature.COUNTERS not in self.missing_features,
-            self._withheld(self._names.uuids(scan)),
+            self._withheld(self._names.uuids(scan)) | self._group.leaving(self._names.catalog(scan)),
             self._resets.latest,
             self._auto_reset,
+            self._mps_troubles(),
+            self._group.name,
         )
         if cached is None or cached[0] != (health, inputs):
             snapshot = build_snapshot(health, self._names.uuids(scan), self._names.catalog(scan), *inputs)
             self._cached = cached = ((health, inputs), snapshot)
         return cached[1]
+
+    def _mps_troubles(self) -> dict[Claim, str]:
+        records = filter(None, map(self._reservations.record, troubles := self._mps.troubles))
+        return {record.claim: troubles[record.claim.uid] for record in records}
 
     def _withheld(self, uuids: Mapping[str, str]) -> dict[str, str]:
         others = self._held_elsewhere

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from draplugin.claims.model import Claim
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import Catalog, gpu_of, why_not_offered
 from draplugin.driver.prepare.hardware import FailingUndo
@@ -40,6 +41,10 @@ class NodeSnapshot:
     why: str
     # By name, why a healthy device is not offered: it is in use in a way that the scheduler cannot see.
     withheld: Mapping[str, str] = field(default_factory=dict)
+    # Why a running claim's MPS control daemon does not work.
+    mps_troubles: Mapping[Claim, str] = field(default_factory=dict)
+    # Empty if the node is in none.
+    node_group: str = ""
 
     def is_withheld(self, name: str) -> bool:
         return name in self.withheld or gpu_of(name) in self.withheld
@@ -61,6 +66,8 @@ def build_snapshot(
     withheld: Mapping[str, str] | None = None,
     resets: Mapping[str, ResetState] | None = None,
     auto_reset: bool = False,
+    mps_troubles: Mapping[Claim, str] | None = None,
+    node_group: str = "",
 ) -> NodeSnapshot:
     scan, verdicts = health.scan, health.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
@@ -96,11 +103,31 @@ def build_snapshot(
             if own and own.health.is_worse_than(gpu.verdict.health):
                 own = (resets or {}).get(gpu.uuid, ResetState()).applied_to(own)
                 instances[name] = replace(gpu, name=name, verdict=own, not_offered="", outage=health.outages.get(key))
-    mode = _mode(scan, [*gpus, *instances.values()], conflict, api_failure)
-    return NodeSnapshot(scan, health.overrides, catalog, changes, stuck, gpus, instances, *mode, withheld or {})
+    mps_troubles = mps_troubles or {}
+    mode, why = _mode(scan, [*gpus, *instances.values()], conflict, api_failure, describe_mps(mps_troubles))
+    return NodeSnapshot(
+        scan,
+        health.overrides,
+        catalog,
+        changes,
+        stuck,
+        gpus,
+        instances,
+        mode,
+        why,
+        withheld or {},
+        mps_troubles,
+        node_group,
+    )
 
 
-def _mode(scan: Scan, gpus: list[DeviceState], conflict: str | None, api_failure: str | None) -> tuple[Mode, str]:
+def describe_mps(troubles: Mapping[Claim, str]) -> list[str]:
+    return [f"claim {claim.namespace}/{claim.name}: {trouble}" for claim, trouble in troubles.items()]
+
+
+def _mode(
+    scan: Scan, gpus: list[DeviceState], conflict: str | None, api_failure: str | None, mps: list[str]
+) -> tuple[Mode, str]:
     """The mode, and why."""
     if not scan.gpus:
         return Mode.PAUSED if scan.paused else Mode.NO_GPUS, "; ".join(scan.troubles)
@@ -110,7 +137,7 @@ def _mode(scan: Scan, gpus: list[DeviceState], conflict: str | None, api_failure
         return Mode.NO_API_SERVER, api_failure
     if unknown := [gpu.verdict.reason for gpu in gpus if gpu.usable and gpu.verdict.health == Health.UNKNOWN]:
         return Mode.BLIND, unknown[0]
-    if troubles := [*unhealthy_ones(gpus), *scan.troubles]:
+    if troubles := [*unhealthy_ones(gpus), *scan.troubles, *mps]:
         return Mode.PARTIAL, "; ".join(troubles)
     return Mode.NORMAL, ""
 

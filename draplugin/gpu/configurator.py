@@ -65,6 +65,12 @@ class GpuConfigurator:
             self._note(instances=(*others, replace(ours, ids=(made.id, made.computes[0].id))))
         log.info("created MIG instance %s", device)
 
+    def instance_uuid(self, scan: Scan, gpu: Gpu, device: str) -> str:
+        ours = self.made.instance(device)
+        if not (ours and (found := ours.found_in(self._mig(scan, gpu))) and found.computes):
+            raise Problem(f"NVML does not list {device}")
+        return found.computes[0].uuid
+
     def set_time_slice(self, scan: Scan, gpu: Gpu, level: int) -> None:
         with _failing_as(f"cannot set the time slice of {gpu.uuid}"):
             before = self.made.time_slice

@@ -47,6 +47,8 @@ class NodeStatus:
     gpus: list[GpuStatus]
     # What needs someone's attention. A cordon is deliberate, so it does not.
     troubles: list[str]
+    # None if it is in no group, or has no slice that says so.
+    group: str | None = None
 
 
 def read_status(api: Api, driver_name: str, namespace: str | None) -> list[NodeStatus]:
@@ -96,11 +98,15 @@ def _node(snapshot: ClusterSnapshot, driver_name: str, name: str, devices: list[
     # An install may do without shims.
     if shim.state != ComponentState.READY and (has_shims or not driver.is_running):
         troubles.append(f"the shim is {shim.label}")
+    if (mps_pod := snapshot.component(driver_name, name, "mps")).pod and mps_pod.state != ComponentState.READY:
+        troubles.append(f"the MPS pod is {mps_pod.label}")
     troubles += [
         f"{d.name} is {d.health}" for d in devices if d.note and d.health in (Health.UNHEALTHY, Health.UNKNOWN)
     ]
     troubles += snapshot.left_out(driver_name, name)
-    return NodeStatus(name, ready, driver.state, shim.state, list(map(_gpu, devices)), troubles)
+    note = snapshot.node_note(driver_name, name)
+    troubles += map(str, mps) if isinstance(mps := note.get("mpsTroubles"), list) else []
+    return NodeStatus(name, ready, driver.state, shim.state, list(map(_gpu, devices)), troubles, note.get("nodeGroup"))
 
 
 def _gpu(device: Device) -> GpuStatus:

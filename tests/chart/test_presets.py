@@ -33,9 +33,9 @@ def test_a_preset_renders_and_says_whether_it_was_tried(render, preset):
 def test_the_gpu_operator_can_send_the_driver_away_but_not_the_shim(render, name):
     values = (PRESETS / f"{name}.yaml").read_text()
     objects = render(values)
-    assert pod(objects)["nodeSelector"] == {"nvidia.com/gpu.deploy.client": "true"}
+    assert pod(objects)["nodeSelector"] == {"nvidia.com/gpu.deploy.client": "true", "kubernetes.io/os": "linux"}
     assert "gpu.deploy.client" not in str(pod(objects, "shim"))
-    assert "nodeSelector" not in pod(render(values, "--set=driver.nodeSelector=null"))
+    assert "gpu.deploy.client" not in str(pod(render(values, "--set=driver.nodeSelector=null")))
 
 
 def test_on_openshift_each_part_may_use_its_scc_and_nothing_more_is_kept(render):

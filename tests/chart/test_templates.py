@@ -26,7 +26,7 @@ def test_the_retirer_knows_exactly_what_is_kept(render, release, prefix):
 
     kept = {
         f"{plural(item['kind'])}/{item['metadata']['name']}"
-        for item in render(release=release).values()
+        for item in render("networkPolicy: {create: true}\nmps: {enabled: true}", release=release).values()
         if item["metadata"].get("annotations", {}).get("helm.sh/resource-policy") == "keep"
         and item["metadata"]["annotations"]["argocd.argoproj.io/sync-options"] == "Prune=false"
         and item["metadata"]["annotations"]["kustomize.toolkit.fluxcd.io/prune"] == "disabled"

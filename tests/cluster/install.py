@@ -18,10 +18,10 @@ GPUS = 8
 TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 # Each part has a tag of its own, so that one's image can be taken away.
 IMAGES = {"driver": "localhost/draplugin:driver", "shim": "localhost/draplugin:shim"}
-COMMANDS = {"driver": "serve", "shim": "shim"}
+COMMANDS = {"driver": "serve( --nvml-seconds=[0-9]+)?", "shim": "shim"}
 _KINDS = (
     "daemonsets,deployments,pods,serviceaccounts,roles,rolebindings,resourcequotas,clusterroles,clusterrolebindings,"
-    "validatingadmissionpolicies,validatingadmissionpolicybindings,deviceclasses,jobs"
+    "validatingadmissionpolicies,validatingadmissionpolicybindings,deviceclasses,jobs,networkpolicies"
 )
 
 

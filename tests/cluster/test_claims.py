@@ -68,7 +68,7 @@ def test_one_claim_in_several_pods(install, workloads):
     assert first.gpu_nodes() == second.gpu_nodes() == nodes_of(first)
     first.delete()
     eventually(lambda: first.get() is None, "the first pod to go")
-    assert len(first.files()) == 3
+    assert len(first.files()) == 4
     second.delete().goes()
 
 

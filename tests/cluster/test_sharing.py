@@ -16,10 +16,10 @@ pytestmark = pytest.mark.gates(since=34)
 
 
 @contextmanager
-def example(workloads, name):
+def example(workloads, name, image=images.BUSYBOX):
     """Its pods, running; afterwards they have gone."""
     cluster = workloads.cluster
-    manifest = (tools.REPO / f"examples/{name}.yaml").read_text().replace("debian:13-slim", images.BUSYBOX)
+    manifest = (tools.REPO / f"examples/{name}.yaml").read_text().replace("debian:13-slim", image)
     # A new namespace takes no pod until it has its service account.
     eventually(lambda: cluster.attempt("kubectl", "apply", "-f", "-", input=manifest)[0] == 0, "the example to apply")
     items = json.loads(cluster.run("kubectl", "get", "-f", "-", "-o=json", input=manifest))

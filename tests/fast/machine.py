@@ -25,6 +25,7 @@ from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.host_files.device_nodes import DeviceNode
 from draplugin.gpu.model import Gpu, MigState
 from draplugin.gpu.scanner import Scan, UsableGpu
+from draplugin.gpu.topology import Topology
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.paths import NodePaths
 from draplugin.storage.safe_dir import SafeDir
@@ -34,7 +35,7 @@ GPUS = {
     f"gpu-{n}": UsableGpu(
         Gpu(n, f"GPU-{n}", n, "", "", "", "", 0, None, None, MigState(), ()),
         DeviceNode(f"nvidia{n}", os.devnull, 1, 3),
-        None,
+        Topology(None, None),
     )
     for n in range(3)
 }

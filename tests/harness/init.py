@@ -33,6 +33,7 @@ def wall_in(home, name):
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     sh("ip link set lo up")
     sh("mount -t tmpfs tmpfs /run")
+    sh("mount -t tmpfs tmpfs /dev/shm")
     sh("mount --bind", home / "var", "/var")
     mount_cgroups()
     for sysctl in SYSCTLS:

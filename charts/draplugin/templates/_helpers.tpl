@@ -1,11 +1,12 @@
 {{/*
-Most helpers take (dict "root" $ "part" "driver"), where the part is driver, shim or retirer.
+Most helpers take (dict "root" $ "part" "driver"), where the part is driver, shim, mps or retirer.
 The retirer derives the same names in draplugin/ops/uninstall/helm.py.
 */}}
 
 {{- define "draplugin.prefix" -}}
-{{- $name := contains "draplugin" .Release.Name | ternary .Release.Name (printf "%s-draplugin" .Release.Name) -}}
-{{- $name | trunc 55 | trimSuffix "-" -}}
+{{- $chart := .Values.nameOverride | default "draplugin" -}}
+{{- $name := contains $chart .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $chart) -}}
+{{- .Values.fullnameOverride | default $name | trunc 55 | trimSuffix "-" -}}
 {{- end -}}
 
 {{- define "draplugin.name" -}}
@@ -23,22 +24,41 @@ app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
 app.kubernetes.io/component: {{ .part }}
 {{- end -}}
 
+{{/* It also takes further "annotations". */}}
 {{- define "draplugin.labelsAndAnnotations" -}}
 labels:
   {{- include "draplugin.selector" . | nindent 2 }}
   app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ .root.Release.Service }}
-{{- if ne .part "driver" }}
-annotations:
-  helm.sh/resource-policy: keep
-  argocd.argoproj.io/sync-options: Prune=false
-  kustomize.toolkit.fluxcd.io/prune: disabled
+  {{- with .root.Values.commonLabels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- $annotations := merge (dict) (.annotations | default dict) }}
+{{- if has .part (list "shim" "retirer") }}
+  {{- $_ := set $annotations "helm.sh/resource-policy" "keep" }}
+  {{- $_ := set $annotations "argocd.argoproj.io/sync-options" "Prune=false" }}
+  {{- $_ := set $annotations "kustomize.toolkit.fluxcd.io/prune" "disabled" }}
   {{- /* An install changes each object that it adopts, which voids any deletion the retirer has under way. */}}
   {{- $retirer := include "draplugin.clusterName" (dict "root" .root "part" "retirer") }}
   {{- with and .root.Release.IsInstall (lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" $retirer) }}
-  draplugin/adopted-at: {{ .metadata.resourceVersion | quote }}
+    {{- $_ := set $annotations "draplugin/adopted-at" .metadata.resourceVersion }}
   {{- end }}
 {{- end }}
+{{- with $annotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{/* It also takes the pod's default "annotations". */}}
+{{- define "draplugin.podLabelsAndAnnotations" -}}
+labels:
+  {{- include "draplugin.selector" . | nindent 2 }}
+  {{- with mergeOverwrite (dict) (.root.Values.commonLabels | default dict) (.root.Values.podLabels | default dict) }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+annotations:
+  {{- mergeOverwrite .annotations (.root.Values.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end -}}
 
 {{- define "draplugin.metadata" -}}
@@ -60,16 +80,24 @@ driver{{ if .Values.shim.enabled }} shim{{ end }}
 {{- end -}}
 
 {{- define "draplugin.image" -}}
-{{- $own := eq .part "shim" | ternary (.root.Values.shim.image | default dict) (dict) -}}
-{{- $image := merge (dict) $own .root.Values.image -}}
-{{- /* The driver's digest would override the shim's own tag, and need not exist in another repository. */ -}}
-{{- $apart := or $own.tag (ne $image.repository .root.Values.image.repository) -}}
+{{- $main := include "draplugin.imageFields" .root.Values.image | fromYaml -}}
+{{- $own := (get .root.Values .part | default dict).image | default dict | include "draplugin.imageFields" | fromYaml -}}
+{{- $image := merge (dict) $own $main -}}
+{{- /* The driver's digest would override the part's own tag, and need not exist in another repository. */ -}}
+{{- $apart := or $own.tag (ne $image.repository $main.repository) -}}
 {{- $digest := not $apart | ternary $image.digest $own.digest -}}
 {{- $tag := $image.tag | default .root.Chart.AppVersion -}}
-{{- /* YAML reads a tag such as 20260101 as a number. */ -}}
-{{- $tag = kindIs "string" $tag | ternary $tag (int64 $tag) | toString -}}
 image: {{ print $image.repository (empty $digest | ternary (print ":" $tag) (print "@" $digest)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy | default "IfNotPresent" }}
+{{- end -}}
+
+{{/* Each as trimmed text. YAML reads a tag such as 20260101 as a number. */}}
+{{- define "draplugin.imageFields" -}}
+{{- range $key, $value := . }}
+{{- if not (kindIs "invalid" $value) }}
+{{ $key }}: {{ kindIs "string" $value | ternary $value (int64 $value) | toString | trim | quote }}
+{{- end }}
+{{- end }}
 {{- end -}}
 
 {{/* A value for an environment variable, in which the kubelet would expand $(NAME). */}}
@@ -91,7 +119,7 @@ resource.k8s.io/{{ $version | default "v1" }}
 {{- define "draplugin.account" -}}
 apiVersion: v1
 kind: ServiceAccount
-{{ include "draplugin.metadata" . }}
+{{ include "draplugin.metadata" (dict "root" .root "part" .part "annotations" (.root.Values.serviceAccount).annotations) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -130,6 +158,8 @@ metadata:
   name: {{ include "draplugin.prefix" .root }}-{{ .key | kebabcase }}
   namespace: {{ .root.Release.Namespace | quote }}
   labels:
-    {{- merge $ours.labels ($switch.labels | default dict) | toYaml | nindent 4 }}
+    {{- $common := .root.Values.commonLabels | default dict }}
+    {{- range $key, $_ := $common }}{{ $_ := unset $ours.labels $key }}{{ end }}
+    {{- merge $ours.labels ($switch.labels | default dict) $common | toYaml | nindent 4 }}
 {{- end -}}
 {{- end -}}

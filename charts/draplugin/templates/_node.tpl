@@ -1,6 +1,6 @@
 {{/*
-What the DaemonSets in driver.yaml and shim.yaml have in common. Nothing here gives a pod a privilege or a mount.
-Each takes (dict "root" $ "part" "driver") or the same with "shim".
+What the DaemonSets in driver.yaml, shim.yaml and mps.yaml have in common. Nothing here gives a pod a privilege or a mount.
+Each takes (dict "root" $ "part" "driver") or the same with another part.
 */}}
 
 {{/* The new pod starts before the old one goes, so that a node is never without one. */}}
@@ -14,12 +14,10 @@ updateStrategy:
 {{- end -}}
 
 {{- define "draplugin.podMetadata" -}}
+{{- /* Stay while an autoscaler empties the node, and do not keep it from doing so. */ -}}
+{{- $annotations := dict "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "false" -}}
 metadata:
-  labels:
-    {{- include "draplugin.selector" . | nindent 4 }}
-  annotations:
-    # Stay while an autoscaler empties the node, and do not keep it from doing so.
-    cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
+  {{- include "draplugin.podLabelsAndAnnotations" (dict "root" .root "part" .part "annotations" $annotations) | nindent 2 }}
 {{- end -}}
 
 {{- define "draplugin.scheduling" -}}
@@ -33,10 +31,9 @@ priorityClassName: {{ . | quote }}
   {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
-{{- with merge (dict) ((get $values .part | default dict).nodeSelector | default dict) ($values.nodeSelector | default dict) }}
+{{- $own := eq .part "driver" | ternary (($values.driver).nodeSelector | default dict) (dict) }}
 nodeSelector:
-  {{- toYaml . | nindent 2 }}
-{{- end }}
+  {{- merge (dict) $own ($values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
 {{- if not (or $values.affinity $values.nodeSelector (($values.fakeGpus).count | default 0 | int)) }}
 affinity:
   nodeAffinity:
@@ -48,6 +45,14 @@ affinity:
         {{- end }}
         - matchExpressions: [{key: feature.node.kubernetes.io/cpu-model.vendor_id, operator: In, values: [NVIDIA]}]
         - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+        {{- range $values.nodeGroups }}
+        {{- if (.fakeGpus).count }}
+        - matchExpressions:
+            {{- range $key, $value := .nodeSelector }}
+            - {key: {{ $key | quote }}, operator: In, values: [{{ $value | quote }}]}
+            {{- end }}
+        {{- end }}
+        {{- end }}
 {{- end }}
 {{- end -}}
 
@@ -66,7 +71,22 @@ affinity:
 - {name: DRAPLUGIN_CDI_DIR, value: /cdi}
 - {name: DRAPLUGIN_PROBE_PORT, value: "8081"}
 - {name: DRAPLUGIN_METRICS_PORT, value: {{ include "draplugin.metricsPort" . | quote }}}
-- {name: DRAPLUGIN_LOG_FORMAT, value: {{ $values.logFormat | default "text" | quote }}}
+{{ include "draplugin.logEnv" .root }}
+{{- end -}}
+
+{{- define "draplugin.logEnv" -}}
+- {name: DRAPLUGIN_LOG_FORMAT, value: {{ .Values.logFormat | default "text" | quote }}}
+- {name: DRAPLUGIN_LOG_LEVEL, value: {{ .Values.logLevel | default "info" | quote }}}
+{{- end -}}
+
+{{/* For the pods that change GPUs. */}}
+{{- define "draplugin.hostEnv" -}}
+- {name: DRAPLUGIN_HOST_ROOT, value: /host}
+{{- /* A node that is itself a container, as in kind, shows a boot ID of its own there. */}}
+- {name: DRAPLUGIN_BOOT_ID_FILE, value: /host/proc/sys/kernel/random/boot_id}
+{{- if include "draplugin.someNodeHasRealGpus" . }}
+- {name: DRAPLUGIN_DRIVER_ROOT, value: {{ include "draplugin.literal" .Values.nvidiaDriverRoot }}}
+{{- end }}
 {{- end -}}
 
 {{- define "draplugin.portsAndProbes" -}}

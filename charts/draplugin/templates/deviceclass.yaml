@@ -1,7 +1,7 @@
 {{- if (.Values.deviceClass).create }}
 {{- $driver := .Values.driverName }}
 {{- $api := include "draplugin.resourceApi" . }}
-{{- $dynamicMig := .Values.dynamicMig }}
+{{- $dynamicMig := include "draplugin.someNodeHas" (list $ "dynamic-mig" "true") }}
 {{- $migClass := eq $driver "gpu.nvidia.com" | ternary "mig.nvidia.com" (print "mig." $driver) }}
 
 {{- /*

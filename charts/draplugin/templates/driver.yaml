@@ -1,6 +1,22 @@
 {{- /* The driver: the privileged pod on each GPU node. What it has in common with the shim is in _node.tpl. */}}
+{{- define "draplugin.driverEnv" -}}
+{{ include "draplugin.nodeEnv" (dict "root" . "part" "driver") }}
+{{ include "draplugin.hostEnv" . }}
+{{- if include "draplugin.someNodeHasRealGpus" . }}
+- {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" (.Values.cdiHook | default "auto") }}}
+{{- end }}
+{{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
+{{- /* To `doctor`, any value of this variable means fake GPUs. */}}
+{{- range $flag, $value := (.Values.fakeGpus).count | empty | ternary (omit $flags "fake-gpus") $flags }}
+- {name: DRAPLUGIN_{{ $flag | replace "-" "_" | upper }}, value: {{ $value | quote }}}
+{{- end }}
+{{- if .Values.nodeGroups }}
+- {name: DRAPLUGIN_NODE_GROUPS, value: {{ include "draplugin.nodeGroups" . | quote }}}
+{{- end }}
+{{- end }}
+
 {{- $this := dict "root" . "part" "driver" }}
-{{- $fake := (.Values.fakeGpus).count | default 0 | int }}
+{{- $fake := not (include "draplugin.someNodeHasRealGpus" .) }}
 {{- $kubeletDir := .Values.kubeletDir | trim | clean }}
 {{- /* One level above the shim's, since the driver keeps its fake hardware there, out of the shim's reach. */}}
 {{- $stateDir := printf "%s/plugins/%s" $kubeletDir .Values.driverName }}
@@ -32,24 +48,18 @@ spec:
               {{- .Files.Get "supervise.sh" | trim | nindent 14 }}
             - supervise
             - serve
+          {{- with .Values.extraArgs }}
+          args:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           env:
-            {{- include "draplugin.nodeEnv" $this | nindent 12 }}
-            - {name: DRAPLUGIN_HOST_ROOT, value: /host}
-            # A node that is itself a container, as in kind, shows a boot ID of its own there.
-            - {name: DRAPLUGIN_BOOT_ID_FILE, value: /host/proc/sys/kernel/random/boot_id}
-            - {name: DRAPLUGIN_DYNAMIC_MIG, value: {{ .Values.dynamicMig | default false | quote }}}
-            - {name: DRAPLUGIN_CONSUMABLE_SHARES, value: {{ .Values.consumableShares | default "" | quote }}}
-            - {name: DRAPLUGIN_EXCLUDE_GPUS, value: {{ .Values.excludeGpus | default list | join "," | quote }}}
-            {{- range $key, $value := omit (.Values.health | default dict) "xids" }}
-            - {name: DRAPLUGIN_{{ $key | snakecase | upper }}, value: {{ $value | quote }}}
+            {{- $env := include "draplugin.driverEnv" . }}
+            {{- $env | nindent 12 }}
+            {{- range .Values.extraEnv }}
+            {{- if regexMatch (printf "name: %s\\b" (regexQuoteMeta .name)) $env }}
+              {{- fail (printf "extraEnv may not set %s, which the chart sets from its values" .name) }}
             {{- end }}
-            - {name: DRAPLUGIN_XIDS, value: "{{ range $xid, $grade := (.Values.health).xids }}{{ $xid }}={{ $grade | trim }},{{ end }}"}
-            {{- if $fake }}
-            - {name: DRAPLUGIN_FAKE_GPUS, value: {{ $fake | quote }}}
-            - {name: DRAPLUGIN_FAKE_MODEL, value: {{ .Values.fakeGpus.model | default "h100" | quote }}}
-            {{- else }}
-            - {name: DRAPLUGIN_DRIVER_ROOT, value: {{ include "draplugin.literal" .Values.nvidiaDriverRoot }}}
-            - {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" (.Values.cdiHook | default "auto") }}}
+            - {{ toJson . }}
             {{- end }}
           {{- include "draplugin.portsAndProbes" $this | nindent 10 }}
           lifecycle:
@@ -78,10 +88,16 @@ spec:
             # The whole host, since a mount of the driver root alone goes stale when a driver container restarts.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - {name: kubelet, hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}}
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
         - {name: persistenced, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
-        - {name: host, hostPath: {path: {{ gt $fake 0 | ternary "/proc" "/" }}, type: Directory}}
+        - {name: host, hostPath: {path: {{ $fake | ternary "/proc" "/" }}, type: Directory}}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

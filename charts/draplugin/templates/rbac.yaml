@@ -10,10 +10,10 @@
   resourceNames: [{{ .Values.driverName | quote }}]
   verbs: ["associated-node:update", "associated-node:patch"]
 - {apiGroups: [""], resources: [events], verbs: [create]}
-{{- if (.Values.health).nodeCondition }}
+{{- if include "draplugin.someNodeHas" (list . "node-condition" "true") }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{- end }}
-{{- if (.Values.health).evict }}
+{{- if include "draplugin.someNodeHas" (list . "evict" "true") }}
 # To evict a failed GPU's pods, and to taint the node meanwhile. The admission policy confines these to its own node.
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [""], resources: [pods/status, nodes], verbs: [patch]}
@@ -23,7 +23,7 @@
 {{- end }}
 {{- define "draplugin.shimRules" }}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
-{{- if (.Values.health).evict }}
+{{- if include "draplugin.someNodeHas" (list . "evict" "true") }}
 # To remove the taint of a driver that has died.
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 {{- end }}

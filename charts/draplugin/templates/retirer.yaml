@@ -29,6 +29,7 @@ rules:
   - {apiGroups: [""], resources: [serviceaccounts, resourcequotas], resourceNames: [{{ $prefix }}-shim], verbs: [get, delete]}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $prefix }}-retirer], verbs: [get, delete]}
   - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [{{ $prefix }}-retirer], verbs: [get, delete, patch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], resourceNames: [{{ $prefix }}-retirer], verbs: [get, delete, patch]}
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     resourceNames: [{{ $prefix }}-retirer]
@@ -51,10 +52,8 @@ spec:
       {{- include "draplugin.selector" $this | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "draplugin.selector" $this | nindent 8 }}
-      annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
+      {{- $annotations := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "true" }}
+      {{- include "draplugin.podLabelsAndAnnotations" (dict "root" $ "part" "retirer" "annotations" $annotations) | nindent 6 }}
     spec:
       serviceAccountName: {{ $prefix }}-retirer
       enableServiceLinks: false
@@ -62,11 +61,11 @@ spec:
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $key := list "nodeSelector" "tolerations" }}
-      {{- with get ($.Values.retirer | default dict) $key }}
-      {{ $key }}:
+      nodeSelector:
+        {{- merge (dict) ((.Values.retirer).nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
+      {{- with (.Values.retirer).tolerations }}
+      tolerations:
         {{- toYaml . | nindent 8 }}
-      {{- end }}
       {{- end }}
       # On a GPU node it would keep an autoscaler from taking that for empty.
       affinity:
@@ -80,6 +79,7 @@ spec:
           {{- include "draplugin.image" (dict "root" $ "part" "shim") | nindent 10 }}
           command: [draplugin, retire, "--namespace={{ .Release.Namespace }}", "--prefix={{ $prefix }}"]
           env:
+            {{- include "draplugin.logEnv" $ | nindent 12 }}
             - {name: DRAPLUGIN_WATCH_ROLLOUTS, value: {{ (.Values.admissionPolicy).create | default false | quote }}}
           {{- with (.Values.retirer).resources }}
           resources:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from draplugin.cli.common.options import option, path
 from draplugin.gpu.changes import ChangeLog
@@ -29,11 +29,27 @@ def add_boot_id_argument(parser: ArgumentParser) -> None:
     option(parser, "--boot-id-file", path, "/proc/sys/kernel/random/boot_id", "changes with each boot")
 
 
+def add_mps_shm_argument(parser: ArgumentParser) -> None:
+    option(parser, "--mps-shm-dir", path, None, "for MPS claims' /dev/shm; by default /dev/shm/draplugin-<driver name>")
+
+
+def mps_shm_dir(arguments: Namespace) -> Path:
+    return Path(arguments.mps_shm_dir or f"/dev/shm/draplugin-{arguments.driver_name}")
+
+
 def read_boot_id(arguments: Namespace) -> str:
     try:
         return str(arguments.boot_id_file.read_text().strip())
     except OSError:
         return ""
+
+
+def machine_with_changes(arguments: Namespace, paths: NodePaths) -> Machine:
+    """The fake machine if it is the one whose GPUs we have changed, and otherwise the real one."""
+    machine = the_machine(arguments, paths, fake=False)
+    fakes = FakeHardware(paths.fake_hardware).read().gpus if paths.fake_hardware.exists() else ()
+    is_fake = any(gpu.uuid in machine.changes.uuids() for gpu in fakes)
+    return the_machine(arguments, paths, fake=True) if is_fake else machine
 
 
 def the_machine(arguments: Namespace, paths: NodePaths, *, fake: bool, seconds: float = DEADLINE_SECONDS) -> Machine:

@@ -53,6 +53,13 @@ def log_format(text: str) -> str:
     return text.lower()
 
 
+def log_level(text: str) -> str:
+    level = {"warn": "warning"}.get(text.lower(), text.lower())
+    if level not in ("debug", "info", "warning", "error"):
+        raise ArgumentTypeError(f"{text!r} is not debug, info, warning or error")
+    return level
+
+
 def switch(text: str) -> bool:
     answers = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
     if text.lower() not in answers:
@@ -74,6 +81,11 @@ def add_path_arguments(parser: ArgumentParser) -> None:
     option(parser, "--cdi-dir", path, DEFAULT_CDI_DIR, "where the container runtime looks for CDI specs")
 
 
+def add_log_arguments(parser: ArgumentParser) -> None:
+    option(parser, "--log-format", log_format, "text", "text or json")
+    option(parser, "--log-level", log_level, "info", "debug, info, warning or error")
+
+
 def add_node_arguments(parser: ArgumentParser) -> None:
     option(parser, "--node-name", object_name, None, "this node's name in Kubernetes")
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
@@ -81,7 +93,7 @@ def add_node_arguments(parser: ArgumentParser) -> None:
     option(parser, "--kubeconfig", path, None, "needed outside a pod")
     option(parser, "--probe-port", between(1, 65535), None, "serve /healthz and /readyz; off unless set")
     option(parser, "--metrics-port", between(1, 65535), None, "serve /metrics; off unless set")
-    option(parser, "--log-format", log_format, "text", "text or json")
+    add_log_arguments(parser)
     option(parser, "--patience", between(0, 3600), "20", "seconds after which an absent plugin counts as gone")
 
 

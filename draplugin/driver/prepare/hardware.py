@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from draplugin.claims.holds import OpenHold, Unprepared
 from draplugin.claims.model import AllocatedDevice
 from draplugin.driver.devices import Catalog, Device, gpu_of
+from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem
@@ -37,9 +38,16 @@ class FailingUndo:
 
 class Hardware:
     def __init__(
-        self, *, machine: Machine, reservations: Reservations, orphans: OrphanContainers, hooks: ChangeHooks
+        self,
+        *,
+        machine: Machine,
+        reservations: Reservations,
+        orphans: OrphanContainers,
+        hooks: ChangeHooks,
+        mps: MpsDaemons | None = None,
     ) -> None:
-        self._machine = machine
+        self.machine = machine
+        self._mps = mps
         self._reservations = reservations
         self._orphans = orphans
         self._hooks = hooks
@@ -106,12 +114,12 @@ class Hardware:
             if not (ours and ours.ids):
                 raise Busy(f"{device.name} has not been created")
             capabilities = access_to(gpu.minor, *ours.ids)
-        nodes = [device.usable.node, *(capability_nodes(self._machine.host, capabilities) if capabilities else ())]
+        nodes = [device.usable.node, *(capability_nodes(self.machine.host, capabilities) if capabilities else ())]
         if device.profile is None or device.profile.has_graphics:
             nodes += device.usable.drm_nodes
         if allocated.admin_access and gpu.mig_profiles:
             with suppress(Problem):  # Without it, a monitor still sees the whole GPU.
-                nodes += capability_nodes(self._machine.host, [MONITOR])
+                nodes += capability_nodes(self.machine.host, [MONITOR])
         return nodes
 
     def undo_unwanted(self, scan: Scan, catalog: Catalog) -> None:
@@ -141,7 +149,17 @@ class Hardware:
             raise failures[0]
 
     def _is_in_use(self, device: str) -> bool:
-        return self._reservations.is_held(device) or self._orphans.uses(device)
+        return (
+            self._reservations.is_held(device)
+            or bool(self._mps and self._mps.uses(device))
+            or self._orphans.uses(device)
+        )
+
+    def instance_uuid(self, scan: Scan, device: Device) -> str:
+        """Of a dynamic instance that has been made."""
+        gpu = device.usable.gpu
+        with self._gpu_lock(gpu, 5) as configurator:
+            return configurator.instance_uuid(scan, gpu, device.name)
 
     def has_instance(self, device: Device) -> bool:
         """Whether our dynamic instance still exists. A reset removes it, and the next instance then gets its ID."""
@@ -156,7 +174,7 @@ class Hardware:
 
     def _configurator(self, uuid: str) -> tuple[threading.Lock, GpuConfigurator]:
         return self._configurators.get(uuid) or self._configurators.setdefault(
-            uuid, (threading.Lock(), GpuConfigurator(self._machine, uuid, self._hooks))
+            uuid, (threading.Lock(), GpuConfigurator(self.machine, uuid, self._hooks))
         )
 
     @contextmanager

@@ -77,6 +77,10 @@ class OrphanContainers:
         """As `uses`, for all the devices that `is_meant` picks, also those that no longer exist."""
         return any(map(self.uses, filter(is_meant, list(self._users))))
 
+    def has_claim(self, uid: str) -> bool:
+        """For a claim that has no hold: whether a container of it still runs."""
+        return any(self._still_runs(device, users[uid]) for device, users in dict(self._users).items() if uid in users)
+
     def _still_runs(self, device: str, user: _User) -> bool:
         if any(map(self._runs, user.pod_uids)):
             return True

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from draplugin.claims.cdi import spec_names
+from draplugin.claims.cdi import merged, spec_names
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.holds import OpenHold, Unprepared
 from draplugin.claims.model import AllocatedDevice, Claim, PreparedDevice
@@ -25,6 +25,10 @@ from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.prepare.config import configured
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.health_check import HealthCheck
+from draplugin.driver.prepare.metadata import pod_claim_name, write_metadata
+from draplugin.driver.prepare.mps import MpsDaemons
+from draplugin.driver.prepare.mps_config import MpsSettings, under_settings
+from draplugin.driver.prepare.mps_requests import RequestBuilder, container_edits, homes_of
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Capacity, Reservations
 from draplugin.driver.publish.attributes import capacities_of
@@ -57,6 +61,8 @@ class Preparer:
     boot_id: str
     # How many shares each device has, if they are counted.
     shares: int | None = None
+    mps: MpsDaemons | None = None
+    mps_settings: MpsSettings = field(default_factory=MpsSettings)
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
 
@@ -72,18 +78,25 @@ class Preparer:
             allocation = self._allocation(claim, trusted, hold, deadline)
             if earlier and earlier.devices != {allocated.device for allocated in allocation.allocated_devices}:
                 self.reservations.forget(claim.uid)
-            allocated_devices = configured(allocation)
+            before = trusted.allocated_devices if trusted else ()
+            allocated_devices = under_settings(configured(allocation), before, self.mps_settings)
             scan = self.scanner.fresh(deadline)
             self._retry_while_busy(claim, partial(self.health.check, allocation, deadline), hold, deadline)
             self._check_known(allocated_devices, scan)
             if trusted and trusted.allocated_devices == allocated_devices:
                 # The reconciler writes the new boot ID to disk, so that a full disk cannot keep a pod from restarting.
                 self.reservations.update(dataclasses.replace(trusted, boot_id=self.boot_id))
-                self._set_up(claim, allocated_devices, scan, hold, deadline)
+                self._set_up(trusted, scan, hold, deadline)
             elif conflict := self.conflicts.find(scan):
                 raise Problem(conflict)
             else:
-                record = Record(claim, allocated_devices, self.boot_id, hold.stamp)
+                record = Record(
+                    claim,
+                    allocated_devices,
+                    self.boot_id,
+                    hold.stamp,
+                    pod_claim_name=pod_claim_name(allocation.annotations),
+                )
                 self._prepare_anew(record, scan, hold, deadline)
                 self.orphans.note(record, allocation.pods.keys())
         devices = ", ".join(allocated.device for allocated in allocated_devices)
@@ -99,7 +112,7 @@ class Preparer:
                 if not self.checkpoint.records.matches(record):
                     self._write_record(record)
                 if not self._spec_may_name_another_device(record, scan):
-                    self._write_spec(uid, self._spec(uid, record.allocated_devices, scan), hold)
+                    self._write_spec(uid, self._spec(record, scan), hold)
                 elif self.checkpoint.specs.has(uid):
                     self.checkpoint.specs.remove(uid)
                     log.warning("claim %s has lost its device, so its containers cannot restart", record.claim)
@@ -124,26 +137,23 @@ class Preparer:
             held = [allocated.device for allocated in record.allocated_devices if not allocated.admin_access]
             in_the_way = [other for device in held for other in (device, *catalog.overlapping(device))]
             self._retry_while_busy(claim, partial(self.orphans.check, claim, in_the_way), hold, deadline)
+            self._retry_while_busy(claim, partial(self._check_no_mps_daemon, record, catalog), hold, deadline, 0.1)
             self._write_record(record)
             # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
             self._retry_while_busy(claim, partial(self._check_not_held_elsewhere, held, catalog), hold, deadline)
-            self._set_up(claim, record.allocated_devices, scan, hold, deadline)
+            self._set_up(record, scan, hold, deadline)
         except Problem:
             if not may_be_in_use:
                 self.reservations.forget(claim.uid)
                 with suppress(Problem):  # It is tried again in the background.
+                    if self.mps:
+                        self.mps.end(claim.uid)
                     self.hardware.undo_unwanted(scan, catalog)
             raise
 
-    def _set_up(
-        self,
-        claim: Claim,
-        allocated_devices: tuple[AllocatedDevice, ...],
-        scan: Scan,
-        hold: OpenHold,
-        deadline: Deadline,
-    ) -> None:
-        """Make any MIG instances, set any time slices, and write the CDI spec."""
+    def _set_up(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
+        """Change the GPUs as the claim needs, wait for any MPS control daemons, and write the CDI spec."""
+        claim, allocated_devices = record.claim, record.allocated_devices
         catalog, was_changed = self.names.catalog(scan), bool(self.hardware.changes())
         for allocated in allocated_devices:
             set_up = partial(self.hardware.set_up, scan, catalog, allocated, deadline.remaining() / 2, hold)
@@ -151,7 +161,17 @@ class Preparer:
         if was_changed or self.hardware.changes():
             scan = self.scanner.fresh(deadline)  # A change of MIG mode can change the GPU's minor.
             self._restore_neighbours(claim.uid, allocated_devices, scan)
-        self._write_spec(claim.uid, self._spec(claim.uid, allocated_devices, scan), hold)
+        if self.mps:
+            self._check_known(allocated_devices, scan)
+            builder = RequestBuilder(self.hardware, scan, self.names.catalog(scan))
+            requests = builder.requests(claim, homes_of(self.checkpoint.paths, claim.uid, allocated_devices))
+            self._retry_while_busy(claim, partial(self.mps.ensure, claim.uid, requests), hold, deadline, 0.05)
+        self._write_spec(claim.uid, self._spec(record, scan), hold)
+
+    def _check_no_mps_daemon(self, record: Record, catalog: Catalog) -> None:
+        for allocated in record.allocated_devices:
+            if self.mps and not allocated.admin_access:
+                self.mps.check_free(record.claim, allocated, catalog)
 
     def _check_not_held_elsewhere(self, devices: list[str], catalog: Catalog) -> None:
         others = self.conflicts.held_by_other_installs()
@@ -192,11 +212,22 @@ class Preparer:
             if catalog.devices[allocated.device].is_monitor and not allocated.admin_access:
                 raise Problem(f"{allocated.device} is only for monitoring: set adminAccess in the request")
 
-    def _spec(self, uid: str, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> bytes:
+    def _spec(self, record: Record, scan: Scan) -> bytes:
+        """It also writes the metadata files that the spec mounts."""
+        uid, allocated_devices, catalog = record.claim.uid, record.allocated_devices, self.names.catalog(scan)
         self._check_known(allocated_devices, scan)
-        devices = self.names.catalog(scan).devices
+        try:
+            metadata = write_metadata(self.checkpoint, record, self.node_name, scan, catalog)
+        except OSError as error:
+            log.warning("claim %s gets no device metadata file: %s", record.claim, error)
+            metadata = {}
+        homes = homes_of(self.checkpoint.paths, uid, allocated_devices)
         edits = {
-            allocated: device_edits(self.hardware.nodes(devices[allocated.device], allocated), scan.hook)
+            allocated: merged(
+                device_edits(self.hardware.nodes(catalog.devices[allocated.device], allocated), scan.hook),
+                metadata.get(allocated, {}),
+                container_edits(homes[allocated], self.mps_settings.shm_dir) if allocated in homes else {},
+            )
             for allocated in allocated_devices
         }
         return self.checkpoint.specs.render(uid, scan.common_edits, edits)

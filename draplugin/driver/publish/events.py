@@ -97,6 +97,9 @@ class HealthReporter:
         self._written = {key: written for key, written in self._written.items() if key in records}
         for key, record in records.items():
             wanted = {name: conditions[name] for name in record.devices if name in conditions}
+            if trouble := snapshot.mps_troubles.get(record.claim):
+                down = Condition(type="Healthy", status="False", reason="MPSDaemonDown", message=trouble)
+                wanted = {name: each if each["status"] == "False" else down for name, each in wanted.items()}
             if wanted != self._written.get(key, {}):
                 yield partial(self._write_conditions, key, record.claim, wanted)
         if self._node_condition and (node := self._cache.node):

@@ -12,7 +12,7 @@ from draplugin.driver.devices import Device, Sharing
 from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
 from draplugin.driver.publish.counters import counters_of, essential, largest_capacities
 from draplugin.driver.publish.packing import PartitionedGpu, with_counters_apart, with_counters_beside
-from draplugin.driver.snapshot import NodeSnapshot
+from draplugin.driver.snapshot import NodeSnapshot, describe_mps
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import NO_CHANGES
 
@@ -67,7 +67,9 @@ class SliceBuilder:
 
     def _node_note(self) -> str:
         scan = self.snapshot.scan
-        return json.dumps({"troubles": scan.troubles, "cdiHook": scan.hook, "whyNoCdiHook": scan.why_no_hook})
+        note = {"troubles": scan.troubles, "cdiHook": scan.hook, "whyNoCdiHook": scan.why_no_hook}
+        optional = {"nodeGroup": self.snapshot.node_group, "mpsTroubles": describe_mps(self.snapshot.mps_troubles)}
+        return json.dumps({**note, **{key: value for key, value in optional.items() if value}})
 
     def _require(self, feature: Feature, what: str) -> bool:
         if not (is_on := self.has(feature)):

@@ -82,8 +82,9 @@ def install(hardware: FakeHardware, state: FakeState) -> None:
     with dir_lock(SafeDir(hardware.directory)):
         hardware.write(state)
         put_file(root / "usr/bin/nvidia-smi", _nvidia_smi(state), 0o755)
-        for program in ("control", "server"):
-            put_file(root / f"usr/bin/nvidia-cuda-mps-{program}", _MPS_CONTROL, 0o755)
+        for program in (root / f"usr/bin/nvidia-cuda-mps-{name}" for name in ("control", "server")):
+            if not program.exists():  # NVIDIA's own may have been put there, since it runs with no GPU.
+                put_file(program, _MPS_CONTROL, 0o755)
         for library in ("libcuda.so", "libnvidia-ml.so"):
             put_file(root / f"usr/lib64/{library}.{version}", FAKE_LIBRARY)
             put_link(root / f"usr/lib64/{library}.1", f"{library}.{version}")

@@ -51,7 +51,7 @@ def server_gates(facts: Facts) -> Iterator[Check]:
     minor = facts.server_minor
     for gate in _OF_THE_SERVER:
         name, is_on = f"gate/{gate.name}", _is_on(gate, minor, facts.server_gates)
-        is_needed = gate is _BASIC or (facts.setting(gate.needed_by) or "false") != "false"
+        is_needed = gate is _BASIC or any(facts.setting_on(node, gate.needed_by) for node in facts.gpu_nodes)
         if is_on:
             yield Check(name, Result.OK, "on in the API server")
         elif is_on is None:

@@ -25,7 +25,7 @@ def cdi_hook(facts: Facts) -> Iterator[Check]:
 
     def judge(node: Node) -> Check:
         note = facts.snapshot.node_note(facts.plan.driver_name, name_of(node))
-        if facts.setting("FAKE_GPUS"):
+        if facts.setting_on(node, "FAKE_GPUS"):
             return check(Result.OK, "the GPUs are fake, and need no hook")
         if note.get("cdiHook"):
             return check(Result.OK, f"containers are set up by {note['cdiHook']}")

@@ -1,5 +1,6 @@
 """What `draplugin doctor` has learnt of a cluster, and the form of its conclusions."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -110,6 +111,14 @@ class Facts:
     def setting(self, name: str) -> str | None:
         driver = self.our_daemonsets.get("driver")
         return setting_of([driver["spec"]["template"]], name) if driver else None
+
+    def setting_on(self, node: Node, name: str) -> str | None:
+        """With what the node's group overrides. A setting that is off is None."""
+        groups = json.loads(self.setting("NODE_GROUPS") or "[]")
+        matching = (each.get("flags", {}) for each in groups if each["nodeSelector"].items() <= labels_of(node).items())
+        flags: dict[str, str] = next(matching, {})
+        value = flags.get(name.lower().replace("_", "-"), self.setting(name)) or ""
+        return None if value.strip().lower() in ("", "0", "false", "disabled") else value
 
     def component(self, node: Node, role: str) -> Component:
         return self.snapshot.component(self.plan.driver_name, name_of(node), role)

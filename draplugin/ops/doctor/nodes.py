@@ -92,7 +92,7 @@ def driver_root(facts: Facts) -> Iterator[Check]:
     look = "on the node, see which directory has usr/bin/nvidia-smi or bin/nvidia-smi under it"
 
     def judge(node: Node) -> Check:
-        if is_tried and facts.setting("FAKE_GPUS"):
+        if is_tried and facts.setting_on(node, "FAKE_GPUS"):
             return check(Result.OK, "the GPUs are fake, and need no NVIDIA driver")
         if is_tried and facts.component(node, "driver").state == ComponentState.READY:
             return check(Result.OK, f"the driver has found NVIDIA's files under {wanted}")

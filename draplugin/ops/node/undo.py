@@ -5,12 +5,14 @@ import os
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.driver.devices import DeviceNames
 from draplugin.driver.prepare.hardware import Hardware
+from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Problem
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.scanner import Machine, scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.mps.daemon_dir import daemon_dirs
 from draplugin.paths import NodePaths
 from draplugin.storage.flock import try_lock_dir
 from draplugin.storage.safe_dir import SafeDir
@@ -19,7 +21,7 @@ from draplugin.storage.safe_dir import SafeDir
 def undo_unprepared(paths: NodePaths, machine: Machine) -> list[str]:
     """A line for each GPU on which something of ours is left."""
     try:
-        if not machine.changes.uuids():
+        if not (machine.changes.uuids() or daemon_dirs(paths.mps)):
             return []
         checkpoint = Checkpoint(paths)
         active_lock = try_lock_dir(checkpoint.folder)
@@ -34,7 +36,9 @@ def undo_unprepared(paths: NodePaths, machine: Machine) -> list[str]:
             checkpoint.unprepare(uid)  # Another vendor's plugin has unprepared it.
         orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
         reservations = Reservations(checkpoint, kubelet_claims or {})
-        hardware = Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks())
+        mps = MpsDaemons(paths=paths, reservations=reservations, orphans=orphans)
+        mps.end_unprepared()
+        hardware = Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks(), mps=mps)
         if hardware.changes():
             if not (found := scan(machine, lambda: True)).gpus:
                 raise Problem("; ".join(found.troubles))

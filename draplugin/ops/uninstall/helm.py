@@ -72,10 +72,15 @@ class Release:
     def retirer_support(self) -> list[str]:
         return [
             self._namespaced("api/v1", "serviceaccounts", "retirer"),
+            self.network_policy,
             self._namespaced(_RBAC, "roles", "retirer"),
             self._namespaced(_RBAC, "rolebindings", "retirer"),
             self._cluster_wide(_RBAC, "clusterrolebindings", "retirer"),
         ]
+
+    @property
+    def network_policy(self) -> str:
+        return self._namespaced("apis/networking.k8s.io/v1", "networkpolicies", "retirer")
 
     @property
     def retirer_role(self) -> str:

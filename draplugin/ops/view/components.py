@@ -1,4 +1,4 @@
-"""Our own pods on a node, the driver and the shim, as the API shows them."""
+"""Our own pods on a node, the driver, the shim and any MPS pod, as the API shows them."""
 
 import json
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from draplugin.ops.uninstall.helm import APP_LABEL, driver_name_of
 from draplugin.ops.view.objects import container_states, is_ready, labels_of, name_of
 
 _LOG_LINES = 2000
+_ON_NODES = ("driver", "shim", "mps")
 
 
 class ComponentState(StrEnum):
@@ -59,7 +60,7 @@ class Component:
 
 def is_component(pod: Pod) -> bool:
     labels = labels_of(pod)
-    return APP_LABEL.items() <= labels.items() and labels.get("app.kubernetes.io/component") in ("driver", "shim")
+    return APP_LABEL.items() <= labels.items() and labels.get("app.kubernetes.io/component") in _ON_NODES
 
 
 def index_components(pods: Iterable[Pod]) -> dict[tuple[str, str, str], Component]:

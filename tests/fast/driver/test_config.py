@@ -7,7 +7,9 @@ import pytest
 from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.claims import ClaimReader
 from draplugin.driver.prepare.config import configured
+from draplugin.driver.prepare.mps_config import MpsSettings, parse_mps_config, under_settings
 from draplugin.errors import Problem
+from tests.fast.driver.configs import UUID, mps
 
 GRANTS = (
     AllocatedDevice("a/big", "gpu-0"),
@@ -68,7 +70,11 @@ def test_the_claim_beats_the_class_and_later_beats_earlier_with_no_merging():
         (gpu_config(apiVersion="v1"), "apiVersion is 'v1'; allowed: resource.nvidia.com/v1beta1"),
         pytest.param({"x": "x" * (1 << 20)}, "have more than 1048576 bytes", id="huge"),
         (None, "the config is None, and must be an object"),
-        (gpu_config(sharing={"strategy": "MPS", "mpsConfig": {"multiUser": True}}), "MPS is not supported"),
+        (gpu_config(sharing={"strategy": "MPS", "timeSlicingConfig": {}}), "timeSlicingConfig does not go with"),
+        (mps(defaultActiveThreadPercentage="50%"), "Percentage is '50%'; allowed: a whole number from 0 to 100"),
+        (mps(defaultPinnedDeviceMemoryLimit="10GB"), "MemoryLimit is '10GB'; allowed: a quantity such as 10Gi"),
+        (mps(defaultPerDevicePinnedMemoryLimit={"gpu-0": "1Gi"}), "has the key 'gpu-0'; allowed: an index or a UUID"),
+        (mps(multiuser=True), "field 'sharing.mpsConfig.multiuser' is unknown"),
         ({"kind": "VfioDeviceConfig", "iommu": {}}, "VFIO passthrough is not supported"),
         ({"kind": "ComputeDomainChannelConfig", "domainID": "x"}, "ComputeDomain is not supported"),
         (
@@ -80,3 +86,24 @@ def test_the_claim_beats_the_class_and_later_beats_earlier_with_no_merging():
 def test_a_mistake_is_named_with_what_is_allowed(parameters, message):
     with pytest.raises(Problem, match=re.escape(message)):
         time_slices(("FromClaim", ["a"], parameters))
+
+
+def test_a_devices_own_mps_limit_beats_the_default_and_must_name_a_device_of_the_claim():
+    limits = {
+        "defaultPinnedDeviceMemoryLimit": "1.5Gi",
+        "defaultPerDevicePinnedMemoryLimit": {"2": "2G", UUID: 1 << 20},
+    }
+    config = parse_mps_config(limits)
+    assert config.memory_limits([UUID, "GPU-b", "GPU-c"]) == [1, 1536, 1907]
+    with pytest.raises(Problem, match=rf"names 2, but the config applies to 0 \({UUID}\)$"):
+        config.memory_limits([UUID])
+
+
+def test_the_mps_settings_bear_only_on_new_claims():
+    share, with_mps = AllocatedDevice("a", "gpu-0", share="s", memory=1 << 30), AllocatedDevice("a", "gpu-0", mps="{}")
+    enforcing, off = MpsSettings(enabled=True, enforce_shares=True), MpsSettings()
+    assert [bool(each.mps) for each in under_settings((share, *GRANTS), (), enforcing)] == [True, False, False, False]
+    assert under_settings((share,), (share,), enforcing) == (share,)
+    assert under_settings((with_mps,), (with_mps,), off) == (with_mps,)
+    with pytest.raises(Problem, match=r"MPS is off on this node: set the chart value mps\.enabled"):
+        under_settings((with_mps,), (), off)

@@ -189,7 +189,7 @@ def config(**parameters):
         ),
         (lambda d: d["results"][1].update(pool="elsewhere"), "of node elsewhere, and this is demo-node: run the pod"),
         (lambda d: d["results"].clear(), "has no device of gpu.nvidia.com: check its DeviceClass"),
-        (config(sharing={"strategy": "MPS"}), "sharing.strategy MPS is not supported"),
+        (config(sharing={"strategy": "MPS"}), "sharing.strategy MPS is off on this node"),
     ],
 )
 def test_a_bad_allocation_is_refused_and_leaves_nothing(node, change, cause):
@@ -232,7 +232,7 @@ def test_an_unprepare_succeeds_on_a_read_only_disk_and_is_finished_later(node):
     claim = node.running("stubborn", "gpu-0")
     with read_only(node.paths.claims), read_only(node.paths.cdi_dir):
         node.unprepare(claim)
-        assert len(node.files_of(claim)) == 3
+        assert len(node.files_of(claim)) == 4
     eventually(lambda: not node.files_of(claim), "the unprepare to be finished")
 
 

@@ -1,0 +1,51 @@
+{{- /* The mistakes that values.schema.json cannot find, or cannot explain. This file renders nothing. */}}
+
+{{- range $name, $image := dict "image" .Values.image "shim.image" .Values.shim.image "mps.image" (.Values.mps).image }}
+  {{- $repository := ($image).repository | default "" | trim }}
+  {{- if regexMatch "@|:[^/]*$" $repository }}
+    {{- fail (printf "%s.repository %q has a tag or a digest: move that to %[1]s.tag or %[1]s.digest" $name $repository) }}
+  {{- else if not (regexMatch "^((([A-Za-z0-9.-]+|\\[[0-9A-Fa-f:]+])(:[0-9]+)?/)?[a-z0-9._-]+(/[a-z0-9._-]+)*)?$" $repository) }}
+    {{- fail (printf "%s.repository %q is not an image's name: write registry/path in lower case, with no scheme and no slash at the end" $name $repository) }}
+  {{- end }}
+  {{- /* YAML hands over 1.0, 01 and 1e0 all as 1. A date, such as 20260101, is not written in those ways. */}}
+  {{- if and (kindIs "float64" ($image).tag) (or (lt $image.tag 1e7) (ge $image.tag 1e15)) }}
+    {{- fail (printf "%s.tag has been read as the number %v, which may not be what you typed: put it in quotes" $name $image.tag) }}
+  {{- end }}
+{{- end }}
+
+{{- $socket := printf "%s/plugins/%s/draplugin/run/driver-00000000.sock" (.Values.kubeletDir | trim | clean) .Values.driverName }}
+{{- if gt (len $socket) 107 }}
+  {{- fail (printf "driverName and kubeletDir are %d bytes too long together, since the socket %s may have only 107" (sub (len $socket) 107) $socket) }}
+{{- end }}
+
+{{- range $value := list "commonLabels" "podLabels" }}
+  {{- range $key := list "name" "instance" "component" "version" "managed-by" }}
+    {{- $isOurs := or (eq $value "commonLabels") (has $key (list "name" "instance" "component")) }}
+    {{- if and $isOurs (hasKey (get $.Values $value | default dict) (print "app.kubernetes.io/" $key)) }}
+      {{- fail (printf "%s may not set app.kubernetes.io/%s, which the chart sets itself" $value $key) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- /* The shim, the preStop hook and the commands would not know of these, and must agree with the driver. */}}
+{{- range .Values.extraArgs }}
+  {{- with regexFind "^\\s*--(node-name|driver-name|kubelet-dir|cdi-dir|probe-port|metrics-port|mps-shm-dir)\\b" . }}
+    {{- fail (printf "extraArgs may not set %s, which the chart sets for all its pods" .) }}
+  {{- end }}
+{{- end }}
+
+{{- $names := list }}
+{{- range $settings := .Values.nodeGroups }}
+  {{- if has $settings.name $names }}
+    {{- fail (printf "nodeGroups has two groups named %s" $settings.name) }}
+  {{- end }}
+  {{- $names = append $names $settings.name }}
+  {{- $flags := include "draplugin.groupFlags" $settings | fromYaml }}
+  {{- $inEffect := merge (dict) $flags (include "draplugin.groupFlags" $.Values | fromYaml) }}
+  {{- if and (eq (get $flags "mps-enforce-shares") "true") (ne (get $inEffect "mps") "true") }}
+    {{- fail (printf "in node group %s, mps.enforceShares needs mps.enabled" $settings.name) }}
+  {{- end }}
+{{- end }}
+{{- if and (.Values.mps).enforceShares (not (include "draplugin.someNodeHas" (list $ "mps" "true"))) }}
+  {{- fail "mps.enforceShares needs mps.enabled" }}
+{{- end }}

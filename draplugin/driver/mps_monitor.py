@@ -1,0 +1,71 @@
+"""Ends the MPS control daemons of unprepared claims, and reports those of running claims that do not work."""
+
+import logging
+import time
+from contextlib import suppress
+
+from draplugin.cluster.events import Event, EventRecorder
+from draplugin.driver.prepare.mps import MpsDaemons, why_not_working
+from draplugin.driver.prepare.reservations import Reservations
+from draplugin.errors import Busy, Problem
+from draplugin.mps.daemon_dir import DaemonDir, Request
+from draplugin.timing import Loop, Signal
+
+log = logging.getLogger(__name__)
+
+_CONSEQUENCE = "CUDA processes that were using it have failed, and any that start while it is down have no limits"
+_SECONDS_PER_EVENT = 10
+
+
+class MpsMonitor:
+    def __init__(self, *, daemons: MpsDaemons, reservations: Reservations, recorder: EventRecorder) -> None:
+        self._daemons = daemons
+        self._reservations = reservations
+        self._recorder = recorder
+        # What is wrong, by claim UID.
+        self.troubles: dict[str, str] = {}
+        self.changed = Signal()
+        # By daemon: its trouble and its number of deaths as last reported, and when the next Event may be sent.
+        self._reported: dict[DaemonDir, tuple[str | None, int]] = {
+            home: (None, home.status().deaths) for home in daemons.requests()
+        }
+        self._quiet_until: dict[DaemonDir, float] = {}
+        self.loop = Loop("watching the MPS control daemons", self._step, wake_on=[daemons.changed])
+
+    def _step(self) -> float:
+        self._daemons.end_unprepared()
+        requests, troubles = self._daemons.requests(), {}
+        for home, request in requests.items():
+            if request.has_ended or not self._reservations.has_hold(home.uid):
+                continue
+            # While a prepare has the lock, the daemon may not have started yet.
+            with suppress(Busy):
+                with self._reservations.claim_lock(home.uid, 0):
+                    trouble = why_not_working(home, request)
+                if trouble:
+                    troubles[home.uid] = trouble
+                self._report(home, request, trouble)
+        self._reported = {home: each for home, each in self._reported.items() if home in requests}
+        self._quiet_until = {home: each for home, each in self._quiet_until.items() if home in requests}
+        if troubles != self.troubles:
+            self.troubles = troubles
+            self.changed.notify()
+        return 0.5 if requests else 60
+
+    def _report(self, home: DaemonDir, request: Request, trouble: str | None) -> None:
+        """The MPS pod restarts a dead daemon at once, so often only its count of deaths shows that one has died."""
+        now, before = (trouble, home.status().deaths), self._reported.get(home, (None, 0))
+        if now == before or time.monotonic() < self._quiet_until.get(home, 0):
+            return
+        if trouble:
+            event = Event("MPSDaemonDown", trouble, True, time.time())
+        else:
+            message = "the MPS control daemon works again"
+            if has_died := now[1] > before[1]:
+                message = f"the MPS control daemon died, and has been started again: {_CONSEQUENCE}"
+            event = Event("MPSDaemonRestarted" if has_died else "MPSDaemonUp", message, has_died, time.time())
+        self._quiet_until[home] = time.monotonic() + _SECONDS_PER_EVENT
+        log.warning("claim %s: %s", request.claim, event.message)
+        with suppress(Problem):  # It is tried again after the pause.
+            self._recorder.pod_events(request.claim, event)
+            self._reported[home] = now

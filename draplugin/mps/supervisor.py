@@ -1,0 +1,177 @@
+"""The process of the MPS pod. It runs a control daemon for each request that the driver has left on the node's disk.
+
+The daemons outlive a crash of this process, but not their container. So a pod that is told to stop stays until the
+claims of its own daemons have ended, while its successor takes the new ones.
+"""
+
+import logging
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from draplugin.claims.holds import Holds
+from draplugin.errors import Problem
+from draplugin.gpu.changes import ChangeLog
+from draplugin.logs import ChangeLogger
+from draplugin.mps.control import ControlDaemon
+from draplugin.mps.daemon_dir import DaemonDir, Request, Status, daemon_dirs
+from draplugin.paths import NodePaths, unwritable
+from draplugin.storage.safe_dir import SafeDir
+from draplugin.timing import Loop, wait_until
+
+log = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 0.25
+_CHECK_SECONDS = 5
+_START_SECONDS = 10
+_RESTART_SECONDS = 2
+_UNDO_SECONDS = 60
+_STALLED_SECONDS = 60
+
+
+class Supervisor:
+    def __init__(
+        self, *, paths: NodePaths, shm: Path, pod: str, changes: ChangeLog, undo: Callable[[], object]
+    ) -> None:
+        """`undo` is `draplugin undo`, which refuses while a driver is active."""
+        self._paths = paths
+        self._shm = shm
+        self._pod = pod
+        self._changes = changes
+        self._undo = undo
+        self._is_draining = False
+        self._children: list[subprocess.Popen[bytes]] = []
+        # By directory: when to read the limits back, or to start the daemon again.
+        self._due: dict[DaemonDir, float] = {}
+        self._last_round = time.monotonic()
+        self._loop = Loop("supervising MPS control daemons", self._step)
+        _make_private(shm)
+
+    def run(self, stop: threading.Event) -> None:
+        """Supervise until `stop` is set, then drain."""
+        self._is_draining = stop.is_set()
+        self._loop.start()
+        stop.wait()
+        self._is_draining = True
+        # A daemon may be starting just now.
+        began = time.monotonic()
+        wait_until(lambda: self._last_round > began, _STALLED_SECONDS)
+        waiting, holds = ChangeLogger(log), Holds(SafeDir(self._paths.claims))
+        while ours := [home for home in daemon_dirs(self._paths.mps) if home.status().pod == self._pod]:
+            claims = sorted({str(request.claim) for home in ours if (request := home.request())})
+            waiting.say(f"staying until these claims have ended: {', '.join(claims)}", logging.INFO)
+            if not all(holds.has(home.uid) for home in ours) or self._has_unwanted_compute_mode():
+                self._undo_for_absent_driver()
+            time.sleep(1)
+        wait_until(self._finish_undo, _UNDO_SECONDS, interval=1)
+        self._loop.stop()
+        log.info("leaving: no MPS control daemon runs in this pod")
+
+    def why_not_ready(self) -> str | None:
+        if failures := self._loop.failures:
+            return failures.message
+        return "the supervisor has stalled" if time.monotonic() > self._last_round + _STALLED_SECONDS else None
+
+    def _finish_undo(self) -> bool:
+        if self._has_unwanted_compute_mode():
+            self._undo_for_absent_driver()
+        return not self._has_unwanted_compute_mode()
+
+    def _undo_for_absent_driver(self) -> None:
+        """After an uninstall, this pod is the last on the node that can change a GPU."""
+        with suppress(Problem):
+            self._undo()
+
+    def _has_unwanted_compute_mode(self) -> bool:
+        requests = filter(None, (home.request() for home in daemon_dirs(self._paths.mps)))
+        in_use = {uuid for request in requests for uuid in request.gpus}
+        return any(self._changes.read(uuid).exclusive_process for uuid in set(self._changes.uuids()) - in_use)
+
+    def _step(self) -> float:
+        self._children = [child for child in self._children if child.poll() is None]
+        # These are listed first, since each is made after its daemon's directory.
+        shm_names, homes = os.listdir(self._shm), daemon_dirs(self._paths.mps)
+        for name in set(shm_names) - {home.path.name for home in homes}:
+            shutil.rmtree(self._shm / name, ignore_errors=True)
+        self._due = {home: due for home, due in self._due.items() if home in homes}
+        failures = []
+        for home in homes:
+            try:
+                with home.locked() as is_locked:
+                    if is_locked and (request := home.request()):
+                        self._converge(ControlDaemon(home, self._shm / home.path.name), request)
+            except OSError as error:
+                failures.append(error)
+        self._last_round = time.monotonic()
+        if failures:
+            raise failures[0]
+        return _ROUND_SECONDS
+
+    def _converge(self, daemon: ControlDaemon, request: Request) -> None:
+        home, status = daemon.home, daemon.home.status()
+        is_ours, is_due = status.pod == self._pod, time.monotonic() > self._due.get(home, 0)
+        try:
+            if request.has_ended:
+                daemon.stop()
+                shutil.rmtree(daemon.shm, ignore_errors=True)
+                home.remove()
+                log.info("stopped the MPS control daemon of claim %s", request.claim)
+            elif daemon.has_died() or status.settings != request.settings:
+                if (is_ours or not self._is_draining) and (is_due or status.limits is not None):
+                    self._start(daemon, request, status)
+            elif is_ours and is_due:
+                self._check(daemon, request, status)
+        except Problem as problem:
+            if str(problem) != status.trouble:
+                log.warning("the MPS control daemon of claim %s does not work: %s", request.claim, problem)
+            home.write_status(replace(home.status(), trouble=str(problem)))
+
+    def _start(self, daemon: ControlDaemon, request: Request, before: Status) -> None:
+        # A reboot empties /dev/shm.
+        deaths = before.deaths if daemon.shm.exists() else 0
+        if daemon.shm.exists() and before.limits is not None and before.settings == request.settings:
+            log.warning(
+                "the MPS control daemon of claim %s has died; it last said %r", request.claim, daemon.last_output()
+            )
+            deaths += 1
+        self._due.pop(daemon.home, None)
+        daemon.stop()
+        daemon.home.write_status(status := Status(self._pod, request.settings, None, before.trouble, deaths))
+        self._children.append(daemon.start(request))
+        wait_until(lambda: daemon.is_listening() or daemon.has_died(), _START_SECONDS, interval=0.005)
+        if daemon.has_died():
+            self._due[daemon.home] = time.monotonic() + _RESTART_SECONDS
+            hint = "; this NVIDIA driver may be too old for multiUser" if request.settings.multi_user else ""
+            raise Problem(f"it exited at once, saying {daemon.last_output()!r}{hint}")
+        self._check(daemon, request, status)
+        log.info("started an MPS control daemon for claim %s, on %s", request.claim, ", ".join(request.devices))
+
+    def _check(self, daemon: ControlDaemon, request: Request, status: Status) -> None:
+        """A daemon that does not answer is left running, since its server may still be at work."""
+        limits = status.limits
+        if limits is None:
+            limits = daemon.set_limits(request.settings)
+        else:
+            self._due[daemon.home] = time.monotonic() + _CHECK_SECONDS
+            if (found := daemon.read_limits(request.settings)) != limits:
+                log.warning("the MPS limits of claim %s were changed to %s: setting them again", request.claim, found)
+                limits = daemon.set_limits(request.settings)
+        daemon.home.write_status(replace(status, limits=limits, trouble=""))
+        daemon.trim_output()
+
+
+def _make_private(directory: Path) -> None:
+    """It is in /dev/shm, where any user of the host could have made it first."""
+    try:
+        directory.mkdir(exist_ok=True)
+        if directory.is_symlink() or directory.stat().st_uid != os.geteuid():
+            raise Problem(f"{directory} is a link, or belongs to another user: remove it")
+        directory.chmod(0o700)
+    except OSError as error:
+        raise unwritable(directory, error, "--mps-shm-dir") from error

@@ -1,0 +1,65 @@
+"""MPS pods with NVIDIA's real control daemon. The GPUs are fake, so no MPS server runs."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.cluster.asking import ask, checks, with_result
+from tests.cluster.test_sharing import example
+from tests.fast.driver.configs import mps
+from tests.harness import images, nvidia
+from tests.waiting import eventually
+
+pytestmark = pytest.mark.gates(since=34)
+VALUES = ("fakeGpus.count=2", "mps.enabled=true", "mps.resources.requests.cpu=250m")
+
+
+def limits(pod, container="main"):
+    commands = ("get_default_active_thread_percentage", "get_default_device_pinned_mem_limit 0")
+    return pod.run("; ".join(f"echo {each} | nvidia-cuda-mps-control" for each in commands), container).split()
+
+
+def daemons(cluster):
+    return cluster.attempt("pgrep", "-f", "^/mnt/bin/nvidia-cuda-mps-control -f")[1].split()
+
+
+def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(cluster, chart, workloads):
+    chart.install(*VALUES)
+    shutil.copy(nvidia.driver_root() / "usr/bin/nvidia-cuda-mps-control", chart.hardware.root / "real")
+    (chart.hardware.root / "real").replace(chart.hardware.root / "usr/bin/nvidia-cuda-mps-control")
+    with example(workloads, "mps", images.PLAIN) as (pod,):
+        assert limits(pod) == limits(pod, "second") == ["50.0", "10G"]
+        pod.run("touch /dev/shm/seen")
+        (daemon,) = daemons(cluster)
+        assert (
+            os.listdir(cluster.path(f"/proc/{daemon}/root/dev/shm"))
+            == ["seen"]
+            == pod.run("ls /dev/shm", "second").split()
+        )
+        assert list(chart.hardware.compute_modes().values()) == [3]
+        assert not with_result(checks(cluster)[1], "fail")
+
+        cluster.run("kill", "-KILL", daemon)
+        eventually(lambda: "the MPS control daemon died" in str(pod.events()), "the pod's Event")
+        assert limits(pod) == ["50.0", "10G"]
+        (daemon,) = daemons(cluster)
+
+        (before,) = chart.pids("mps")
+        chart.signal("KILL", "mps", "driver")
+        eventually(lambda: chart.pids("mps") not in ([], [before]), "the next supervisor")
+        chart.upgrade(*VALUES, "podAnnotations.rollout=two")
+        chart.says("mps", "staying until these claims have ended: default/mps-gpu")
+        eventually(lambda: ask(cluster, "status")[0] == 0, "the new pods", interval=1)
+        later = workloads.running(
+            workloads.template(config=[{"opaque": {"driver": "gpu.nvidia.com", "parameters": mps()}}])
+        )
+
+        chart.uninstall()
+        assert (limits(pod), daemon in daemons(cluster), len(chart.pods("mps"))) == (["50.0", "10G"], True, 2)
+        later.delete().goes()
+        eventually(lambda: len(chart.pods("mps")) == len(chart.hardware.compute_modes()) == 1, "the newer pod to go")
+    chart.wait_until_nothing_is_left()
+    assert (daemons(cluster), chart.hardware.compute_modes()) == ([], {})
+    assert os.listdir(cluster.path("/dev/shm/draplugin-gpu.nvidia.com")) == []
+    assert "mps" not in cluster.run("cat", "/proc/1/mountinfo").replace(str(cluster.home), "")
