@@ -15,6 +15,8 @@ GPUS_ANNOTATION = "draplugin/gpus"
 NODE_ANNOTATION = "draplugin/node"
 # On a ResourceClaim: how long its pods may stay on an unhealthy GPU. It needs no feature gate, as a toleration does.
 TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"
+# On a ResourceClaim: "false" for no device metadata file.
+METADATA_ANNOTATION = "draplugin/device-metadata"
 # This file is in the node's state directory for as long as the driver may have tainted the Node.
 NODE_TAINT_FILE = "node-taint"
 

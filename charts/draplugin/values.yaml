@@ -34,6 +34,8 @@ cdiDir: /var/run/cdi
 nvidiaDriverRoot: /
 # NVIDIA's nvidia-cdi-hook: auto (the image's, or else the node's), none, or its path on the host.
 cdiHook: auto
+# Mount Kubernetes' device metadata file into containers, under /var/run/kubernetes.io.
+deviceMetadata: true
 
 # More than 0 replaces NVML by made-up GPUs, on every node that nodeSelector and affinity allow.
 fakeGpus:

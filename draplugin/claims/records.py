@@ -28,7 +28,8 @@ class Record:
     # The file as it was read, so that a rewrite keeps what a newer version added.
     stored: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     format: int = dataclasses.field(default=FORMAT, compare=False)
-    # What its pod calls a claim that was made from a template. It is empty for any other claim, and None if unknown.
+    # Says where the metadata files go: what its pod calls a claim that was made from a template, and empty for any
+    # other claim. With None there are no such files.
     pod_claim_name: str | None = None
 
     @property

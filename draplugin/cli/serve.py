@@ -96,6 +96,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_node_arguments(parser)
     add_host_arguments(parser)
     option(parser, "--cdi-hook", hook, "auto", "nvidia-cdi-hook: auto (the image's or the node's), none or a path")
+    option(parser, "--device-metadata", switch, "true", "mount the device metadata file into containers")
     option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
     add_mps_shm_argument(parser)
     option(parser, "--node-groups", node_groups, "", "JSON: [{name, nodeSelector, flags}], to override the flags below")
@@ -148,6 +149,7 @@ def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
         ),
         sharing=Sharing(flags.dynamic_mig, flags.consumable_shares),
         mps=MpsSettings(flags.mps, flags.mps_enforce_shares, mps_shm_dir(arguments)),
+        device_metadata=arguments.device_metadata,
         gpus=GpuChoice(flags.fake_gpus, flags.fake_model if flags.fake_gpus else "", tuple(sorted(flags.exclude_gpus))),
     )
 

@@ -68,6 +68,7 @@ class DriverContext:
     cache: NodeCache
     overrides: OverrideStore
     mps: MpsSettings = field(default_factory=MpsSettings)
+    device_metadata: bool = True
     group: Membership = field(default_factory=Membership)
 
 
@@ -179,6 +180,7 @@ class ActiveDriver:
             shares=context.sharing.shares if isinstance(context.sharing.shares, int) else None,
             mps=mps,
             mps_settings=context.mps,
+            device_metadata=context.device_metadata,
         )
         self.publisher = Publisher(
             settings=settings,

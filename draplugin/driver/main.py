@@ -168,6 +168,7 @@ class Driver:
             health=group.health,
             sharing=group.sharing,
             mps=group.mps,
+            device_metadata=group.device_metadata,
             group=now,
             machine=machine,
             boot_id=self._boot_id,

@@ -48,6 +48,7 @@ class NodeGroup:
     health: HealthSettings
     sharing: Sharing
     mps: MpsSettings = field(default_factory=MpsSettings)
+    device_metadata: bool = True
     gpus: GpuChoice = field(default_factory=GpuChoice)
 
 

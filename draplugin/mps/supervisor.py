@@ -154,14 +154,12 @@ class Supervisor:
 
     def _check(self, daemon: ControlDaemon, request: Request, status: Status) -> None:
         """A daemon that does not answer is left running, since its server may still be at work."""
-        limits = status.limits
-        if limits is None:
-            limits = daemon.set_limits(request.settings)
-        else:
+        if status.limits is not None:
             self._due[daemon.home] = time.monotonic() + _CHECK_SECONDS
-            if (found := daemon.read_limits(request.settings)) != limits:
+            if (found := daemon.read_limits(request.settings)) != status.limits:
                 log.warning("the MPS limits of claim %s were changed to %s: setting them again", request.claim, found)
-                limits = daemon.set_limits(request.settings)
+        # They are set even if they look unchanged, since the daemon rounds what it reports.
+        limits = daemon.set_limits(request.settings)
         daemon.home.write_status(replace(status, limits=limits, trouble=""))
         daemon.trim_output()
 

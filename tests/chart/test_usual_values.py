@@ -105,6 +105,7 @@ MISTAKES = {
     "image: {tag: 1.0}": "image.tag has been read as the number 1, .* put it in quotes",
     "shim: {image: {tag: 0123456}}": "shim.image.tag has been read as the number 42798",
     "image: {tag: 1234e56}": "image.tag has been read as the number",
+    "image: {tag: 0123456701}": "image.tag has been read as the number",
     "image: {tag: 'v1 rc'}": "tag",
     "image: {repository: 'r.example/d:1'}": "image.repository .* has a tag or a digest",
     "mps: {image: {repository: 'https://r.example/d'}}": "mps.image.repository .* is not an image's name",

@@ -117,6 +117,11 @@ def test_a_claims_limits_are_in_force_and_its_gpus_are_free_only_once_its_daemon
     ask(node, claim, "set_default_device_pinned_mem_limit 0 80G")
     eventually(lambda: limits(node, claim) == ["50.0", "10G"], "the limit to be set again")
 
+    # This one reads back as 1G too.
+    ask(node, claim, "set_default_device_pinned_mem_limit 1 2047M")
+    output = node.paths.mps / f"{claim.uid}.0/output.log"
+    eventually(lambda: "limit 1 1536M" in output.read_text().partition("2047M")[2], "a small raise to be undone")
+
     node.unprepare(running(node, "other", mps(), "gpu-2"))
     pid, successor = pid_of(node, claim), node.allocate("plain", "gpu-0")
     eventually(lambda: len(daemon_dirs(node.paths.mps)) == 1, "the other daemon to go")
@@ -218,3 +223,20 @@ def test_fake_gpus_have_a_stand_in_for_the_daemon(node):
     assert (mounts(node, claim)["/tmp/nvidia-mps"] / "memory.0").read_text() == "10240M\n"
     node.unprepare(claim)
     nothing_is_left(node)
+
+
+def test_with_nvidias_real_files_a_server_gets_as_far_as_no_device(node):
+    def large(directory, names):
+        return [name for name in names if os.lstat(f"{directory}/{name}").st_size > 32 << 20]
+
+    # A server runs as its client's user, who cannot enter the cache. It needs none of the large files.
+    root = shutil.copytree(nvidia.driver_root(), node.home / "root", symlinks=True, ignore=large)
+    node.home.chmod(0o755)
+    node.start("serve", f"--driver-root={root}", "--cdi-hook=none", "--mps=true", f"--mps-shm-dir={node.home}/shm")
+    eventually(node.offered, "the GPUs")
+    supervisor(node)
+    claim = running(node, "job", mps(**LIMITS), "gpu-1")
+    ask(node, claim, "start_server -uid 1000")
+    output = node.paths.mps / f"{claim.uid}.0/output.log"
+    eventually(lambda: "exited with status" in output.read_text(), "the server to end")
+    assert "Failed to start : no CUDA-capable device is detected" in output.read_text()

@@ -8,7 +8,7 @@
     {{- fail (printf "%s.repository %q is not an image's name: write registry/path in lower case, with no scheme and no slash at the end" $name $repository) }}
   {{- end }}
   {{- /* YAML hands over 1.0, 01 and 1e0 all as 1. A date, such as 20260101, is not written in those ways. */}}
-  {{- if and (kindIs "float64" ($image).tag) (or (lt $image.tag 1e7) (ge $image.tag 1e15)) }}
+  {{- if and (kindIs "float64" ($image).tag) (not (regexMatch "^20[2-9][0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])[0-9]{0,6}$" (printf "%.0f" $image.tag))) }}
     {{- fail (printf "%s.tag has been read as the number %v, which may not be what you typed: put it in quotes" $name $image.tag) }}
   {{- end }}
 {{- end }}

@@ -5,6 +5,7 @@
 {{- if include "draplugin.someNodeHasRealGpus" . }}
 - {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" (.Values.cdiHook | default "auto") }}}
 {{- end }}
+- {name: DRAPLUGIN_DEVICE_METADATA, value: {{ ne (toString .Values.deviceMetadata) "false" | quote }}}
 {{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
 {{- /* To `doctor`, any value of this variable means fake GPUs. */}}
 {{- range $flag, $value := (.Values.fakeGpus).count | empty | ternary (omit $flags "fake-gpus") $flags }}

@@ -11,13 +11,17 @@ from draplugin.cluster.types import JsonObject
 from draplugin.driver.devices import Catalog
 from draplugin.driver.publish.attributes import describe
 from draplugin.gpu.scanner import Scan
+from draplugin.names import METADATA_ANNOTATION
 
 _DIRECTORY = "/var/run/kubernetes.io/dra-device-attributes"
 _POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 
 
-def pod_claim_name(annotations: Mapping[str, str]) -> str:
-    """Whoever makes a claim can set this annotation, and it ends up in a path."""
+def pod_claim_name(annotations: Mapping[str, str]) -> str | None:
+    """For the claim's record. None if the claim wants no metadata file."""
+    if annotations.get(METADATA_ANNOTATION, "").strip().lower() in ("false", "no", "off", "0"):
+        return None
+    # Whoever makes a claim can set this annotation, and it ends up in a path.
     return name if is_object_name(name := annotations.get(_POD_CLAIM_NAME, "")) else ""
 
 

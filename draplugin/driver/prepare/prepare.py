@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from draplugin.claims.cdi import merged, spec_names
+from draplugin.claims.cdi import spec_names
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.holds import OpenHold, Unprepared
 from draplugin.claims.model import AllocatedDevice, Claim, PreparedDevice
@@ -25,15 +25,15 @@ from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.prepare.config import configured
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.health_check import HealthCheck
-from draplugin.driver.prepare.metadata import pod_claim_name, write_metadata
+from draplugin.driver.prepare.metadata import pod_claim_name
 from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.mps_config import MpsSettings, under_settings
-from draplugin.driver.prepare.mps_requests import RequestBuilder, container_edits, homes_of
+from draplugin.driver.prepare.mps_requests import RequestBuilder, homes_of
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Capacity, Reservations
+from draplugin.driver.prepare.spec import SpecBuilder
 from draplugin.driver.publish.attributes import capacities_of
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
-from draplugin.gpu.cdi import device_edits
 from draplugin.gpu.scanner import GpuScanner, Scan
 from draplugin.paths import unwritable
 from draplugin.reasons import Reason, tagged
@@ -63,8 +63,13 @@ class Preparer:
     shares: int | None = None
     mps: MpsDaemons | None = None
     mps_settings: MpsSettings = field(default_factory=MpsSettings)
+    device_metadata: bool = True
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def _spec_builder(self) -> SpecBuilder:
+        return SpecBuilder(self.checkpoint, self.hardware, self.names, self.node_name, self.mps_settings.shm_dir)
 
     def prepare(self, claim: Claim, deadline: Deadline) -> tuple[PreparedDevice, ...]:
         claim.check()
@@ -82,7 +87,7 @@ class Preparer:
             allocated_devices = under_settings(configured(allocation), before, self.mps_settings)
             scan = self.scanner.fresh(deadline)
             self._retry_while_busy(claim, partial(self.health.check, allocation, deadline), hold, deadline)
-            self._check_known(allocated_devices, scan)
+            self._spec_builder.check_known(allocated_devices, scan)
             if trusted and trusted.allocated_devices == allocated_devices:
                 # The reconciler writes the new boot ID to disk, so that a full disk cannot keep a pod from restarting.
                 self.reservations.update(dataclasses.replace(trusted, boot_id=self.boot_id))
@@ -90,13 +95,8 @@ class Preparer:
             elif conflict := self.conflicts.find(scan):
                 raise Problem(conflict)
             else:
-                record = Record(
-                    claim,
-                    allocated_devices,
-                    self.boot_id,
-                    hold.stamp,
-                    pod_claim_name=pod_claim_name(allocation.annotations),
-                )
+                name = pod_claim_name(allocation.annotations) if self.device_metadata else None
+                record = Record(claim, allocated_devices, self.boot_id, hold.stamp, pod_claim_name=name)
                 self._prepare_anew(record, scan, hold, deadline)
                 self.orphans.note(record, allocation.pods.keys())
         devices = ", ".join(allocated.device for allocated in allocated_devices)
@@ -111,8 +111,8 @@ class Preparer:
             if record and record.hold in (hold.stamp, REBUILT):
                 if not self.checkpoint.records.matches(record):
                     self._write_record(record)
-                if not self._spec_may_name_another_device(record, scan):
-                    self._write_spec(uid, self._spec(record, scan), hold)
+                if not self._spec_builder.may_name_another_device(record, scan):
+                    self._write_spec(uid, self._spec_builder.render(record, scan), hold)
                 elif self.checkpoint.specs.has(uid):
                     self.checkpoint.specs.remove(uid)
                     log.warning("claim %s has lost its device, so its containers cannot restart", record.claim)
@@ -162,11 +162,11 @@ class Preparer:
             scan = self.scanner.fresh(deadline)  # A change of MIG mode can change the GPU's minor.
             self._restore_neighbours(claim.uid, allocated_devices, scan)
         if self.mps:
-            self._check_known(allocated_devices, scan)
+            self._spec_builder.check_known(allocated_devices, scan)
             builder = RequestBuilder(self.hardware, scan, self.names.catalog(scan))
             requests = builder.requests(claim, homes_of(self.checkpoint.paths, claim.uid, allocated_devices))
             self._retry_while_busy(claim, partial(self.mps.ensure, claim.uid, requests), hold, deadline, 0.05)
-        self._write_spec(claim.uid, self._spec(record, scan), hold)
+        self._write_spec(claim.uid, self._spec_builder.render(record, scan), hold)
 
     def _check_no_mps_daemon(self, record: Record, catalog: Catalog) -> None:
         for allocated in record.allocated_devices:
@@ -179,21 +179,6 @@ class Preparer:
             if holder := others.get(catalog.devices[device].usable.gpu.uuid):
                 raise DeviceHeld(f"{gpu_of(device)} is still held by {holder}: it is free once its pods have stopped")
 
-    def _spec_may_name_another_device(self, record: Record, scan: Scan) -> bool:
-        """Whether its spec, which cannot be renewed, may name a GPU or a MIG instance that is not the claim's."""
-        catalog = self.names.catalog(scan)
-        for allocated in record.allocated_devices:
-            if device := catalog.devices.get(allocated.device):
-                if device.is_dynamic and not allocated.admin_access and not self.hardware.has_instance(device):
-                    return True
-            elif gpu_of(allocated.device) in catalog.gpus and not allocated.admin_access:
-                return True  # The GPU has been partitioned anew.
-        if record.devices <= catalog.devices.keys():
-            return False
-        own = set(map(gpu_of, record.devices))
-        others = {f"/dev/{usable.node.name}" for name, usable in catalog.gpus.items() if name not in own}
-        return not others.isdisjoint(self.checkpoint.specs.device_nodes(record.claim.uid))
-
     def _restore_neighbours(self, uid: str, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
         """A new MIG instance may have the ID of one that another claim lost in a reset."""
         gpus = {
@@ -203,34 +188,6 @@ class Preparer:
             if other.claim.uid != uid and gpus & set(map(gpu_of, other.devices)):
                 with suppress(Problem):
                     self.restore(other.claim.uid, scan)
-
-    def _check_known(self, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
-        catalog = self.names.catalog(scan)
-        for allocated in allocated_devices:
-            if allocated.device not in catalog.devices:
-                raise Problem(_unknown_device(allocated.device, catalog, scan))
-            if catalog.devices[allocated.device].is_monitor and not allocated.admin_access:
-                raise Problem(f"{allocated.device} is only for monitoring: set adminAccess in the request")
-
-    def _spec(self, record: Record, scan: Scan) -> bytes:
-        """It also writes the metadata files that the spec mounts."""
-        uid, allocated_devices, catalog = record.claim.uid, record.allocated_devices, self.names.catalog(scan)
-        self._check_known(allocated_devices, scan)
-        try:
-            metadata = write_metadata(self.checkpoint, record, self.node_name, scan, catalog)
-        except OSError as error:
-            log.warning("claim %s gets no device metadata file: %s", record.claim, error)
-            metadata = {}
-        homes = homes_of(self.checkpoint.paths, uid, allocated_devices)
-        edits = {
-            allocated: merged(
-                device_edits(self.hardware.nodes(catalog.devices[allocated.device], allocated), scan.hook),
-                metadata.get(allocated, {}),
-                container_edits(homes[allocated], self.mps_settings.shm_dir) if allocated in homes else {},
-            )
-            for allocated in allocated_devices
-        }
-        return self.checkpoint.specs.render(uid, scan.common_edits, edits)
 
     def _allocation(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> Allocation:
         backoff = Backoff(2)
@@ -284,13 +241,3 @@ class Preparer:
         request = allocated.request.partition("/")[0]
         cdi_id = self.checkpoint.specs.device_id(claim.uid, name_in_spec)
         return PreparedDevice((request,), self.node_name, allocated.device, (cdi_id,), allocated.share)
-
-
-def _unknown_device(device: str, catalog: Catalog, scan: Scan) -> str:
-    if scan.troubles:
-        return f"{device!r} is not usable on this node: {'; '.join(scan.troubles)}"
-    existing = (name for name, each in catalog.devices.items() if not (each.is_dynamic or each.is_monitor))
-    return (
-        f"this node has no device {device!r}, only {', '.join(existing)}: "
-        "delete the pod, so that its claim is allocated again"
-    )

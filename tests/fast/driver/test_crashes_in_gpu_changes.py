@@ -1,10 +1,11 @@
-"""No MIG instance or time slice is lost under a running claim and none is left over, wherever the driver dies.
+"""No change to a GPU is lost under a running claim and none is left over, wherever the driver dies.
 
 NVML's fake runs inside the process here, so each of its own writes is a place to die too.
 """
 
 import itertools
 import json
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import pytest
@@ -15,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from draplugin.claims.model import AllocatedDevice
 from draplugin.cluster.claims import Allocation, Config
 from draplugin.driver.devices import Catalog
+from draplugin.driver.prepare.mps_config import MpsSettings
 from draplugin.errors import Problem
 from draplugin.gpu import scanner
 from draplugin.gpu.changes import ChangeLog
@@ -25,15 +27,22 @@ from draplugin.gpu.fake.kernel import load_module
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.worker import __main__ as worker
 from draplugin.storage.safe_dir import SafeDir
+from tests.fast.driver.configs import mps
 from tests.fast.driver.test_config import gpu_config
 from tests.fast.machine import Machine, interrupted, killed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 SMALL, BESIDE_IT, OVER_IT = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-4", "gpu-0-mig-3g40gb-9-0"
-# A device, and the time slice that is asked for.
-WISHES = [(SMALL, None), (BESIDE_IT, None), (OVER_IT, None), ("gpu-0", "Long"), ("gpu-0", "Short"), ("gpu-0", None)]
-LEVELS = {None: 0, "Short": 1, "Long": 3}
+MPS = "MPS"
+# A device, and the time slice that is asked for, or MPS, of which only the compute mode is modelled here.
+WISHES = [
+    (SMALL, None),
+    (BESIDE_IT, None),
+    (OVER_IT, None),
+    *(("gpu-0", each) for each in ("Long", "Short", None, MPS)),
+]
+LEVELS = {None: 0, MPS: 0, "Short": 1, "Long": 3}
 
 
 class NvmlInThisProcess(NvmlClient):
@@ -45,6 +54,10 @@ class NvmlInThisProcess(NvmlClient):
 
 
 class MachineWithAnH100(Machine):
+    def start_driver(self):
+        super().start_driver()
+        self.driver = replace(self.driver, mps_settings=MpsSettings(enabled=True))
+
     def _look_at_gpus(self):
         self.hardware = hardware = FakeHardware(self.paths.fake_hardware)
         plug_in(hardware, "node", 1, "h100", str(self.boots))
@@ -60,7 +73,8 @@ class MachineWithAnH100(Machine):
 
     def _read(self, claim, seconds):
         device, interval = self.allocations[claim.uid]
-        return Allocation((AllocatedDevice("gpu", device),), (Config(gpu_config(interval)),) if interval else ())
+        config = Config(mps() if interval == MPS else gpu_config(interval))
+        return Allocation((AllocatedDevice("gpu", device),), (config,) if interval else ())
 
     def clean_up(self):
         self.reconciler.forget_unprepared()
@@ -69,6 +83,7 @@ class MachineWithAnH100(Machine):
     def assert_is_set_up_for(self, uid):
         name, interval = self.allocations[uid]
         device, (gpu,) = self.catalog.devices[name], self.hardware.read().gpus
+        assert bool(self.hardware.compute_modes()) == (interval == MPS)
         if device.profile is None:
             assert (gpu.mig_mode, self.hardware.time_slices().get(gpu.uuid, 0)) == (False, LEVELS[interval])
             return
@@ -81,6 +96,7 @@ class MachineWithAnH100(Machine):
     def assert_is_untouched(self):
         (gpu,) = self.hardware.read().gpus
         assert (gpu.mig_mode, gpu.instances, self.hardware.time_slices(), self.files()) == (False, (), {}, [])
+        assert self.hardware.compute_modes() == {}
 
 
 @pytest.fixture
@@ -91,7 +107,7 @@ def machine():
 
 
 @pytest.mark.parametrize("then", ["retry", "unprepare"])
-@pytest.mark.parametrize("wish", [(SMALL, None), ("gpu-0", "Long")], ids=["mig", "time-slice"])
+@pytest.mark.parametrize("wish", [(SMALL, None), ("gpu-0", "Long"), ("gpu-0", MPS)], ids=["mig", "time-slice", "mps"])
 def test_a_kill_at_every_write_of_a_prepare(machine, monkeypatch, wish, then):
     machine.allocations = {"a": wish}
     for step in itertools.count(1):
@@ -108,7 +124,7 @@ def test_a_kill_at_every_write_of_a_prepare(machine, monkeypatch, wish, then):
     assert step > 30
 
 
-@pytest.mark.parametrize("wish", [(SMALL, None), ("gpu-0", "Long")], ids=["mig", "time-slice"])
+@pytest.mark.parametrize("wish", [(SMALL, None), ("gpu-0", "Long"), ("gpu-0", MPS)], ids=["mig", "time-slice", "mps"])
 def test_a_kill_at_every_write_of_an_undo_leaves_the_gpu_fit_for_the_next_claim(machine, monkeypatch, wish):
     machine.allocations = {"a": wish, "next": ("gpu-0", None)}
     for step in itertools.count(1):
