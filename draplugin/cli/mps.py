@@ -5,17 +5,19 @@ When it is told to stop, it stays until the claims of its own daemons have ended
 
 import socket
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from draplugin.cli.common.host import (
     add_host_arguments,
     add_mps_shm_argument,
     machine_with_changes,
     mps_shm_dir,
-    the_machine,
 )
 from draplugin.cli.common.options import add_node_arguments, node_settings, option, stop_signal
+from draplugin.gpu.scanner import Machine
+from draplugin.mps.clean_up import CleanUp
 from draplugin.mps.supervisor import Supervisor
-from draplugin.ops.node.undo import undo_unprepared
+from draplugin.ops.node.undo import end_unprepared_mps_daemons, undo_unprepared
 from draplugin.plugin.probes import serve_probes
 
 
@@ -33,13 +35,19 @@ def run(arguments: Namespace) -> None:
         stop.set()
     settings = node_settings(arguments)
     paths = settings.paths
-    supervisor = Supervisor(
+
+    def machine() -> Machine:
+        """It loads no kernel module, since that may have been unloaded for an upgrade."""
+        return replace(machine_with_changes(arguments, paths), load_module=None)
+
+    clean_up = CleanUp(
         paths=paths,
-        shm=mps_shm_dir(arguments),
-        pod=arguments.pod_name or socket.gethostname(),
-        changes=the_machine(arguments, paths, fake=False).changes,
-        undo=lambda: undo_unprepared(paths, machine_with_changes(arguments, paths)),
+        changes=machine().changes,
+        end_daemons=lambda: end_unprepared_mps_daemons(paths, machine()),
+        undo=lambda: undo_unprepared(paths, machine()),
     )
+    pod = arguments.pod_name or socket.gethostname()
+    supervisor = Supervisor(paths=paths, shm=mps_shm_dir(arguments), pod=pod, clean_up=clean_up)
     if settings.probe_port:
         serve_probes(settings.probe_port, {"/readyz": supervisor.why_not_ready})
     supervisor.run(stop)

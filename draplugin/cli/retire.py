@@ -4,9 +4,11 @@ Until then, it tells the chart's rollout policy which pods may be replaced.
 """
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 from draplugin.cli.common.options import add_log_arguments, object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
+from draplugin.ops.mps_rollout import detach_draining_mps_pods
 from draplugin.ops.rollout import RolloutWatcher
 from draplugin.ops.uninstall.helm import Release
 from draplugin.ops.uninstall.retirer import Retirer
@@ -18,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prefix", type=object_name, required=True, help="what its objects' names start with")
     parser.add_argument("--kubeconfig", type=path, help="needed outside a pod")
     option(parser, "--watch-rollouts", switch, "false", "mark pods for the rollout policy")
+    option(parser, "--watch-mps", switch, "false", "take draining MPS pods out of their DaemonSet")
     add_log_arguments(parser)
 
 
@@ -27,6 +30,8 @@ def run(arguments: Namespace) -> None:
     retiring = Loop("retiring", Retirer(api, release).step)
     parts = ("driver", "shim") if arguments.watch_rollouts else ()
     loops = [retiring, *(Loop(f"watching the {p}'s rollout", RolloutWatcher(api, release, p).step) for p in parts)]
+    if arguments.watch_mps:
+        loops.append(Loop("watching the MPS pods' rollout", partial(detach_draining_mps_pods, api, release)))
     for loop in loops:
         loop.start()
     stop.wait()

@@ -107,7 +107,9 @@ class ActiveDriver:
         recorder = EventRecorder(cache.api, paths.driver_name, settings.node_name)
         conflicts = Conflicts(paths=paths, election=runtime.election, cache=cache)
         self._orphans = orphans = OrphanContainers(paths.kubelet_dir, machine.processes, state)
-        self._mps = mps = MpsDaemons(paths=paths, reservations=self.reservations, orphans=orphans)
+        self._mps = mps = MpsDaemons(
+            paths=paths, reservations=self.reservations, orphans=orphans, is_enabled=context.mps.enabled
+        )
         mps_monitor = MpsMonitor(daemons=mps, reservations=self.reservations, recorder=recorder)
         self._monitor = HealthMonitor(
             settings=context.health,

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from draplugin.cluster.events import Event, EventRecorder
-from draplugin.driver.prepare.mps import MpsDaemons, why_not_working
+from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem
 from draplugin.mps.daemon_dir import DaemonDir, Request
@@ -38,13 +38,16 @@ class MpsMonitor:
         for home, request in requests.items():
             if request.has_ended or not self._reservations.has_hold(home.uid):
                 continue
-            # While a prepare has the lock, the daemon may not have started yet.
-            with suppress(Busy):
+            try:
                 with self._reservations.claim_lock(home.uid, 0):
-                    trouble = why_not_working(home, request)
-                if trouble:
-                    troubles[home.uid] = trouble
+                    trouble = self._daemons.why_not_working(home, request)
+            except Busy:
+                # A prepare has the lock, and may be waiting for the daemon's first start.
+                trouble = self.troubles.get(home.uid)
+            else:
                 self._report(home, request, trouble)
+            if trouble:
+                troubles[home.uid] = trouble
         self._reported = {home: each for home, each in self._reported.items() if home in requests}
         self._quiet_until = {home: each for home, each in self._quiet_until.items() if home in requests}
         if troubles != self.troubles:

@@ -18,8 +18,8 @@ from draplugin.claims.model import Claim
 from draplugin.storage.flock import is_locked, try_lock_dir
 from draplugin.storage.safe_dir import SafeDir
 
-# Where a daemon and its clients both have its sockets. It is NVIDIA's default.
-PIPE_DIRECTORY = "/tmp/nvidia-mps"
+# Where a daemon and its clients both have its sockets. NVIDIA's default is under /tmp, which scripts like to empty.
+PIPE_DIRECTORY = "/dev/nvidia-mps"
 # Has the daemon's PID. The daemon and its servers inherit a lock on it, which so lasts until the last has exited.
 PID_FILE = "pid"
 # Both the daemon and its command-line client.

@@ -10,20 +10,17 @@ import shutil
 import subprocess
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
-from draplugin.claims.holds import Holds
 from draplugin.errors import Problem
-from draplugin.gpu.changes import ChangeLog
 from draplugin.logs import ChangeLogger
+from draplugin.mps.clean_up import CleanUp
 from draplugin.mps.control import ControlDaemon
 from draplugin.mps.daemon_dir import DaemonDir, Request, Status, daemon_dirs
 from draplugin.paths import NodePaths, unwritable
-from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop, wait_until
+from draplugin.timing import Loop, wait_until, why_failing
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +30,22 @@ _START_SECONDS = 10
 _RESTART_SECONDS = 2
 _UNDO_SECONDS = 60
 _STALLED_SECONDS = 60
+_MOST_DAEMONS = 256
 
 
 class Supervisor:
-    def __init__(
-        self, *, paths: NodePaths, shm: Path, pod: str, changes: ChangeLog, undo: Callable[[], object]
-    ) -> None:
-        """`undo` is `draplugin undo`, which refuses while a driver is active."""
+    def __init__(self, *, paths: NodePaths, shm: Path, pod: str, clean_up: CleanUp) -> None:
         self._paths = paths
         self._shm = shm
         self._pod = pod
-        self._changes = changes
-        self._undo = undo
+        self._clean_up = clean_up
         self._is_draining = False
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: dict[DaemonDir, subprocess.Popen[bytes]] = {}
         # By directory: when to read the limits back, or to start the daemon again.
         self._due: dict[DaemonDir, float] = {}
+        # Each daemon has a thread to itself, so that one that hangs holds up no other.
+        self._threads = ThreadPoolExecutor(_MOST_DAEMONS, "daemon")
+        self._under_way: dict[DaemonDir, Future[None]] = {}
         self._last_round = time.monotonic()
         self._loop = Loop("supervising MPS control daemons", self._step)
         _make_private(shm)
@@ -57,77 +54,69 @@ class Supervisor:
         """Supervise until `stop` is set, then drain."""
         self._is_draining = stop.is_set()
         self._loop.start()
+        self._clean_up.loop.start()
         stop.wait()
         self._is_draining = True
         # A daemon may be starting just now.
         began = time.monotonic()
         wait_until(lambda: self._last_round > began, _STALLED_SECONDS)
-        waiting, holds = ChangeLogger(log), Holds(SafeDir(self._paths.claims))
+        wait(self._under_way.copy().values(), _STALLED_SECONDS)
+        waiting = ChangeLogger(log)
         while ours := [home for home in daemon_dirs(self._paths.mps) if home.status().pod == self._pod]:
             claims = sorted({str(request.claim) for home in ours if (request := home.request())})
             waiting.say(f"staying until these claims have ended: {', '.join(claims)}", logging.INFO)
-            if not all(holds.has(home.uid) for home in ours) or self._has_unwanted_compute_mode():
-                self._undo_for_absent_driver()
             time.sleep(1)
-        wait_until(self._finish_undo, _UNDO_SECONDS, interval=1)
+        wait_until(self._clean_up.is_done, _UNDO_SECONDS, interval=_ROUND_SECONDS)
+        self._clean_up.loop.stop()
         self._loop.stop()
         log.info("leaving: no MPS control daemon runs in this pod")
 
     def why_not_ready(self) -> str | None:
-        if failures := self._loop.failures:
-            return failures.message
-        return "the supervisor has stalled" if time.monotonic() > self._last_round + _STALLED_SECONDS else None
-
-    def _finish_undo(self) -> bool:
-        if self._has_unwanted_compute_mode():
-            self._undo_for_absent_driver()
-        return not self._has_unwanted_compute_mode()
-
-    def _undo_for_absent_driver(self) -> None:
-        """After an uninstall, this pod is the last on the node that can change a GPU."""
-        with suppress(Problem):
-            self._undo()
-
-    def _has_unwanted_compute_mode(self) -> bool:
-        requests = filter(None, (home.request() for home in daemon_dirs(self._paths.mps)))
-        in_use = {uuid for request in requests for uuid in request.gpus}
-        return any(self._changes.read(uuid).exclusive_process for uuid in set(self._changes.uuids()) - in_use)
+        if time.monotonic() > self._last_round + _STALLED_SECONDS:
+            return "the supervisor has stalled"
+        return why_failing(_CHECK_SECONDS)
 
     def _step(self) -> float:
-        self._children = [child for child in self._children if child.poll() is None]
         # These are listed first, since each is made after its daemon's directory.
         shm_names, homes = os.listdir(self._shm), daemon_dirs(self._paths.mps)
         for name in set(shm_names) - {home.path.name for home in homes}:
             shutil.rmtree(self._shm / name, ignore_errors=True)
-        self._due = {home: due for home, due in self._due.items() if home in homes}
-        failures = []
+        for home, child in self._children.copy().items():
+            if child.poll() is not None and home not in homes:
+                del self._children[home]
+        finished = [self._under_way.pop(home) for home, each in self._under_way.copy().items() if each.done()]
+        for home in self._due.copy().keys() - {*homes, *self._under_way}:
+            del self._due[home]
         for home in homes:
-            try:
-                with home.locked() as is_locked:
-                    if is_locked and (request := home.request()):
-                        self._converge(ControlDaemon(home, self._shm / home.path.name), request)
-            except OSError as error:
-                failures.append(error)
+            if home not in self._under_way:
+                self._under_way[home] = self._threads.submit(self._look_after, home)
         self._last_round = time.monotonic()
-        if failures:
-            raise failures[0]
+        for each in finished:
+            each.result()
         return _ROUND_SECONDS
+
+    def _look_after(self, home: DaemonDir) -> None:
+        with home.locked() as is_locked:
+            if is_locked and (request := home.request()):
+                self._converge(ControlDaemon(home, self._shm / home.path.name), request)
 
     def _converge(self, daemon: ControlDaemon, request: Request) -> None:
         home, status = daemon.home, daemon.home.status()
         is_ours, is_due = status.pod == self._pod, time.monotonic() > self._due.get(home, 0)
+        # Its containers can remove that, and no new CUDA process would find the daemon.
+        has_lost_socket = status.limits is not None and not daemon.is_listening()
         try:
             if request.has_ended:
                 daemon.stop()
                 shutil.rmtree(daemon.shm, ignore_errors=True)
                 home.remove()
                 log.info("stopped the MPS control daemon of claim %s", request.claim)
-            elif daemon.has_died() or status.settings != request.settings:
+            elif daemon.has_died() or has_lost_socket or status.settings != request.settings:
                 if (is_ours or not self._is_draining) and (is_due or status.limits is not None):
                     self._start(daemon, request, status)
             elif is_ours and is_due:
                 self._check(daemon, request, status)
-        except Problem as problem:
+        except (Problem, OSError) as problem:
             if str(problem) != status.trouble:
                 log.warning("the MPS control daemon of claim %s does not work: %s", request.claim, problem)
             home.write_status(replace(home.status(), trouble=str(problem)))
@@ -143,7 +132,7 @@ class Supervisor:
         self._due.pop(daemon.home, None)
         daemon.stop()
         daemon.home.write_status(status := Status(self._pod, request.settings, None, before.trouble, deaths))
-        self._children.append(daemon.start(request))
+        self._children[daemon.home] = daemon.start(request)
         wait_until(lambda: daemon.is_listening() or daemon.has_died(), _START_SECONDS, interval=0.005)
         if daemon.has_died():
             self._due[daemon.home] = time.monotonic() + _RESTART_SECONDS

@@ -30,6 +30,10 @@ def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(
     (chart.hardware.root / "real").replace(chart.hardware.root / "usr/bin/nvidia-cuda-mps-control")
     with example(workloads, "mps", images.PLAIN) as (pod,):
         assert limits(pod) == limits(pod, "second") == ["50.0", "10G"]
+        by_default = (
+            "rm -rf /tmp/*; echo get_default_active_thread_percentage | env -i /usr/bin/nvidia-cuda-mps-control"
+        )
+        assert pod.run(by_default).endswith("50.0")
         pod.run("touch /dev/shm/seen")
         (daemon,) = daemons(cluster)
         assert (
@@ -48,7 +52,9 @@ def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(
         (before,) = chart.pids("mps")
         chart.signal("KILL", "mps", "driver")
         eventually(lambda: chart.pids("mps") not in ([], [before]), "the next supervisor")
-        chart.upgrade(*VALUES, "podAnnotations.rollout=two")
+        chart.helm(
+            "upgrade", "draplugin", "charts/draplugin", "--wait", *chart.values(*VALUES, "podAnnotations.new=pods")
+        )
         chart.says("mps", "staying until these claims have ended: default/mps-gpu")
         eventually(lambda: ask(cluster, "status")[0] == 0, "the new pods", interval=1)
         later = workloads.running(
@@ -56,9 +62,9 @@ def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(
         )
 
         chart.uninstall()
-        assert (limits(pod), daemon in daemons(cluster), len(chart.pods("mps"))) == (["50.0", "10G"], True, 2)
+        assert (limits(pod), daemon in daemons(cluster), len(chart.pods("mps"))) == (["50.0", "10G"], True, 1)
         later.delete().goes()
-        eventually(lambda: len(chart.pods("mps")) == len(chart.hardware.compute_modes()) == 1, "the newer pod to go")
+        eventually(lambda: not chart.pods("mps") and len(chart.hardware.compute_modes()) == 1, "the newer pod to go")
     chart.wait_until_nothing_is_left()
     assert (daemons(cluster), chart.hardware.compute_modes()) == ([], {})
     assert os.listdir(cluster.path("/dev/shm/draplugin-gpu.nvidia.com")) == []

@@ -67,7 +67,7 @@ def mounts(node, claim):
 
 def ask(node, claim, command):
     """As a container of the claim would."""
-    options = {"cwd": mounts(node, claim)["/tmp/nvidia-mps"], "env": {"CUDA_MPS_PIPE_DIRECTORY": "."}, "text": True}
+    options = {"cwd": mounts(node, claim)["/dev/nvidia-mps"], "env": {"CUDA_MPS_PIPE_DIRECTORY": "."}, "text": True}
     return subprocess.run([real_control()], input=f"{command}\n", capture_output=True, **options).stdout.strip()
 
 
@@ -161,7 +161,7 @@ def test_a_dead_daemon_is_shown_and_started_again_in_the_directories_that_contai
     driver(node)
     mps_pod = supervisor(node)
     claim = running(node, "job", mps(**LIMITS), "gpu-0")
-    opened = [os.open(mounts(node, claim)[path], os.O_RDONLY) for path in ("/tmp/nvidia-mps", "/dev/shm")]
+    opened = [os.open(mounts(node, claim)[path], os.O_RDONLY) for path in ("/dev/nvidia-mps", "/dev/shm")]
 
     def condition():
         entries = node.api.items("resourceclaims")[0]["status"].get("devices") or [{"conditions": [{}]}]
@@ -220,7 +220,7 @@ def test_fake_gpus_have_a_stand_in_for_the_daemon(node):
     driver(node, is_real=False)
     supervisor(node)
     claim = running(node, "job", mps(**LIMITS), "gpu-0")
-    assert (mounts(node, claim)["/tmp/nvidia-mps"] / "memory.0").read_text() == "10240M\n"
+    assert (mounts(node, claim)["/dev/nvidia-mps"] / "memory.0").read_text() == "10240M\n"
     node.unprepare(claim)
     nothing_is_left(node)
 
@@ -240,3 +240,31 @@ def test_with_nvidias_real_files_a_server_gets_as_far_as_no_device(node):
     output = node.paths.mps / f"{claim.uid}.0/output.log"
     eventually(lambda: "exited with status" in output.read_text(), "the server to end")
     assert "Failed to start : no CUDA-capable device is detected" in output.read_text()
+
+
+def test_with_the_driver_away_an_unprepared_claims_daemon_and_compute_mode_still_go(node):
+    the_driver = driver(node)
+    supervisor(node)
+    node.shim()
+    claim = running(node, "job", mps(), "gpu-0")
+    the_driver.popen.terminate()
+    exits(the_driver)
+    node.unprepare(claim)
+    nothing_is_left(node)
+
+
+def test_a_hung_daemon_a_lost_socket_and_a_damaged_request_each_concern_only_their_claim(node):
+    the_driver = driver(node, gpus=3)
+    mps_pod = supervisor(node)
+    hung, damaged = running(node, "hung", mps(), "gpu-0"), running(node, "damaged", mps(**LIMITS), "gpu-1")
+    os.kill(pid := pid_of(node, hung), signal.SIGSTOP)
+    the_driver.kill()
+    (node.paths.mps / f"{damaged.uid}.0/request.json").write_text("")
+    (mounts(node, damaged)["/dev/nvidia-mps"] / "control").unlink()
+    driver(node, gpus=3)
+    running(node, "new", mps(), "gpu-2")
+    eventually(lambda: limits(node, damaged) == ["50.0", "10G"], "a new daemon")
+    says(mps_pod, "it did not answer")
+    assert pid_of(node, hung) == pid
+    node.unprepare(hung)
+    eventually(lambda: not is_alive(pid), "the hung daemon to be killed")

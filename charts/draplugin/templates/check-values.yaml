@@ -9,7 +9,12 @@
   {{- end }}
   {{- /* YAML hands over 1.0, 01 and 1e0 all as 1. A date, such as 20260101, is not written in those ways. */}}
   {{- if and (kindIs "float64" ($image).tag) (not (regexMatch "^20[2-9][0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])[0-9]{0,6}$" (printf "%.0f" $image.tag))) }}
-    {{- fail (printf "%s.tag has been read as the number %v, which may not be what you typed: put it in quotes" $name $image.tag) }}
+    {{- /* What already runs may stay: --reuse-values turns even `--set image.tag=42` into such a number. */}}
+    {{- $part := get (dict "image" "driver" "shim.image" "shim" "mps.image" "mps") $name }}
+    {{- $running := lookup "apps/v1" "DaemonSet" $.Release.Namespace (include "draplugin.name" (dict "root" $ "part" $part)) }}
+    {{- if not (and $running (hasSuffix (printf ":%.0f" $image.tag) (first $running.spec.template.spec.containers).image)) }}
+      {{- fail (printf "%s.tag has been read as the number %v, which may not be what you typed: put it in quotes, or use --set-string" $name $image.tag) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 

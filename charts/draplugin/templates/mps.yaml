@@ -54,7 +54,6 @@ spec:
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
             - {name: shm, mountPath: /shm}
-            - {name: tmp, mountPath: /tmp}
             {{- if $fake }}
             - {name: host, mountPath: /host/proc, readOnly: true}
             {{- else }}
@@ -66,6 +65,5 @@ spec:
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
         # A tmpfs that the host already has, so that we mount nothing there.
         - {name: shm, hostPath: {path: /dev/shm/draplugin-{{ .Values.driverName }}, type: DirectoryOrCreate}}
-        - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: host, hostPath: {path: {{ $fake | ternary "/proc" "/" }}, type: Directory}}
 {{- end }}

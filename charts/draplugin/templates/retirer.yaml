@@ -23,7 +23,7 @@ kind: Role
 {{ include "draplugin.metadata" $this }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $prefix }}-driver], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $prefix }}-driver, {{ $prefix }}-mps], verbs: [get]}
   - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [{{ $prefix }}-driver], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $prefix }}-shim], verbs: [get, delete]}
   - {apiGroups: [""], resources: [serviceaccounts, resourcequotas], resourceNames: [{{ $prefix }}-shim], verbs: [get, delete]}
@@ -81,6 +81,9 @@ spec:
           env:
             {{- include "draplugin.logEnv" $ | nindent 12 }}
             - {name: DRAPLUGIN_WATCH_ROLLOUTS, value: {{ (.Values.admissionPolicy).create | default false | quote }}}
+            {{- if and (.Values.admissionPolicy).create (include "draplugin.someNodeHas" (list $ "mps" "true")) }}
+            - {name: DRAPLUGIN_WATCH_MPS, value: "true"}
+            {{- end }}
           {{- with (.Values.retirer).resources }}
           resources:
             {{- toYaml . | nindent 12 }}

@@ -76,9 +76,14 @@ spec:
   validations:
     - expression: oldObject.spec.?serviceAccountName.orValue("") in ["{{ $prefix }}-driver", "{{ $prefix }}-shim"]
       message: this token may only write the status of its release's driver and shim pods
+    # But for one, which takes a draining MPS pod out of its DaemonSet (draplugin/ops/mps_rollout.py).
     - expression: >-
-        object.metadata.?labels == oldObject.metadata.?labels &&
-        object.metadata.?annotations == oldObject.metadata.?annotations
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        (object.metadata.?labels == oldObject.metadata.?labels ||
+        (has(oldObject.metadata.deletionTimestamp) && size(object.metadata.labels) == size(oldObject.metadata.labels) &&
+        oldObject.metadata.labels.all(key, object.metadata.labels[key] == oldObject.metadata.labels[key] ||
+        [key, oldObject.metadata.labels[key], object.metadata.labels[key]] ==
+        ["app.kubernetes.io/component", "mps", "mps-draining"])))
       message: this token may not change labels or annotations
 ---
 apiVersion: admissionregistration.k8s.io/v1

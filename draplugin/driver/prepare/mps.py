@@ -22,7 +22,10 @@ _NO_POD = "see whether the node's MPS pod is running"
 class MpsDaemons:
     """A claim's requests change only under that claim's lock."""
 
-    def __init__(self, *, paths: NodePaths, reservations: Reservations, orphans: OrphanContainers) -> None:
+    def __init__(
+        self, *, paths: NodePaths, reservations: Reservations, orphans: OrphanContainers, is_enabled: bool = True
+    ) -> None:
+        self._is_enabled = is_enabled
         self._paths = paths
         self._reservations = reservations
         self._orphans = orphans
@@ -60,8 +63,17 @@ class MpsDaemons:
             if home.request() != request:
                 self._write(home, request)
         for home, request in wanted.items():
-            if trouble := why_not_working(home, request):
+            if trouble := self.why_not_working(home, request):
                 raise Busy(trouble)
+
+    def why_not_working(self, home: DaemonDir, request: Request) -> str | None:
+        status = home.status()
+        if status.trouble:
+            return f"the MPS control daemon does not work: {status.trouble}"
+        if home.is_running() and status.settings == request.settings and status.limits is not None:
+            return None
+        fix = _NO_POD if self._is_enabled else "MPS has been turned off on this node, so turn it on or delete the pod"
+        return f"the MPS control daemon is not running: {fix}"
 
     def end(self, uid: str) -> None:
         self._end(self._homes_of(uid))
@@ -100,12 +112,3 @@ class MpsDaemons:
             raise unwritable(self._paths.mps, error, "--kubelet-dir") from error
         self._requests[home] = request
         self.changed.notify()
-
-
-def why_not_working(home: DaemonDir, request: Request) -> str | None:
-    status = home.status()
-    if status.trouble:
-        return f"the MPS control daemon does not work: {status.trouble}"
-    if home.is_running() and status.settings == request.settings and status.limits is not None:
-        return None
-    return f"the MPS control daemon is not running: {_NO_POD}"

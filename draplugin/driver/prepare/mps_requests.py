@@ -16,6 +16,7 @@ from draplugin.gpu.scanner import Scan
 from draplugin.mps.daemon_dir import PIPE_DIRECTORY, DaemonDir, DaemonSettings, Request
 from draplugin.paths import NodePaths
 
+_DEFAULT_PIPE_DIRECTORY = "/tmp/nvidia-mps"
 _PROGRAMS = ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 
@@ -28,12 +29,17 @@ def homes_of(paths: NodePaths, uid: str, devices: Sequence[AllocatedDevice]) -> 
 
 
 def container_edits(home: DaemonDir, shm_dir: Path) -> Edits:
-    mounts = {PIPE_DIRECTORY: home.pipes, "/dev/shm": shm_dir / home.path.name}
+    mounts = [
+        (shm_dir / home.path.name, "/dev/shm", "rw"),
+        (home.pipes, PIPE_DIRECTORY, "rw"),
+        # For a process that has not inherited the variable.
+        (home.pipes, _DEFAULT_PIPE_DIRECTORY, "ro"),
+    ]
     return {
         "env": [f"CUDA_MPS_PIPE_DIRECTORY={PIPE_DIRECTORY}"],
         "mounts": [
-            {"hostPath": str(source), "containerPath": target, "options": ["rw", "nosuid", "nodev", "bind"]}
-            for target, source in mounts.items()
+            {"hostPath": str(source), "containerPath": target, "options": [mode, "nosuid", "nodev", "bind"]}
+            for source, target, mode in mounts
         ],
     }
 

@@ -35,6 +35,7 @@ from draplugin.driver.prepare.spec import SpecBuilder
 from draplugin.driver.publish.attributes import capacities_of
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
 from draplugin.gpu.scanner import GpuScanner, Scan
+from draplugin.mps.daemon_dir import DaemonDir, Request
 from draplugin.paths import unwritable
 from draplugin.reasons import Reason, tagged
 from draplugin.timing import Backoff, Deadline
@@ -113,6 +114,8 @@ class Preparer:
                     self._write_record(record)
                 if not self._spec_builder.may_name_another_device(record, scan):
                     self._write_spec(uid, self._spec_builder.render(record, scan), hold)
+                    if self.mps and not all(home.request() for home in self._homes(record).values()):
+                        self.mps.ensure(uid, self._mps_requests(record, scan))
                 elif self.checkpoint.specs.has(uid):
                     self.checkpoint.specs.remove(uid)
                     log.warning("claim %s has lost its device, so its containers cannot restart", record.claim)
@@ -162,11 +165,16 @@ class Preparer:
             scan = self.scanner.fresh(deadline)  # A change of MIG mode can change the GPU's minor.
             self._restore_neighbours(claim.uid, allocated_devices, scan)
         if self.mps:
-            self._spec_builder.check_known(allocated_devices, scan)
-            builder = RequestBuilder(self.hardware, scan, self.names.catalog(scan))
-            requests = builder.requests(claim, homes_of(self.checkpoint.paths, claim.uid, allocated_devices))
-            self._retry_while_busy(claim, partial(self.mps.ensure, claim.uid, requests), hold, deadline, 0.05)
+            ensure = partial(self.mps.ensure, claim.uid, self._mps_requests(record, scan))
+            self._retry_while_busy(claim, ensure, hold, deadline, 0.05)
         self._write_spec(claim.uid, self._spec_builder.render(record, scan), hold)
+
+    def _mps_requests(self, record: Record, scan: Scan) -> dict[DaemonDir, Request]:
+        self._spec_builder.check_known(record.allocated_devices, scan)
+        return RequestBuilder(self.hardware, scan, self.names.catalog(scan)).requests(record.claim, self._homes(record))
+
+    def _homes(self, record: Record) -> dict[AllocatedDevice, DaemonDir]:
+        return homes_of(self.checkpoint.paths, record.claim.uid, record.allocated_devices)
 
     def _check_no_mps_daemon(self, record: Record, catalog: Catalog) -> None:
         for allocated in record.allocated_devices:

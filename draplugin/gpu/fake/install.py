@@ -38,7 +38,7 @@ gpu() {{
 _MPS_CONTROL = """\
 #!/bin/sh
 # A stand-in from draplugin. It remembers its settings, and starts no MPS server.
-cd "$CUDA_MPS_PIPE_DIRECTORY" || exit
+cd "${CUDA_MPS_PIPE_DIRECTORY:-/tmp/nvidia-mps}" || exit
 if [ "$1" = -f ]; then
   mkfifo control
   read -r _ < control

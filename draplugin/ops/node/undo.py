@@ -1,6 +1,8 @@
 """Undoes our changes to the GPUs once, on a node that no longer has a driver to do so."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.driver.devices import DeviceNames
@@ -8,7 +10,7 @@ from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
-from draplugin.errors import Problem
+from draplugin.errors import Busy, Problem
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.scanner import Machine, scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
@@ -23,22 +25,10 @@ def undo_unprepared(paths: NodePaths, machine: Machine) -> list[str]:
     try:
         if not (machine.changes.uuids() or daemon_dirs(paths.mps)):
             return []
-        checkpoint = Checkpoint(paths)
-        active_lock = try_lock_dir(checkpoint.folder)
     except OSError as error:
         raise Problem(f"cannot read {paths.changes} ({error.strerror}): run this as root") from error
-    if active_lock is None:
-        raise Problem("a driver is running on this node, and undoes the changes of unprepared claims by itself")
-    try:
-        # Holds are read first, since the kubelet lists a claim before it sends the prepare that makes one.
-        held, kubelet_claims = checkpoint.holds.uids(), read_kubelet_checkpoint(paths)
-        for uid in () if kubelet_claims is None else held - kubelet_claims.keys():
-            checkpoint.unprepare(uid)  # Another vendor's plugin has unprepared it.
-        orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
-        reservations = Reservations(checkpoint, kubelet_claims or {})
-        mps = MpsDaemons(paths=paths, reservations=reservations, orphans=orphans)
+    with _in_place_of_a_driver(paths, machine) as (hardware, mps):
         mps.end_unprepared()
-        hardware = Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks(), mps=mps)
         if hardware.changes():
             if not (found := scan(machine, lambda: True)).gpus:
                 raise Problem("; ".join(found.troubles))
@@ -47,5 +37,30 @@ def undo_unprepared(paths: NodePaths, machine: Machine) -> list[str]:
             f"Left on {uuid}, for a pod that still runs or a GPU that does not answer: {changes}"
             for uuid, changes in hardware.changes().items()
         ]
+
+
+def end_unprepared_mps_daemons(paths: NodePaths, machine: Machine) -> None:
+    with _in_place_of_a_driver(paths, machine) as (_, mps):
+        mps.end_unprepared()
+
+
+@contextmanager
+def _in_place_of_a_driver(paths: NodePaths, machine: Machine) -> Iterator[tuple[Hardware, MpsDaemons]]:
+    checkpoint = Checkpoint(paths)
+    try:
+        active_lock = try_lock_dir(checkpoint.folder)
+    except OSError as error:
+        raise Problem(f"cannot read {paths.claims} ({error.strerror}): run this as root") from error
+    if active_lock is None:
+        raise Busy("a driver is running on this node, and undoes the changes of unprepared claims by itself")
+    try:
+        # Holds are read first, since the kubelet lists a claim before it sends the prepare that makes one.
+        held, kubelet_claims = checkpoint.holds.uids(), read_kubelet_checkpoint(paths)
+        for uid in () if kubelet_claims is None else held - kubelet_claims.keys():
+            checkpoint.unprepare(uid)  # Another vendor's plugin has unprepared it.
+        orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
+        reservations = Reservations(checkpoint, kubelet_claims or {})
+        mps = MpsDaemons(paths=paths, reservations=reservations, orphans=orphans)
+        yield Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks(), mps=mps), mps
     finally:
         os.close(active_lock)
