@@ -9,6 +9,7 @@ from contextlib import suppress
 from http.client import HTTPException
 
 from draplugin.cluster.claims import results_of
+from draplugin.cluster.slices import devices_of
 from draplugin.driver.devices import gpu_of
 from tests.cluster.install import TASKS
 from tests.cluster.workloads import PODS
@@ -29,13 +30,9 @@ KINDS = ("whole", "mig", "shared", "admin", "job")
 class Churn:
     def __init__(self, installs, workloads, dice, by_capacity):
         self.installs, self.compared = installs, set()
-        # By node and device name. A name stays with its GPU.
-        self._uuids = {
-            (each.node.name, name): device["attributes"]["uuid"]["string"]
-            for each in installs
-            for name, device in each.devices().items()
-            if device["attributes"]["type"]["string"] == "gpu"
-        }
+        # By driver, node and device name. A name stays with its GPU, but each driver name has names of its own.
+        self._uuids = {}
+        self._read_uuids()
         self.cluster, self.workloads, self.dice = workloads.cluster, workloads, dice
         self.created, self.ran, self.longest_terminating = Counter(), set(), 0
         self._dirty, self._terminating_since, self._numbers = {}, {}, itertools.count()
@@ -55,6 +52,14 @@ class Churn:
                 else workloads.claim(config=config)
             ],
         }
+
+    def _read_uuids(self):
+        for install in self.installs:
+            for found in install.slices():
+                for device in devices_of(found):
+                    if device["attributes"]["type"]["string"] == "gpu":
+                        key = (found["spec"]["driver"], install.node.name, device["name"])
+                        self._uuids.setdefault(key, device["attributes"]["uuid"]["string"])
 
     def step(self, *, winding_down=False):
         """How many pods there are; None while the API server is away."""
@@ -113,15 +118,19 @@ class Churn:
         if not (new := [each for each in containers if each[0] not in self.compared]):
             return
         allocated = {
-            pod["name"]: {self._uuids[result["pool"], gpu_of(result["device"])] for result in results_of(claim)}
+            pod["name"]: {(result["driver"], result["pool"], gpu_of(result["device"])) for result in results_of(claim)}
             for claim in self.cluster.items(self.workloads.claims_path)
             for pod in claim["status"].get("reservedFor", [])
         }
+        if not set().union(*allocated.values()) <= self._uuids.keys():
+            self._read_uuids()
         by_node = {f"/dev/nvidia{gpu.minor}": gpu.uuid for gpu in install.hardware.read().gpus}
         for task, pod, nodes in new:
-            if pod in allocated and is_running(install.node, task):
+            # A second install may have withdrawn its slices before they were read.
+            if pod in allocated and allocated[pod] <= self._uuids.keys() and is_running(install.node, task):
                 has = {by_node[node] for node in nodes if node in by_node}
-                assert has == allocated[pod], f"{pod} was allocated {allocated[pod]}, and has {has}"
+                wanted = {self._uuids[key] for key in allocated[pod]}
+                assert has == wanted, f"{pod} was allocated {wanted}, and has {has}"
                 self.compared.add(task)
 
 
