@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prefix", type=object_name, required=True, help="what its objects' names start with")
     parser.add_argument("--kubeconfig", type=path, help="needed outside a pod")
     option(parser, "--watch-rollouts", switch, "false", "mark pods for the rollout policy")
-    option(parser, "--watch-mps", switch, "false", "take draining MPS pods out of their DaemonSet")
+    option(parser, "--watch-mps", switch, "false", "the same for MPS pods; and detach those that drain")
     add_log_arguments(parser)
 
 
@@ -28,10 +28,10 @@ def run(arguments: Namespace) -> None:
     stop = stop_signal()
     api, release = Api(arguments.kubeconfig), Release(arguments.namespace, arguments.prefix)
     retiring = Loop("retiring", Retirer(api, release).step)
-    parts = ("driver", "shim") if arguments.watch_rollouts else ()
+    parts = ["driver", "shim"] * arguments.watch_rollouts + ["mps"] * arguments.watch_mps
     loops = [retiring, *(Loop(f"watching the {p}'s rollout", RolloutWatcher(api, release, p).step) for p in parts)]
     if arguments.watch_mps:
-        loops.append(Loop("watching the MPS pods' rollout", partial(detach_draining_mps_pods, api, release)))
+        loops.append(Loop("detaching draining MPS pods", partial(detach_draining_mps_pods, api, release)))
     for loop in loops:
         loop.start()
     stop.wait()

@@ -122,7 +122,7 @@ def to_protect(pods: Sequence[PodState], now: float) -> set[PodState]:
 
 
 class RolloutWatcher:
-    """For one of the two DaemonSets. It lists their pods only while the controller may want to delete one."""
+    """For one DaemonSet. It lists its pods only while the controller may want to delete one."""
 
     def __init__(self, api: Api, release: Release, part: str) -> None:
         self._api = api

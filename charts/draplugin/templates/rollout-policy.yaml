@@ -22,7 +22,7 @@ spec:
       matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
     objectSelector:
       matchLabels: {app.kubernetes.io/name: draplugin, app.kubernetes.io/instance: {{ .Release.Name | quote }}}
-      matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [driver, shim]}]
+      matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [driver, shim, mps]}]
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
   matchConditions:

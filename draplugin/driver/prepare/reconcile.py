@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 
 from draplugin.claims.holds import Unprepared
-from draplugin.claims.model import Claim
+from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.claims.records import REBUILT, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import NotAllocated
+from draplugin.driver.prepare.metadata import pod_claim_name
 from draplugin.driver.prepare.prepare import Preparer
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.scanner import GpuScanner, Scan
@@ -68,19 +69,16 @@ class Reconciler:
                 self._preparer.orphans.note(record, entry.pod_uids)
 
     def _correct_adopted(self) -> None:
-        """A record rebuilt from the kubelet's checkpoint does not show admin access, which must block no claim."""
+        """A rebuilt record may not show admin access, which must block no claim, nor where its metadata files go."""
         adopted = {record.claim.uid for record in self._reservations.records() if record.hold == REBUILT}
         self._corrected &= adopted
         for uid in adopted - self._corrected:
             with suppress(Problem), self._reservations.claim_lock(uid, 0):
                 if (record := self._reservations.record(uid)) and record.claim.name and record.hold == REBUILT:
-                    in_api = self._preparer.claims.allocation(record.claim, _API_SECONDS).allocated_devices
-                    admin = {each.device for each in in_api} - {each.device for each in in_api if not each.admin_access}
-                    marked = tuple(
-                        replace(each, admin_access=each.admin_access or each.device in admin)
-                        for each in record.allocated_devices
-                    )
-                    self._reservations.correct(replace(record, allocated_devices=marked))
+                    allocation = self._preparer.claims.allocation(record.claim, _API_SECONDS)
+                    devices = tuple(_completed(each, allocation.allocated_devices) for each in record.allocated_devices)
+                    name = pod_claim_name(allocation.annotations) if self._preparer.device_metadata else None
+                    self._reservations.correct(replace(record, allocated_devices=devices, pod_claim_name=name))
                     self._corrected.add(uid)
 
     def forget_unprepared(self) -> None:
@@ -128,6 +126,14 @@ class Reconciler:
         except NotAllocated:
             return False
         return {allocated.device for allocated in allocation.allocated_devices} == record.devices
+
+
+def _completed(rebuilt: AllocatedDevice, in_api: Iterable[AllocatedDevice]) -> AllocatedDevice:
+    if not (same := [each for each in in_api if each.device == rebuilt.device]):
+        return rebuilt
+    request = next((each for each in same if each.share == rebuilt.share), same[0]).request
+    is_admin = rebuilt.admin_access or all(each.admin_access for each in same)
+    return replace(rebuilt, request=rebuilt.request or request, admin_access=is_admin)
 
 
 def _renew(uids: Iterable[str], renew: Callable[[str], None]) -> str:

@@ -47,7 +47,8 @@ class Release:
     def pods(self, api: Api, part: str) -> Iterator[Pod]:
         labels = selector(APP_LABEL | {"app.kubernetes.io/component": part})
         pods = api.items(f"/api/v1/namespaces/{self.namespace}/pods", {"labelSelector": labels})
-        return (pod for pod in pods if pod["spec"]["serviceAccountName"] == f"{self.prefix}-{part}")
+        account = f"{self.prefix}-{'driver' if part == 'mps' else part}"
+        return (pod for pod in pods if pod["spec"]["serviceAccountName"] == account)
 
     def shim_pods(self, api: Api) -> list[Pod]:
         return list(self.pods(api, "shim"))
