@@ -75,4 +75,6 @@ def test_a_preset_leaves_out_nodes_whose_autoscaler_waits_for_a_device_plugin(na
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
     terms = required["nodeSelectorTerms"] if required else [{"matchExpressions": []}]
     has_affinity = any(all(holds(**each) for each in term["matchExpressions"]) for term in terms)
-    assert (has_affinity and spec.get("nodeSelector", {}).items() <= node.items()) == is_selected
+    assert (
+        has_affinity and spec["nodeSelector"].items() <= (node | {"kubernetes.io/os": "linux"}).items()
+    ) == is_selected
