@@ -157,6 +157,10 @@ def test_pods_run_and_go_through_an_upgrade_from_the_last_version_and_a_rollback
     chart.wait_until_ready()
     assert {pod["spec"]["containers"][0]["image"] for pod in chart.pods("driver")} == {images.RELEASED}
     assert (spare in chart.offered(), list(chart.hardware.time_slices().values())) == (False, [3])
+    # That version does not know these files, and leaves them for a later one to remove.
+    for file in chart.state.glob("claims/*.metadata"):
+        assert file.name.startswith(second.claims()[0]["metadata"]["uid"])
+        file.unlink()
     for pod in (workloads.running(), second, sliced):
         assert pod.get()["status"]["containerStatuses"][0]["restartCount"] == 0
         pod.delete().goes()
