@@ -258,6 +258,7 @@ class ActiveDriver:
         try:
             return {claim.uid: self._prepare_one(claim, deadline) for claim in claims}
         finally:
+            self.observer.note_prepare()
             with self._prepare_ended:
                 self._prepares_in_flight -= 1
                 self._prepare_ended.notify()

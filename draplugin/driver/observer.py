@@ -1,6 +1,7 @@
 """Joins what the driver's parts know into the current NodeSnapshot, and signals when that may have changed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.features import Feature
@@ -47,7 +48,7 @@ class NodeObserver:
         # The optional features that the API server lacks. The publisher finds these out, and sets them here.
         self.missing_features: set[Feature] = set()
         self._held_elsewhere = conflicts.held_by_other_installs()
-        self._left_over_shares = self._shares_from_an_earlier_setting()
+        self._uncounted_shares = self._find_uncounted_shares()
         # The latest snapshot, and the inputs that it was built from.
         self._cached: tuple[object, NodeSnapshot] | None = None
         self.changed = Signal()
@@ -72,35 +73,42 @@ class NodeObserver:
             self._mps_troubles(),
             self._group.name,
         )
-        if cached is None or cached[0] != (health, inputs):
+        shared = self._uncounted_shares if self._sharing.shares else frozenset()
+        if cached is None or cached[0] != (health, inputs, shared):
             snapshot = build_snapshot(health, self._names.uuids(scan), self._names.catalog(scan), *inputs)
-            self._cached = cached = ((health, inputs), snapshot)
+            self._cached = cached = ((health, inputs, shared), replace(snapshot, shared=shared))
         return cached[1]
 
     def _mps_troubles(self) -> dict[Claim, str]:
         records = filter(None, map(self._reservations.record, troubles := self._mps.troubles))
         return {record.claim: troubles[record.claim.uid] for record in records}
 
+    def note_prepare(self) -> None:
+        if self._sharing.shares and self._sharing.dynamic_mig:
+            self.loop.wake()
+
     def _withheld(self, uuids: Mapping[str, str]) -> dict[str, str]:
         others = self._held_elsewhere
         withheld = {name: f"it is held by {others[uuid]}" for name, uuid in uuids.items() if uuid in others}
         why = "is still shared by claims from before consumableShares was turned off"
-        return withheld | {name: f"{name} {why}" for name in self._left_over_shares}
+        return withheld | {name: f"{name} {why}" for name in self._uncounted_shares if not self._sharing.shares}
 
-    def _shares_from_an_earlier_setting(self) -> set[str]:
-        """The scheduler overlooks the shares of a device that is no longer offered as shared."""
-        if self._sharing.shares:
-            return set()
-        return {
+    def _find_uncounted_shares(self) -> frozenset[str]:
+        """The scheduler overlooks the shares of a device that is no longer offered as shared, and before 1.36.2 the
+        counters of any device that is shared (kubernetes#139034).
+        """
+        if self._sharing.shares and not self._sharing.dynamic_mig:
+            return frozenset()
+        return frozenset(
             allocated.device
             for record in self._reservations.records()
             for allocated in record.allocated_devices
             if allocated.share and not allocated.admin_access
-        }
+        )
 
     def _look_for_holders(self) -> float:
-        found = self._conflicts.held_by_other_installs(), self._shares_from_an_earlier_setting()
-        if found != (self._held_elsewhere, self._left_over_shares):
-            self._held_elsewhere, self._left_over_shares = found
+        found = self._conflicts.held_by_other_installs(), self._find_uncounted_shares()
+        if found != (self._held_elsewhere, self._uncounted_shares):
+            self._held_elsewhere, self._uncounted_shares = found
             self.changed.notify()
         return 1 if any(found) else 10

@@ -45,6 +45,8 @@ class NodeSnapshot:
     mps_troubles: Mapping[Claim, str] = field(default_factory=dict)
     # Empty if the node is in none.
     node_group: str = ""
+    # With dynamic MIG, the devices of which some claim has a share.
+    shared: frozenset[str] = frozenset()
 
     def is_withheld(self, name: str) -> bool:
         return name in self.withheld or gpu_of(name) in self.withheld

@@ -162,6 +162,18 @@ def test_what_the_shim_unprepared_is_undone_by_a_driver_or_the_command_and_the_a
     assert mig(node) == (True, [(20, 0, 1)])
 
 
+def test_what_overlaps_a_shared_device_is_not_offered_until_its_last_share_ends(node):
+    node.driver(*DYNAMIC, "--consumable-shares=2", gpus=2, devices=2 * PER_GPU)
+    whole, instance = (allocated(node, name, name, shareID="a") for name in ("gpu-1", SMALL))
+    for claim in (whole, instance):
+        assert node.prepare(claim).error == ""
+    eventually(lambda: {"gpu-0", "gpu-0-mig-3g40gb-9-0", "gpu-1-mig-3g40gb-9-4"}.isdisjoint(node.offered()))
+    assert {SMALL, LARGE, "gpu-1", "gpu-1-monitor"} <= node.offered().keys()
+    for claim in (whole, instance):
+        node.unprepare(claim)
+    eventually(lambda: len(node.offered()) == 2 * PER_GPU, "every device")
+
+
 def test_shares_of_a_gpu_have_one_time_slice_which_lasts_until_the_last_of_them(node):
     driver = node.driver("--consumable-shares=4", gpus=1)
     first, second = (

@@ -124,6 +124,8 @@ class SliceBuilder:
         if stuck := self.snapshot.stuck.get(gpu.uuid):
             blocked |= stuck.instances & self.snapshot.catalog.devices.keys()
             out |= {gpu.name, *blocked}
+        # Before 1.36.2 it does not count a device that is allocated in shares either (kubernetes#139034).
+        blocked |= self.snapshot.shared & {device.name for device in devices}
         out |= {other for each in blocked for other in self.snapshot.catalog.overlapping(each)}
         offered = []
         for device in (device for device in devices if device.name not in out):
