@@ -4,7 +4,7 @@ K8S ?= 1.34.3
 CONTAINERD ?= 1
 K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
 # Cluster tests mostly wait, so several clusters run side by side even on two cores.
-CLUSTERS ?= 4
+CLUSTERS ?= 5
 KIND_CLUSTER ?= draplugin
 
 # The tests start hundreds of processes, and each would compile its imports anew.
