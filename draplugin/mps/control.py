@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ _OUTPUT = "output.log"
 _MOST_OUTPUT_BYTES = 1 << 20
 _ANSWER_SECONDS = 10
 _QUIT_SECONDS = 3
+_TRIES = 8
+_RETRY_SECONDS = 0.05
 _MIB_PER_UNIT = {"M": 1, "G": 1 << 10, "T": 1 << 20}
 
 
@@ -77,17 +80,16 @@ class ControlDaemon:
 
     def set_limits(self, settings: DaemonSettings) -> tuple[str, ...]:
         """Returns what the daemon then reports, since it says nothing when it ignores a command."""
-        wanted = _limits(settings)
-        for name, value in wanted.items():
-            self._ask(f"set_default_{name} {value}")
-        found = self.read_limits(settings)
-        for (name, value), answer in zip(wanted.items(), found, strict=True):
-            if not _confirms(answer, value):
-                raise Problem(f"its {name} is {answer or 'not set'}, and should be {value}")
-        return found
+        return tuple(self._set_limit(name, value) for name, value in _limits(settings).items())
 
-    def read_limits(self, settings: DaemonSettings) -> tuple[str, ...]:
-        return tuple(self._ask(f"get_default_{name}") for name in _limits(settings))
+    def _set_limit(self, name: str, value: str) -> str:
+        """The daemon drops a command when another client connects, as one in a container may at any time."""
+        for attempt in range(_TRIES):
+            time.sleep(attempt * _RETRY_SECONDS)
+            self._ask(f"set_default_{name} {value}")
+            if _confirms(answer := self._ask(f"get_default_{name}"), value):
+                return answer
+        raise Problem(f"its {name} should be {value}, and asked for that it says {answer[-200:]!r}")
 
     def stop(self) -> None:
         if not self.has_died():
@@ -131,8 +133,6 @@ class ControlDaemon:
             raise Problem(f"it did not answer in {seconds:g} s") from None
         except OSError as error:
             raise Problem(f"nvidia-cuda-mps-control cannot be run ({error.strerror})") from error
-        if done.returncode:
-            raise Problem(f"it cannot be reached ({done.stdout.strip()[-200:]})")
         return done.stdout.strip()
 
 

@@ -41,7 +41,7 @@ class Supervisor:
         self._clean_up = clean_up
         self._is_draining = False
         self._children: dict[DaemonDir, subprocess.Popen[bytes]] = {}
-        # By directory: when to read the limits back, or to start the daemon again.
+        # By directory: when to set the limits again, or to start the daemon again.
         self._due: dict[DaemonDir, float] = {}
         # Each daemon has a thread to itself, so that one that hangs holds up no other.
         self._threads = ThreadPoolExecutor(_MOST_DAEMONS, "daemon")
@@ -143,11 +143,8 @@ class Supervisor:
 
     def _check(self, daemon: ControlDaemon, request: Request, status: Status) -> None:
         """A daemon that does not answer is left running, since its server may still be at work."""
-        if status.limits is not None:
-            self._due[daemon.home] = time.monotonic() + _CHECK_SECONDS
-            if (found := daemon.read_limits(request.settings)) != status.limits:
-                log.warning("the MPS limits of claim %s were changed to %s: setting them again", request.claim, found)
-        # They are set even if they look unchanged, since the daemon rounds what it reports.
+        self._due[daemon.home] = time.monotonic() + _CHECK_SECONDS
+        # A container can change the limits, and reading them would not always show that, since the daemon rounds.
         limits = daemon.set_limits(request.settings)
         daemon.home.write_status(replace(status, limits=limits, trouble=""))
         daemon.trim_output()

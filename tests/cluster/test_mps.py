@@ -15,9 +15,14 @@ pytestmark = pytest.mark.gates(since=34)
 VALUES = ("fakeGpus.count=2", "mps.enabled=true", "mps.resources.requests.cpu=250m")
 
 
+def asking(command, how=""):
+    """The daemon drops a command when another client, such as the supervisor, connects."""
+    return f"timeout 60 sh -c 'until echo {command} | {how} /usr/bin/nvidia-cuda-mps-control | grep .; do :; done'"
+
+
 def limits(pod, container="main"):
     commands = ("get_default_active_thread_percentage", "get_default_device_pinned_mem_limit 0")
-    return pod.run("; ".join(f"echo {each} | nvidia-cuda-mps-control" for each in commands), container).split()
+    return pod.run("; ".join(map(asking, commands)), container).split()
 
 
 def daemons(cluster):
@@ -30,10 +35,7 @@ def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(
     (chart.hardware.root / "real").replace(chart.hardware.root / "usr/bin/nvidia-cuda-mps-control")
     with example(workloads, "mps", images.PLAIN) as (pod,):
         assert limits(pod) == limits(pod, "second") == ["50.0", "10G"]
-        by_default = (
-            "rm -rf /tmp/*; echo get_default_active_thread_percentage | env -i /usr/bin/nvidia-cuda-mps-control"
-        )
-        assert pod.run(by_default).endswith("50.0")
+        assert pod.run("rm -rf /tmp/*; " + asking("get_default_active_thread_percentage", "env -i")) == "50.0"
         pod.run("touch /dev/shm/seen")
         (daemon,) = daemons(cluster)
         assert (

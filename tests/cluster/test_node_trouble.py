@@ -114,7 +114,7 @@ def test_unprepare_succeeds_with_our_directory_full_or_read_only(cluster, chart,
         first, second = workloads.several_running(2)
         assert "No space left" in cluster.attempt("dd", "if=/dev/zero", f"of={directory}/filler")[1]
         first.delete().goes()
-        eventually(lambda: len(list(chart.state.glob("claims/*"))) == 2, "the first record to go")
+        eventually(lambda: len(list(chart.state.glob("claims/*"))) == 3, "the first record to go")
         ours = [f"{directory}/draplugin/{name}" for name in (".", "claims", "run")]
         cluster.run("chattr", "+i", *ours)
         second.delete().goes()

@@ -68,7 +68,14 @@ def mounts(node, claim):
 def ask(node, claim, command):
     """As a container of the claim would."""
     options = {"cwd": mounts(node, claim)["/dev/nvidia-mps"], "env": {"CUDA_MPS_PIPE_DIRECTORY": "."}, "text": True}
-    return subprocess.run([real_control()], input=f"{command}\n", capture_output=True, **options).stdout.strip()
+    output = mounts(node, claim)["/dev/nvidia-mps"].with_name("output.log")
+
+    def attempt():
+        answer = subprocess.run([real_control()], input=f"{command}\n", capture_output=True, **options).stdout.strip()
+        return answer if command.startswith("get_") else f"Cmd:{command}" in output.read_text()
+
+    # The daemon drops a command when another client, such as the supervisor, connects.
+    return eventually(attempt, command)
 
 
 def limits(node, claim, devices=1):
@@ -260,10 +267,10 @@ def test_a_hung_daemon_a_lost_socket_and_a_damaged_request_each_concern_only_the
     os.kill(pid := pid_of(node, hung), signal.SIGSTOP)
     the_driver.kill()
     (node.paths.mps / f"{damaged.uid}.0/request.json").write_text("")
-    (mounts(node, damaged)["/dev/nvidia-mps"] / "control").unlink()
+    (socket := mounts(node, damaged)["/dev/nvidia-mps"] / "control").unlink()
     driver(node, gpus=3)
     running(node, "new", mps(), "gpu-2")
-    eventually(lambda: limits(node, damaged) == ["50.0", "10G"], "a new daemon")
+    eventually(lambda: socket.exists() and limits(node, damaged) == ["50.0", "10G"], "a new daemon")
     says(mps_pod, "it did not answer")
     assert pid_of(node, hung) == pid
     node.unprepare(hung)
