@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +64,14 @@ def _stage(pytestconfig):
     stage = Stage(pytestconfig.getoption("--k8s"), pytestconfig.getoption("--containerd"))
     yield stage
     stage.tear_down()
+
+
+@pytest.fixture
+def never_rebooted(_stage):
+    """Version 0.1.0 reads the machine's boot ID, which is a test node's too only until its first reboot."""
+    machines = Path("/proc/sys/kernel/random/boot_id").read_text()
+    if _stage.cluster and (_stage.cluster.home / "boot_id").read_text() != machines:
+        _stage.tear_down()
 
 
 @pytest.fixture

@@ -137,6 +137,7 @@ def test_the_retirer_stays_off_a_drained_node(cluster, install):
         cluster.run("kubectl", "uncordon", "node1")
 
 
+@pytest.mark.usefixtures("never_rebooted")
 def test_pods_run_and_go_through_an_upgrade_from_the_last_version_and_a_rollback(cluster, chart, workloads):
     cluster.load(images.RELEASED)
     released = images.directory_of(images.RELEASED) / "source/charts/draplugin"
