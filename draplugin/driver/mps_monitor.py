@@ -57,7 +57,9 @@ class MpsMonitor:
 
     def _report(self, home: DaemonDir, request: Request, trouble: str | None) -> None:
         """The MPS pod restarts a dead daemon at once, so often only its count of deaths shows that one has died."""
-        now, before = (trouble, home.status().deaths), self._reported.get(home, (None, 0))
+        before = self._reported.get(home, (None, 0))
+        # A death counts as reported only by the Event that follows the restart.
+        now = (trouble, before[1] if trouble else home.status().deaths)
         if now == before or time.monotonic() < self._quiet_until.get(home, 0):
             return
         if trouble:

@@ -51,9 +51,9 @@ def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(
         assert limits(pod) == ["50.0", "10G"]
         (daemon,) = daemons(cluster)
 
-        (before,) = chart.pids("mps")
-        chart.signal("KILL", "mps", "driver")
-        eventually(lambda: chart.pids("mps") not in ([], [before]), "the next supervisor")
+        before = set(chart.pids("mps"))
+        cluster.run("kill", "-KILL", min(before, key=int), *chart.pids("driver"))
+        eventually(lambda: set(chart.pids("mps")) - before, "the next supervisor")
         chart.helm(
             "upgrade", "draplugin", "charts/draplugin", "--wait", *chart.values(*VALUES, "podAnnotations.new=pods")
         )
@@ -70,4 +70,5 @@ def test_mps_pods_keep_their_daemon_through_crashes_an_upgrade_and_an_uninstall(
     chart.wait_until_nothing_is_left()
     assert (daemons(cluster), chart.hardware.compute_modes()) == ([], {})
     assert os.listdir(cluster.path("/dev/shm/draplugin-gpu.nvidia.com")) == []
-    assert "mps" not in cluster.run("cat", "/proc/1/mountinfo").replace(str(cluster.home), "")
+    mounts = cluster.run("cat", "/proc/1/mountinfo")
+    assert ("/draplugin-mps/" in mounts, "/draplugin-gpu.nvidia.com" in mounts) == (False, False)
