@@ -9,23 +9,53 @@ from collections.abc import Sequence
 from draplugin import __version__, logs
 from draplugin.errors import Problem
 
-COMMANDS = {
+FOR_PEOPLE = {
+    "status": "show each node's GPUs, their health and their holders",
+    "why": "say why a pod is Pending, not starting or Terminating, and how to fix it",
+    "top": "show each GPU's use, and who holds it",
+    "doctor": "check a cluster, before or after installing",
+    "selftest": "run a small CUDA kernel on each free GPU, in a pod",
+    "gpu": "list, cordon, drain and reset a node's GPUs, or pause NVML",
+    "bundle": "collect what a bug report needs, in one archive",
+    "rescue": "free pods that are stuck behind a vanished DRA driver",
+    "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
+    "undo": "after an uninstall, undo what unprepared claims have changed on the GPUs",
+    "fake": "break, mend and partition fake GPUs",
+    "demo": "tell the story of one claim, with no root, cluster or GPU",
+    "completion": "print the script that completes commands in bash or zsh",
+}
+FOR_PODS = {
     "serve": "run the driver: offer this node's GPUs, and prepare claims",
     "shim": "run the shim: unprepare claims, even with no driver",
     "mps": "run this node's MPS control daemons",
     "drain": "the preStop hook: let this pod's process leave once it is safe",
     "retire": "remove what an uninstall kept, once no node needs it",
-    "status": "show each node's GPUs, their health and their holders",
-    "why": "say why a pod is Pending, not starting or Terminating, and how to fix it",
-    "doctor": "check a cluster, before or after installing",
-    "selftest": "run a small CUDA kernel on each free GPU, in a pod",
-    "rescue": "free pods that are stuck behind a vanished DRA driver",
-    "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
-    "gpu": "list, cordon and clear a node's GPUs, or pause NVML",
-    "undo": "after an uninstall, undo what unprepared claims have changed on the GPUs",
-    "fake": "break, mend and partition fake GPUs",
-    "demo": "tell the story of one claim, with no root, cluster or GPU",
 }
+COMMANDS = FOR_PEOPLE | FOR_PODS
+
+
+def build_parser(command_name: str | None) -> argparse.ArgumentParser:
+    """It knows every command's name, and the flags of this one."""
+    groups = {"commands that people run": FOR_PEOPLE, "commands that the chart's pods run": FOR_PODS}
+    listing = (
+        "\n".join([f"{title}:", *(f"  {name:12}{summary}" for name, summary in group.items())])
+        for title, group in groups.items()
+    )
+    parser = argparse.ArgumentParser(
+        "draplugin",
+        description="\n\n".join(["A Kubernetes DRA driver for NVIDIA GPUs.", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"draplugin {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", help="see 'draplugin COMMAND --help'")
+    for name in COMMANDS:
+        command = commands.add_parser(name, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        if name == command_name:
+            module = importlib.import_module(f"draplugin.cli.{name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,20 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Read when gRPC is imported: no handlers around the NVML worker's start, and no chatter.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    parser = argparse.ArgumentParser("draplugin", description="A Kubernetes DRA driver for NVIDIA GPUs.")
-    parser.add_argument("--version", action="version", version=f"draplugin {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, allow_abbrev=False)
-        if argv and argv[0] == name:
-            module = importlib.import_module(f"draplugin.cli.{name}")
-            command.description, command.formatter_class = (
-                module.__doc__,
-                argparse.RawDescriptionHelpFormatter,
-            )
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    arguments = build_parser(argv[0] if argv else None).parse_args(argv)
     logs.configure(argv[0], as_json=vars(arguments).get("log_format") == "json")
     logs.show_from(vars(arguments).get("log_level", "info"))
     try:

@@ -16,7 +16,7 @@ from dataclasses import asdict, replace
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_diagnostic_arguments, for_this_cluster
 from draplugin.cli.common.options import driver_name, option
-from draplugin.cli.common.output import say, say_json, say_table
+from draplugin.cli.common.output import is_for_program, say, say_body, say_table
 from draplugin.cluster.api import Api
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.checks import run_checks
@@ -42,8 +42,8 @@ def run(arguments: Namespace) -> int:
     plan = Plan(arguments.driver_name, arguments.namespace, arguments.kubelet_dir, arguments.driver_root)
     facts = collect_facts(Api(arguments.kubeconfig, arguments.context), plan)
     checks = [replace(check, fix=for_this_cluster(check.fix, arguments)) for check in run_checks(facts)]
-    if arguments.output == "json":
-        say_json({"installed": facts.is_installed, "checks": list(map(asdict, checks))})
+    if is_for_program(arguments.output):
+        say_body(arguments.output, {"installed": facts.is_installed, "checks": list(map(asdict, checks))})
     else:
         say_checks(checks)
     return FOUND_TROUBLE if any(check.result == Result.FAIL for check in checks) else ALL_IS_WELL

@@ -17,7 +17,7 @@ import msgspec
 
 from draplugin.cli.common.node_output import say_gpus, say_history
 from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
-from draplugin.cli.common.output import add_output_argument, say, say_json
+from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
 from draplugin.cluster.api import Api
 from draplugin.driver.device_state import GpuRow
 from draplugin.driver.devices import gpu_of
@@ -78,9 +78,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _on_node(arguments: Namespace, action: str) -> int:
-    flags = [f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "output", "timeout")]
-    gpu = [] if action in _FOR_THE_NODE else ["--", arguments.gpu]
-    return pass_to_node(arguments, ["gpu", action, *flags, *gpu])
+    flags = [f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "timeout")]
+    gpu = [] if action in _FOR_THE_NODE else [arguments.gpu]
+    return pass_to_node(arguments, ["gpu", action, *flags], operands=gpu)
 
 
 def _override(node: NodeGpus, arguments: Namespace) -> None:
@@ -128,9 +128,9 @@ def _changed(overrides: Overrides, arguments: Namespace, uuid: str) -> Overrides
 
 def _list(node: NodeGpus, output: str) -> None:
     report, running = node.report(), node.driver_is_running()
-    if output == "json":
+    if is_for_program(output):
         rows = [asdict(row) for row in report.gpus]
-        say_json({"driver_running": running, "mode": report.mode, "why": report.why, "gpus": rows})
+        say_body(output, {"driver_running": running, "mode": report.mode, "why": report.why, "gpus": rows})
         return
     say_gpus(report.mode, report.why, report.gpus, has_driver=running)
 
@@ -144,7 +144,7 @@ def _history(node: NodeGpus, text: str, output: str) -> None:
             raise
         row = GpuRow(gpu_of(entries[-1].device), uuid, None, None, None, "Removed", "", None)
     entries = node.timeline.entries(row.uuid)
-    if output == "json":
-        say_json({"gpu": asdict(row), "history": list(map(asdict, entries))})
+    if is_for_program(output):
+        say_body(output, {"gpu": asdict(row), "history": list(map(asdict, entries))})
     else:
         say_history(row, entries)

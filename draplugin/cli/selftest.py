@@ -23,7 +23,8 @@ from pathlib import Path
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, for_this_cluster
 from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
-from draplugin.cli.common.output import add_output_argument, say, say_json, say_table
+from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body, say_table
+from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector, selector_query
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.logs import printable
@@ -42,7 +43,7 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def add_arguments(parser: ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--node", type=node_names, action="extend", help="may be repeated (default: every GPU node)")
-    where.add_argument("-l", "--selector", type=str.strip, help="the nodes with these labels, as for kubectl")
+    add_selector_argument(where, "nodes")
     where.add_argument("--here", action="store_true", help="test the GPUs of this container, with no cluster")
     parser.add_argument("--uuid", type=str.strip, help="with --here: the one GPU that the container should have")
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
@@ -64,15 +65,16 @@ def run(arguments: Namespace) -> int:
     if not arguments.timeout:
         raise Problem("--timeout is 0, which gives no pod the time to start")
     api = Api(arguments.kubeconfig, arguments.context)
-    snapshot = _snapshot(api, arguments.selector)
+    with explaining_bad_selector(arguments.selector):
+        snapshot = _snapshot(api, arguments.selector)
     planned = list(_plan(snapshot, arguments))
     rows = [each for each in planned if isinstance(each, Row)]
     if targets := [each for each in planned if isinstance(each, Target)]:
         rows += _test(api, targets, arguments)
     rows.sort(key=lambda row: (naturally(row.node), naturally(row.gpu or "")))
     counts = Counter(row.result for row in rows)
-    if arguments.output == "json":
-        say_json({"driver_name": arguments.driver_name, "gpus": list(map(asdict, rows))})
+    if is_for_program(arguments.output):
+        say_body(arguments.output, {"driver_name": arguments.driver_name, "gpus": list(map(asdict, rows))})
     else:
         say_table(("NODE", "GPU", "PRODUCT", "RESULT", "DETAIL"), (list(asdict(row).values()) for row in rows))
         say()
@@ -85,8 +87,8 @@ def _here(uuid: str | None, output: str) -> int:
         status, detail = ALL_IS_WELL, check_container(uuid)
     except Problem as problem:
         status, detail = FOUND_TROUBLE, str(problem)
-    if output == "json":
-        say_json({"result": Result.FAILED if status else Result.PASSED, "detail": detail})
+    if is_for_program(output):
+        say_body(output, {"result": Result.FAILED if status else Result.PASSED, "detail": detail})
     else:
         say(detail)
     # The kubelet copies this into the pod's status.
@@ -99,7 +101,7 @@ def _here(uuid: str | None, output: str) -> int:
 def _snapshot(api: Api, labels: str | None) -> ClusterSnapshot:
     lister = Lister(api)
     snapshot = ClusterSnapshot(
-        nodes=lister.core("nodes", None, {"labelSelector": labels} if labels else None),
+        nodes=lister.core("nodes", None, selector_query(labels)),
         slices=lister.dra("resourceslices"),
         claims=lister.dra("resourceclaims"),
         classes=lister.dra("deviceclasses"),

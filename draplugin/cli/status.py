@@ -20,7 +20,7 @@ from draplugin.cli.common.host import add_boot_id_argument, read_boot_id
 from draplugin.cli.common.node_output import say_node
 from draplugin.cli.common.on_node import local_paths, pass_to_node
 from draplugin.cli.common.options import between, driver_name, object_name, option, path
-from draplugin.cli.common.output import say, say_json, say_table
+from draplugin.cli.common.output import is_for_program, say, say_body, say_table
 from draplugin.cluster.api import Api
 from draplugin.driver.snapshot import Mode
 from draplugin.names import DEFAULT_DRIVER_NAME
@@ -44,13 +44,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if arguments.node:
-        command = ["status", "--local", f"--output={arguments.output}", f"--journal={arguments.journal}"]
+        command = ["status", "--local", f"--journal={arguments.journal}"]
         return pass_to_node(arguments, command, parts=("driver", "shim"))
     if arguments.local or ("DRAPLUGIN_NODE_NAME" in os.environ and not (arguments.kubeconfig or arguments.context)):
         return _this_node(arguments)
     nodes = read_status(Api(arguments.kubeconfig, arguments.context), arguments.driver_name, arguments.namespace)
-    if arguments.output == "json":
-        say_json({"driver_name": arguments.driver_name, "nodes": list(map(asdict, nodes))})
+    if is_for_program(arguments.output):
+        say_body(arguments.output, {"driver_name": arguments.driver_name, "nodes": list(map(asdict, nodes))})
     elif nodes:
         say_nodes(nodes)
     else:
@@ -60,8 +60,8 @@ def run(arguments: Namespace) -> int:
 
 def _this_node(arguments: Namespace) -> int:
     node = read_node(local_paths(arguments), read_boot_id(arguments), arguments.journal)
-    if arguments.output == "json":
-        say_json(asdict(node) | {"has_driver": node.has_driver, "is_draining": node.is_draining})
+    if is_for_program(arguments.output):
+        say_body(arguments.output, asdict(node) | {"has_driver": node.has_driver, "is_draining": node.is_draining})
     else:
         say_node(node)
     return ALL_IS_WELL if node.has_driver and node.mode == Mode.NORMAL and not node.is_draining else FOUND_TROUBLE

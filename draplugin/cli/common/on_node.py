@@ -1,12 +1,14 @@
 """For commands that act on one node: here, or with --node, in that node's driver pod."""
 
+import json
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from draplugin.cli.common.options import add_cluster_arguments, driver_name, object_name, option, path
-from draplugin.cli.common.output import say
+from draplugin.cli.common.output import is_for_program, say, say_body
 from draplugin.cluster.api import Api
+from draplugin.errors import Problem
 from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.node.remote import run_on_node
@@ -24,13 +26,28 @@ def local_paths(arguments: Namespace) -> NodePaths:
     return NodePaths(arguments.kubelet_dir, path(DEFAULT_CDI_DIR), arguments.driver_name)
 
 
-def pass_to_node(arguments: Namespace, command: Sequence[str], parts: Sequence[str] = ("driver",)) -> int:
+def pass_to_node(
+    arguments: Namespace, command: Sequence[str], parts: Sequence[str] = ("driver",), operands: Sequence[str] = ()
+) -> int:
+    """Run the command there, and print what it printed."""
+    output = vars(arguments).get("output")
+    # The node's draplugin may be older, and know only these two formats.
+    flags = [f"--output={'json' if is_for_program(output) else 'table'}"] if output else []
+    words = [*command, *flags, *(["--", *operands] if operands else [])]
     api = Api(arguments.kubeconfig, arguments.context)
-    status, output, errors = run_on_node(
-        api, arguments.node, arguments.namespace, arguments.driver_name, command, parts
-    )
-    for line in output.splitlines():
-        say(line)
+    status, printed, errors = run_on_node(api, arguments.node, arguments.namespace, arguments.driver_name, words, parts)
+    if output == "yaml" and printed:
+        say_body(output, decode_answer(printed, arguments.node))
+    else:
+        for line in printed.splitlines():
+            say(line)
     for line in errors.splitlines():
         print(printable(line), file=sys.stderr)
     return status
+
+
+def decode_answer(printed: str, node: str) -> object:
+    try:
+        return json.loads(printed)
+    except ValueError as error:
+        raise Problem(f"the answer from node {node} is not JSON ({error}): try again") from error
