@@ -22,6 +22,7 @@ from draplugin.cli.common.on_node import local_paths, pass_to_node
 from draplugin.cli.common.options import between, driver_name, object_name, option, path
 from draplugin.cli.common.output import is_for_program, say, say_body, say_table
 from draplugin.cluster.api import Api
+from draplugin.cluster.kubeconfig import is_cluster_named
 from draplugin.driver.snapshot import Mode
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.node.status import read_node
@@ -46,7 +47,8 @@ def run(arguments: Namespace) -> int:
     if arguments.node:
         command = ["status", "--local", f"--journal={arguments.journal}"]
         return pass_to_node(arguments, command, parts=("driver", "shim"))
-    if arguments.local or ("DRAPLUGIN_NODE_NAME" in os.environ and not (arguments.kubeconfig or arguments.context)):
+    is_in_our_pod = "DRAPLUGIN_NODE_NAME" in os.environ
+    if arguments.local or (is_in_our_pod and not is_cluster_named(arguments.kubeconfig, arguments.context)):
         return _this_node(arguments)
     nodes = read_status(Api(arguments.kubeconfig, arguments.context), arguments.driver_name, arguments.namespace)
     if is_for_program(arguments.output):

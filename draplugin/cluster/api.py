@@ -6,7 +6,6 @@ differ between the three API versions and drop the fields that they do not know.
 
 import json
 import logging
-import os
 import random
 import ssl
 import threading
@@ -20,6 +19,7 @@ from typing import Any, Self
 import urllib3
 
 from draplugin import __version__
+from draplugin.cluster.kubeconfig import load_credentials
 from draplugin.errors import Problem
 from draplugin.names import RESOURCE_API_VERSIONS
 from draplugin.timing import Signal
@@ -214,18 +214,10 @@ class Api:
 
 def _load_client(kubeconfig: Path | None, context: str | None) -> Any:
     # This import takes a second, and registering with the kubelet should not wait for it.
-    from kubernetes import client, config
+    from kubernetes import client
 
     settings = client.Configuration()
-    try:
-        if not (kubeconfig or context or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(settings)
-        else:
-            file = str(kubeconfig) if kubeconfig else None
-            config.load_kube_config(file, context, settings, persist_config=False)
-    except Exception as error:  # The loader raises whatever its parsers do.
-        where = kubeconfig or "the default kubeconfig"
-        raise Problem(f"cannot use {where} ({error}): check --kubeconfig") from error
+    load_credentials(settings, kubeconfig, context)
     # One retry covers a pooled connection that has gone stale. Callers make any others, within their own deadlines.
     settings.retries = _UnlessTimedOut(total=1, respect_retry_after_header=False)
     settings.connection_pool_maxsize = 32
