@@ -98,6 +98,7 @@ class Container(TypedDict, total=False):
     name: str
     image: str
     imagePullPolicy: str
+    args: list[str]
     env: list[dict[str, str]]
     ports: list[dict[str, int]]
     resources: dict[str, dict[str, str]]

@@ -4,6 +4,7 @@ import json
 
 from tests.cluster.asking import ask, checks, with_result
 from tests.cluster.install import NAMESPACE
+from tests.harness import tools
 from tests.waiting import eventually
 
 
@@ -55,6 +56,52 @@ def test_after_an_install_it_names_the_wrong_directory(cluster, chart):
     assert "is not under the driver root /var/empty" in fails("driver-root")["detail"]
     chart.helm("uninstall", "draplugin")
     eventually(lambda: not chart.pods(), "our pods to go")
+
+
+def test_each_release_is_judged_by_its_own_values_and_needs_its_classes(cluster, install):
+    def failures(*flags):
+        status, body = ask(cluster, "doctor", *flags)
+        found = [check for check in body["checks"] if check["result"] == "fail"]
+        assert status == (3 if found else 0)
+        return {(check["name"], *check["releases"]): check for check in found}
+
+    def helm(namespace, *arguments):
+        cluster.run(tools.helm(4), *arguments, f"--namespace={namespace}")
+
+    beside = ("driverName=gpu.beside.io", "nodeSelector.pool=b", "dynamicMig=true", "consumableShares=Disabled")
+    apart = ("deviceClass.create=false", "nodeSelector.pool=c", "consumableShares=memory", "health.evict=true")
+    helm(NAMESPACE, "install", "beside", "charts/draplugin", *install.values(*beside))
+    helm("apart", "install", "apart", "charts/draplugin", "--create-namespace", *install.values(*apart))
+    found = failures()
+    assert set(found) == {
+        ("gate/DRAPartitionableDevices", "draplugin/beside"),
+        ("install", "draplugin/beside"),
+        ("gate/DRAConsumableCapacity", "apart/apart"),
+        ("install", "apart/apart"),
+    }
+    assert found["install", "draplugin/beside"]["fix"] == "kubectl label node NODE pool=b"
+    assert found["install", "apart/apart"]["fix"] == "kubectl label node NODE pool=c"
+    assert found["install", "apart/apart"]["detail"].startswith("release apart/apart: no node matches")
+    helm(NAMESPACE, "uninstall", "beside")
+    helm("apart", "uninstall", "apart")
+
+    classes = f"/apis/{cluster.resource_api}/deviceclasses"
+    cluster.request("DELETE", f"{classes}/mig.nvidia.com")
+    cluster.request("DELETE", f"{classes}/gpu.nvidia.com")
+    others = {"selectors": [{"cel": {"expression": "device.driver == 'gpu.example.com'"}}]}
+    cluster.request("POST", classes, {"metadata": {"name": "gpu.nvidia.com"}, "spec": others})
+    status, output = cluster.attempt("draplugin", "doctor", "--release=draplugin")
+    assert "DeviceClass gpu.nvidia.com selects the driver gpu.example.com, not gpu.nvidia.com" in output
+    assert (status, "apart" in output) == (3, False)
+    cluster.request("DELETE", f"{classes}/gpu.nvidia.com")
+    (missing,) = failures("-n", NAMESPACE).values()
+    assert "there is no DeviceClass gpu.nvidia.com" in missing["detail"]
+    assert missing["fix"] == "upgrade or sync release draplugin/draplugin with deviceClass.create=true"
+    install.upgrade()
+    assert failures() == {}
+    eventually(lambda: len(cluster.items("/apis/apps/v1/daemonsets")) == 2, "the other releases' shims to go")
+    eventually(lambda: len(cluster.items("/apis/apps/v1/deployments")) == 1, "their retirers to go")
+    cluster.request("DELETE", "/api/v1/namespaces/apart")
 
 
 def test_a_tenant_gets_what_its_context_and_rights_allow(cluster, workloads):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from draplugin.cluster.types import ApiObject, DeviceClass
+from draplugin.ops.doctor.classes import drivers_of
 from draplugin.ops.doctor.model import Check, Facts, Result
 from draplugin.ops.text import some
 from draplugin.ops.view.objects import labels_of, name_of
@@ -19,7 +20,8 @@ def argo_cd(facts: Facts) -> Iterator[Check]:
     if driver is None or not _is_tracked(driver):
         yield check(Result.OK, "no install has Argo CD's tracking annotation or label")
         return
-    found, classes = [], list(filter(_is_tracked, facts.snapshot.classes))
+    ours = (each for each in facts.snapshot.classes if facts.plan.driver_name in (drivers_of(each) or ()))
+    found, classes = [], list(filter(_is_tracked, ours))
     if dropped := [name_of(each) for each in classes if _lost_its_resource_name(each)]:
         detail = f"the server drops extendedResourceName from DeviceClass {some(dropped)}, so it stays OutOfSync"
         fix = f"turn the gate {_GATE} on, or set deviceClass.extendedResourceName to an empty string"

@@ -1,7 +1,12 @@
 """The checks, in the order in which they are shown."""
 
-from draplugin.ops.doctor import admission, argo_cd, autoscalers, features, gpus, install, nodes
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from draplugin.ops.doctor import admission, argo_cd, autoscalers, classes, features, gpus, install, nodes
 from draplugin.ops.doctor.model import Check, Facts, Result
+from draplugin.ops.text import some
 
 # Each with the resources that it must be allowed to list, or it would draw a wrong conclusion.
 _CHECKS = (
@@ -16,6 +21,7 @@ _CHECKS = (
     ("pod-security", admission.pod_security, ()),
     ("quota", admission.quota, ()),
     ("install", install.our_pods, ("nodes", "daemonsets", "pods")),
+    ("device-class", classes.device_classes, ("daemonsets", "deviceclasses")),
     ("shim", install.claims_without_shim, ("nodes", "resourceclaims", "resourceslices", "pods")),
     ("cluster-autoscaler", autoscalers.cluster_autoscaler, ("nodes",)),
     ("karpenter", autoscalers.karpenter, ("nodes",)),
@@ -26,11 +32,38 @@ _REPORTED = (gpus.left_out, gpus.cdi_hook)
 
 
 def run_checks(facts: Facts) -> list[Check]:
-    checks = []
+    return check_releases([facts])
+
+
+def check_releases(each_release: Sequence[Facts]) -> list[Check]:
+    """Each release is judged by its own settings. A conclusion that is true of several is given once."""
+    conclusions = []
     for name, check, needs in _CHECKS:
-        if unread := [resource for resource in needs if not facts.snapshot.knows(resource)]:
-            fix = "ask again as someone who may"
-            checks.append(Check(name, Result.UNKNOWN, f"you may not list the cluster's {', '.join(unread)}", fix))
-        else:
-            checks += list(check(facts)) or [Check(name, Result.UNKNOWN, "no node to look at", "kubectl get nodes")]
-    return checks + [found for check in _REPORTED for found in check(facts)]
+        found = [(each, facts) for facts in each_release for each in _unless_unread(facts, name, check, needs)]
+        no_node = Check(name, Result.UNKNOWN, "no node to look at", "kubectl get nodes")
+        conclusions += found or [(no_node, facts) for facts in each_release]
+    conclusions += [(each, facts) for report in _REPORTED for facts in each_release for each in report(facts)]
+    true_of: dict[str, dict[Check, list[Facts]]] = defaultdict(lambda: defaultdict(list))
+    for conclusion, facts in conclusions:
+        true_of[conclusion.name][conclusion].append(facts)
+    return [
+        _naming_releases(conclusion, releases, is_of_all=len(releases) == len(each_release))
+        for of_one_name in true_of.values()
+        for conclusion, releases in of_one_name.items()
+    ]
+
+
+def _unless_unread(
+    facts: Facts, name: str, check: Callable[[Facts], Iterable[Check]], needs: Sequence[str]
+) -> Iterable[Check]:
+    if unread := [resource for resource in needs if not facts.snapshot.knows(resource)]:
+        detail = f"you may not list the cluster's {', '.join(unread)}"
+        return [Check(name, Result.UNKNOWN, detail, "ask again as someone who may")]
+    return check(facts)
+
+
+def _naming_releases(check: Check, true_of: Sequence[Facts], *, is_of_all: bool) -> Check:
+    releases = tuple(str(facts.release) for facts in true_of if facts.release)
+    if releases and (not is_of_all or check.result == Result.FAIL):
+        check = replace(check, detail=f"release{'s' * (len(releases) > 1)} {some(releases)}: {check.detail}")
+    return replace(check, releases=releases)

@@ -1,7 +1,9 @@
-"""Reads what `doctor` needs. It asks only a few nodes themselves, however many there are."""
+"""Reads what `doctor` needs. It asks only a few nodes of each release themselves, however many there are."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError
@@ -21,33 +23,58 @@ _GATE = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)".*\} ([01])$', re.
 
 
 def collect_facts(api: Api, plan: Plan) -> Facts:
+    """For the first release that fits the plan."""
+    return collect_releases(api, plan)[0]
+
+
+def collect_releases(api: Api, plan: Plan, *, of_any_driver: bool = False) -> list[Facts]:
+    """For each release that fits the plan, or else for the planned one. The cluster is read once for all."""
+    cluster = _read_cluster(api, plan)
+    plans = [
+        replace(plan, driver_name=release.driver_name, namespace=release.namespace, release=release.name)
+        for release in cluster.releases
+        if (replace(plan, driver_name=release.driver_name) if of_any_driver else plan).fits(release)
+    ]
+    gates_of = cache(lambda node: _gates(api, f"/api/v1/nodes/{node}/proxy/metrics"))
+    return [_read_release(api, replace(cluster, plan=each), gates_of) for each in plans or [plan]]
+
+
+def _read_cluster(api: Api, plan: Plan) -> Facts:
     server_version = api.request("GET", "/version").get("gitVersion", "")
     group = api.find("/apis/resource.k8s.io") or {"versions": []}
     served = tuple(name for name in RESOURCE_API_VERSIONS if any(v["version"] == name for v in group["versions"]))
     lister = Lister(api)
     daemonsets = lister.items(collection("apis/apps/v1", "daemonsets"))
-    facts = Facts(plan, ClusterSnapshot(), server_version, served, daemonsets, _gates(api, "/metrics"))
-    namespace = facts.namespace
     nodes = lister.core("nodes")
     has_karpenter = any(NODE_POOL_LABEL in labels_of(node) for node in nodes) and api.find(f"/{_KARPENTER}")
     autoscaler_status = lister.core("configmaps", None, {"fieldSelector": f"metadata.name={AUTOSCALER_STATUS}"})
-    facts = replace(
-        facts,
-        quotas=lister.core("resourcequotas", namespace),
-        has_cluster_autoscaler=bool(autoscaler_status),
-        node_pools=lister.items(collection(_KARPENTER, "nodepools")) if has_karpenter else [],
-        node_claims=lister.items(collection(_KARPENTER, "nodeclaims")) if has_karpenter else [],
-    )
+    node_pools = lister.items(collection(_KARPENTER, "nodepools")) if has_karpenter else []
+    node_claims = lister.items(collection(_KARPENTER, "nodeclaims")) if has_karpenter else []
     snapshot = ClusterSnapshot(
         nodes=nodes,
         slices=lister.dra("resourceslices") if served else [],
         claims=lister.dra("resourceclaims") if served else [],
         classes=lister.dra("deviceclasses") if served else [],
         our_pods=lister.core("pods", None, OURS),
-        events=lister.core("events", namespace, {"fieldSelector": "type=Warning"}),
         forbidden=frozenset(lister.forbidden),
     )
-    facts = replace(facts, snapshot=snapshot)
+    return Facts(
+        plan,
+        snapshot,
+        server_version,
+        served,
+        daemonsets,
+        server_gates=_gates(api, "/metrics"),
+        has_cluster_autoscaler=bool(autoscaler_status),
+        node_pools=node_pools,
+        node_claims=node_claims,
+    )
+
+
+def _read_release(api: Api, facts: Facts, gates_of: Callable[[str], dict[str, bool]]) -> Facts:
+    lister, namespace = Lister(api), facts.namespace
+    quotas = lister.core("resourcequotas", namespace)
+    events = lister.core("events", namespace, {"fieldSelector": "type=Warning"})
     live = list(filter(is_ready, facts.gpu_nodes))
     one_of_each_version = list({kubelet_version(node): name_of(node) for node in live}.values())
     ailing = [
@@ -58,9 +85,9 @@ def collect_facts(api: Api, plan: Plan) -> Facts:
     where = _where_to_try(api, namespace)
     return replace(
         facts,
-        kubelet_gates={
-            name: _gates(api, f"/api/v1/nodes/{name}/proxy/metrics") for name in one_of_each_version[:_MOST_NODES_ASKED]
-        },
+        snapshot=replace(facts.snapshot, events=events, forbidden=facts.snapshot.forbidden | lister.forbidden),
+        quotas=quotas,
+        kubelet_gates={name: gates_of(name) for name in one_of_each_version[:_MOST_NODES_ASKED]},
         driver_logs={
             name_of(node): read_log(api, facts.component(node, "driver")) for node in ailing[:_MOST_NODES_ASKED]
         },

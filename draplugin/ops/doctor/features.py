@@ -15,7 +15,7 @@ class Gate:
     since: int
     on_by_default: int
     cost: str
-    # The setting that cannot work without it.
+    # The setting that cannot work without it, by its variable's name.
     needed_by: str = ""
 
 
@@ -26,7 +26,7 @@ _OF_THE_SERVER = (
     Gate("DRAAdminAccess", 32, 34, "a monitoring pod cannot reach GPUs that others hold"),
     Gate("DRAResourceClaimDeviceStatus", 32, 33, "a claim's status does not show its GPUs' health"),
     Gate("DRAPrioritizedList", 33, 34, "a claim cannot list alternatives with firstAvailable"),
-    Gate("DRADeviceTaints", 33, 36, "an unhealthy GPU leaves the slice, and its pods cannot be evicted", "EVICT"),
+    Gate("DRADeviceTaints", 33, 36, "an unhealthy GPU leaves the slice, and no claim can tolerate its fault"),
     Gate("DRAPartitionableDevices", 33, 36, "MIG instances cannot be made on demand", "DYNAMIC_MIG"),
     Gate("DRAConsumableCapacity", 34, 36, "separate claims cannot share one GPU", "CONSUMABLE_SHARES"),
     Gate("DRAExtendedResource", 34, 36, "a pod cannot ask for nvidia.com/gpu in its limits"),
@@ -51,7 +51,7 @@ def server_gates(facts: Facts) -> Iterator[Check]:
     minor = facts.server_minor
     for gate in _OF_THE_SERVER:
         name, is_on = f"gate/{gate.name}", _is_on(gate, minor, facts.server_gates)
-        is_needed = gate is _BASIC or any(facts.setting_on(node, gate.needed_by) for node in facts.gpu_nodes)
+        is_needed = gate is _BASIC or (bool(gate.needed_by) and facts.needs(gate.needed_by))
         if is_on:
             yield Check(name, Result.OK, "on in the API server")
         elif is_on is None:

@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from functools import partial
 
 from draplugin.cluster.types import Node
+from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.model import Check, Facts, Result, by_node
+from draplugin.ops.doctor.releases import InstalledRelease
 from draplugin.ops.text import some
 from draplugin.ops.view.objects import name_of
 
 
 def left_out(facts: Facts) -> Iterator[Check]:
     check, driver = partial(Check, "gpus"), facts.plan.driver_name
+    status = "draplugin status" + ("" if driver == DEFAULT_DRIVER_NAME else f" --driver-name {driver}")
 
     def judge(node: Node) -> Check:
         if reasons := facts.snapshot.left_out(driver, name_of(node)):
-            return check(Result.WARN, some(reasons, "; "), "draplugin status")
+            return check(Result.WARN, some(reasons, "; "), status)
         return check(Result.OK, "no GPU is left out because of how the node is set up")
 
     return by_node(_reporting(facts), judge)
@@ -25,7 +28,7 @@ def cdi_hook(facts: Facts) -> Iterator[Check]:
 
     def judge(node: Node) -> Check:
         note = facts.snapshot.node_note(facts.plan.driver_name, name_of(node))
-        if facts.setting_on(node, "FAKE_GPUS"):
+        if any(release.setting_on(node, "FAKE_GPUS") for release in _publishers(facts, node)):
             return check(Result.OK, "the GPUs are fake, and need no hook")
         if note.get("cdiHook"):
             return check(Result.OK, f"containers are set up by {note['cdiHook']}")
@@ -41,5 +44,10 @@ def cdi_hook(facts: Facts) -> Iterator[Check]:
     return by_node(_reporting(facts), judge)
 
 
+def _publishers(facts: Facts, node: Node) -> list[InstalledRelease]:
+    """Before an install, a node's slices are those of some other release."""
+    return [each for each in facts.releases_on(node) if each.driver_name == facts.plan.driver_name]
+
+
 def _reporting(facts: Facts) -> list[Node]:
-    return [node for node in facts.gpu_nodes if facts.snapshot.node_note(facts.plan.driver_name, name_of(node))]
+    return [node for node in facts.own_nodes if facts.snapshot.node_note(facts.plan.driver_name, name_of(node))]

@@ -1,6 +1,7 @@
 """Checks what runs on the GPU nodes: our pods, a competing plugin, or nothing although there are claims."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from draplugin.cluster.slices import is_labelled_ours
@@ -8,50 +9,83 @@ from draplugin.cluster.types import Node
 from draplugin.driver.conflicts import find_conflict
 from draplugin.ops.doctor.model import Check, Facts, Result, by_node, has_gpu_label
 from draplugin.ops.doctor.nodes import why_no_gpus
+from draplugin.ops.doctor.placement import how_to_select, selects
+from draplugin.ops.doctor.releases import COMPONENT_LABEL, INSTANCE_LABEL
+from draplugin.ops.text import some
 from draplugin.ops.uninstall.helm import APP_LABEL
 from draplugin.ops.view.components import ComponentState
+from draplugin.ops.view.devices import Device
 from draplugin.ops.view.objects import is_ready, labels_of, name_of, status_of
 
 _LABEL_NODES = "kubectl label node NODE nvidia.com/gpu.present=true"
 
 
 def rivals(facts: Facts) -> Iterator[Check]:
-    snapshot, ours, check = facts.snapshot, facts.plan.driver_name, partial(Check, "rivals", Result.FAIL)
-    fix = "drain the node's GPU pods, then remove it from the node: draplugin offers no GPUs beside it"
-    other_drivers = {
-        device.node: device.driver
-        for device in snapshot.devices.values()
-        if device.driver != ours and (device.attribute("parentUUID") or device.attribute("uuid") or "")[:4] == "GPU-"
-    }
+    check, ours = partial(Check, "rivals"), facts.plan.driver_name
+    remove = "drain the node's GPU pods, then remove it from the node: draplugin offers no GPUs beside it"
+    others = _other_drivers_gpus(facts)
 
     def judge(node: Node) -> Check | None:
-        if plugin := find_conflict(ours, node, [], []):
-            return check(plugin.partition(": ")[0], fix)
-        if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):
-            return check(f"another DRA driver publishes devices under the name {ours}", fix)
-        if other := other_drivers.get(name_of(node)):
-            return check(f"the DRA driver {other} hands out NVIDIA GPUs", fix)
+        rival = _rival_on(facts, node, others.get(name_of(node), {}))
+        if rival and facts.is_installed and not facts.is_own(node):
+            return check(Result.WARN, f"{rival}, so the release must stay off this node", f"to move it over, {remove}")
+        if rival:
+            return check(Result.FAIL, rival, remove)
+        drivers = [each for each in facts.releases_on(node) if each.driver_name == ours and "driver" in each.daemonsets]
+        if facts.is_installed and len(drivers) > 1:
+            detail = f"releases {some(map(str, drivers))} all serve {ours} here, and only one's values take effect"
+            return check(Result.WARN, detail, "give each release a nodeSelector of its own, or use nodeGroups")
         return None
 
-    found = list(by_node(snapshot.nodes, judge))
-    device_class = snapshot.device_class.get(ours)
-    if device_class and not facts.is_installed and not APP_LABEL.items() <= labels_of(device_class).items():
-        detail = f"DeviceClass {ours} belongs to something else, so Helm will refuse to create it"
-        found.append(Check("rivals", Result.WARN, detail, "delete it, or set deviceClass.create=false"))
-    yield from found or [Check("rivals", Result.OK, "no device plugin or other DRA driver hands out NVIDIA GPUs")]
+    found = list(by_node((node for node in facts.snapshot.nodes if not facts.is_another_releases(node)), judge))
+    if (device_class := facts.snapshot.device_class.get(ours)) and not facts.is_installed:
+        if not APP_LABEL.items() <= labels_of(device_class).items():
+            detail = f"DeviceClass {ours} belongs to something else, so Helm will refuse to create it"
+            found.append(check(Result.WARN, detail, "delete it, or set deviceClass.create=false"))
+        elif any(each.driver_name == ours and "driver" in each.daemonsets for each in facts.releases):
+            detail = f"DeviceClass {ours} belongs to another release, so Helm will refuse to create it"
+            found.append(check(Result.WARN, detail, "set deviceClass.create=false, or another driverName"))
+    yield from found or [check(Result.OK, "no device plugin or other DRA driver hands out NVIDIA GPUs")]
+
+
+def _other_drivers_gpus(facts: Facts) -> dict[str | None, dict[str, set[str]]]:
+    """By node and driver, the UUIDs of NVIDIA's GPUs."""
+    found: dict[str | None, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for device in facts.snapshot.devices.values():
+        if device.driver != facts.plan.driver_name and (uuid := _gpu_uuid(device)).startswith("GPU-"):
+            found[device.node][device.driver].add(uuid)
+    return found
+
+
+def _gpu_uuid(device: Device) -> str:
+    return device.attribute("parentUUID") or device.attribute("uuid") or ""
+
+
+def _rival_on(facts: Facts, node: Node, others: Mapping[str, set[str]]) -> str | None:
+    snapshot, ours = facts.snapshot, facts.plan.driver_name
+    if plugin := find_conflict(ours, node, [], []):
+        return plugin.partition(": ")[0]
+    if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):
+        return f"another DRA driver publishes devices under the name {ours}"
+    # Two drivers can divide a node's GPUs between them, with excludeGpus.
+    offered = set(filter(None, map(_gpu_uuid, snapshot.devices_on(ours, name_of(node)))))
+    rival = next((driver for driver, uuids in others.items() if not offered or offered & uuids), None)
+    return rival and f"the DRA driver {rival} hands out NVIDIA GPUs"
 
 
 def our_pods(facts: Facts) -> Iterator[Check]:
     check = partial(Check, "install")
-    if not facts.is_installed:
+    if not (facts.release and facts.is_installed):
         if "shim" in facts.our_daemonsets:
-            yield check(Result.WARN, "uninstalled, and the shim is still there", "draplugin uninstall")
+            fix = f"draplugin uninstall -n {facts.namespace}"
+            yield check(Result.WARN, "uninstalled, and the shim is still there", fix)
         elif labelled := sum(map(has_gpu_label, facts.snapshot.nodes)):
             yield check(Result.OK, f"not installed; by default it would run on {labelled} of the nodes")
         else:
             detail = "not installed, and no node has a GPU label: it needs one, or a nodeSelector, or fakeGpus.count"
             yield check(Result.WARN, detail, _LABEL_NODES)
         return
+    name = facts.release.name
     for role, daemonset in facts.our_daemonsets.items():
         status = status_of(daemonset)
         wanted, made = status.get("desiredNumberScheduled", 0), status.get("currentNumberScheduled", 0)
@@ -59,18 +93,25 @@ def our_pods(facts: Facts) -> Iterator[Check]:
             fix = f"kubectl describe -n {facts.namespace} daemonset/{name_of(daemonset)}"
             yield check(Result.FAIL, f"only {made} of {wanted} {role} pods have been created", fix)
         elif not wanted:
-            yield check(Result.FAIL, f"no node matches the {role}'s nodeSelector and affinity", _LABEL_NODES)
+            yield check(
+                Result.FAIL, f"no node matches the {role}'s nodeSelector and affinity", how_to_select(daemonset)
+            )
 
     def judge(node: Node) -> Check | None:
         components = {role: facts.component(node, role) for role in sorted(facts.our_daemonsets)}
         if not any(component.pod for component in components.values()):
-            return check(Result.WARN, "none of our pods is there", "compare its labels with the chart's nodeSelector")
+            driver = facts.our_daemonsets["driver"]
+            describe = f"kubectl describe -n {facts.namespace} daemonset/{name_of(driver)}"
+            fix = describe if selects(driver, node) else how_to_select(driver, node)
+            return check(Result.WARN, "none of our pods is there", fix)
         if not is_ready(node):
             return check(Result.WARN, "the node is down", "kubectl get nodes")
         for role, component in components.items():
+            if not component.pod and not selects(daemonset := facts.our_daemonsets[role], node):
+                return check(Result.FAIL, f"the {role} does not select this node", how_to_select(daemonset, node))
             if component.state != ComponentState.READY:
                 reason = why_no_gpus(facts, node) if role == "driver" else ""
-                fix = f"kubectl describe pods -n {facts.namespace} -l app.kubernetes.io/component={role}"
+                fix = f"kubectl describe pods -n {facts.namespace} -l {INSTANCE_LABEL}={name},{COMPONENT_LABEL}={role}"
                 return check(Result.FAIL, f"the {role} is {component.label}{reason and ': '}{reason}", fix)
         return check(Result.OK, f"{' and '.join(components)} Ready, in namespace {facts.namespace}")
 
@@ -80,11 +121,15 @@ def our_pods(facts: Facts) -> Iterator[Check]:
 def claims_without_shim(facts: Facts) -> Iterator[Check]:
     snapshot, ours, check = facts.snapshot, facts.plan.driver_name, partial(Check, "shim")
     in_use = {d.node or d.pool for d in snapshot.devices.values() if d.driver == ours and d.holders}
+    for node in filter(facts.is_another_releases, snapshot.nodes):
+        if any(release.driver_name == ours for release in facts.releases_on(node)):
+            in_use.discard(name_of(node))
 
     def judge(node: Node) -> Check | None:
-        if name_of(node) not in in_use or facts.component(node, "shim").is_running:
+        # Any release's pod can unprepare the claims of its driver name.
+        if name_of(node) not in in_use or snapshot.component(ours, name_of(node), "shim").is_running:
             return None
-        if facts.component(node, "driver").is_running:
+        if snapshot.component(ours, name_of(node), "driver").is_running:
             detail = "has claims and no running shim, so its pods cannot be deleted while the driver is down"
             return check(Result.WARN, detail, "set shim.enabled=true, or mend the shim's pod")
         if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):

@@ -1,6 +1,5 @@
 """What `draplugin doctor` has learnt of a cluster, and the form of its conclusions."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,9 +7,10 @@ from enum import StrEnum
 from functools import cached_property
 
 from draplugin.cluster.types import DaemonSet, JsonObject, Node, ResourceQuota
+from draplugin.ops.doctor.placement import selects
+from draplugin.ops.doctor.releases import InstalledRelease, installed_releases
 from draplugin.ops.text import some
-from draplugin.ops.uninstall.helm import APP_LABEL, driver_name_of, setting_of
-from draplugin.ops.view.components import Component
+from draplugin.ops.view.components import Component, index_components
 from draplugin.ops.view.objects import labels_of, name_of, status_of, version
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
@@ -41,6 +41,8 @@ class Check:
     # How to mend it or, if it is unknown, how to find out.
     fix: str = ""
     nodes: tuple[str, ...] = ()
+    # Those that it is true of, each as namespace/name.
+    releases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class Plan:
     namespace: str | None = None
     kubelet_dir: str | None = None
     driver_root: str | None = None
+    release: str | None = None
+
+    def fits(self, release: InstalledRelease) -> bool:
+        return (
+            self.driver_name == release.driver_name
+            and self.namespace in (None, release.namespace)
+            and self.release in (None, release.name)
+        )
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,8 @@ class DryRun:
 
 @dataclass(frozen=True)
 class Facts:
+    """The cluster, as it concerns one release: the first that fits the plan, or else the one that is planned."""
+
     plan: Plan
     snapshot: ClusterSnapshot = field(default_factory=ClusterSnapshot)
     server_version: str = ""
@@ -89,15 +101,18 @@ class Facts:
         return (*version(self.server_version), 0, 0)[1]
 
     @cached_property
+    def releases(self) -> list[InstalledRelease]:
+        """All in the cluster."""
+        return installed_releases(self.daemonsets)
+
+    @cached_property
+    def release(self) -> InstalledRelease | None:
+        return next(filter(self.plan.fits, self.releases), None)
+
+    @cached_property
     def our_daemonsets(self) -> dict[str, DaemonSet]:
         """By component."""
-        return {
-            labels_of(found).get("app.kubernetes.io/component", ""): found
-            for found in self.daemonsets
-            if APP_LABEL.items() <= labels_of(found).items()
-            and driver_name_of([found["spec"]["template"]]) == self.plan.driver_name
-            and self.plan.namespace in (None, found["metadata"]["namespace"])
-        }
+        return dict(self.release.daemonsets) if self.release else {}
 
     @property
     def is_installed(self) -> bool:
@@ -105,23 +120,45 @@ class Facts:
 
     @property
     def namespace(self) -> str:
-        installed = (str(found["metadata"]["namespace"]) for found in self.our_daemonsets.values())
-        return self.plan.namespace or next(installed, "draplugin")
+        return self.release.namespace if self.release else self.plan.namespace or "draplugin"
 
     def setting(self, name: str) -> str | None:
-        driver = self.our_daemonsets.get("driver")
-        return setting_of([driver["spec"]["template"]], name) if driver else None
+        return self.release.setting(name) if self.release else None
 
     def setting_on(self, node: Node, name: str) -> str | None:
         """With what the node's group overrides. A setting that is off is None."""
-        groups = json.loads(self.setting("NODE_GROUPS") or "[]")
-        matching = (each.get("flags", {}) for each in groups if each["nodeSelector"].items() <= labels_of(node).items())
-        flags: dict[str, str] = next(matching, {})
-        value = flags.get(name.lower().replace("_", "-"), self.setting(name)) or ""
-        return None if value.strip().lower() in ("", "0", "false", "disabled") else value
+        return self.release.setting_on(node, name) if self.release else None
+
+    def needs(self, name: str) -> bool:
+        """Whether the setting is on for one of the release's nodes or, while it has none, for a node in no group."""
+        return any(self.setting_on(node, name) for node in self.own_nodes or [{"metadata": {}}])
 
     def component(self, node: Node, role: str) -> Component:
-        return self.snapshot.component(self.plan.driver_name, name_of(node), role)
+        return self._components.get((self.plan.driver_name, name_of(node), role), Component())
+
+    @cached_property
+    def _components(self) -> Mapping[tuple[str, str, str], Component]:
+        return index_components(filter(self.release.owns, self.snapshot.our_pods)) if self.release else {}
+
+    def releases_on(self, node: Node) -> list[InstalledRelease]:
+        """Those that have a pod there, or should have."""
+        return self._releases_by_node[name_of(node)]
+
+    @cached_property
+    def _releases_by_node(self) -> Mapping[str, list[InstalledRelease]]:
+        index = defaultdict(list)
+        for release in self.releases:
+            with_pods = {node for _, node, _ in index_components(filter(release.owns, self.snapshot.our_pods))}
+            for node in self.snapshot.nodes:
+                if name_of(node) in with_pods or any(selects(each, node) for each in release.daemonsets.values()):
+                    index[name_of(node)].append(release)
+        return index
+
+    def is_own(self, node: Node) -> bool:
+        return any(release is self.release for release in self.releases_on(node))
+
+    def is_another_releases(self, node: Node) -> bool:
+        return bool(self.release and self.releases_on(node)) and not self.is_own(node)
 
     def shows_gpus(self, node: Node) -> bool:
         return bool(
@@ -134,8 +171,14 @@ class Facts:
 
     @cached_property
     def gpu_nodes(self) -> list[Node]:
-        """Every node, if none shows a sign of GPUs."""
-        return list(filter(self.shows_gpus, self.snapshot.nodes)) or self.snapshot.nodes
+        """The release's nodes, and the GPU nodes that no release has. Every node, if none shows a sign of GPUs."""
+        nodes = [node for node in self.snapshot.nodes if not self.is_another_releases(node)]
+        return [node for node in nodes if self.is_own(node) or self.shows_gpus(node)] or ([] if self.release else nodes)
+
+    @cached_property
+    def own_nodes(self) -> list[Node]:
+        """Those to which the release's values apply or, before an install, may come to."""
+        return list(filter(self.is_own, self.gpu_nodes)) if self.release else self.gpu_nodes
 
 
 def has_gpu_label(node: Node) -> bool:

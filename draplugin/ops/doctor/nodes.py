@@ -82,12 +82,12 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
             return check(Result.FAIL, f"no kubelet has answered in {wanted}", fix)
         return _by_sign("kubelet-dir", wanted, sign, evidence, fix if sign else look)
 
-    return by_node(facts.gpu_nodes, judge)
+    return by_node(facts.own_nodes, judge)
 
 
 def driver_root(facts: Facts) -> Iterator[Check]:
-    installed = facts.setting("DRIVER_ROOT")
-    wanted = facts.plan.driver_root or posixpath.normpath(installed or "/")
+    installed = posixpath.normpath(facts.setting("DRIVER_ROOT") or "/")
+    wanted = facts.plan.driver_root or installed
     check, is_tried = partial(Check, "driver-root"), facts.plan.driver_root in (None, installed)
     look = "on the node, see which directory has usr/bin/nvidia-smi or bin/nvidia-smi under it"
 
@@ -102,7 +102,7 @@ def driver_root(facts: Facts) -> Iterator[Check]:
             return check(Result.FAIL, message.detail, fix)
         return _by_sign("driver-root", wanted, sign, evidence, fix if sign else look)
 
-    return by_node(facts.gpu_nodes, judge)
+    return by_node(facts.own_nodes, judge)
 
 
 def why_no_gpus(facts: Facts, node: Node) -> str:
