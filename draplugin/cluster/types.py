@@ -198,6 +198,7 @@ class CoreEvent(ApiObject, total=False):
     """An Event of the core API group."""
 
     involvedObject: ObjectReference
+    source: dict[str, str]
     reason: str
     message: str
     lastTimestamp: str

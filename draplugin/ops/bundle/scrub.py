@@ -1,0 +1,67 @@
+"""Takes credentials out of free text, such as logs and error messages, for which there can be no allow-list."""
+
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
+from urllib.request import getproxies
+
+from draplugin.cluster.api import Api
+from draplugin.cluster.types import Pod
+from draplugin.ops.bundle.allowed import SETTINGS
+
+REDACTED = "[redacted]"
+
+# A shorter value, such as "true", is more likely a word that the text needs than a secret.
+_SHORTEST_SECRET = 8
+_NAMED_LIKE_A_SECRET = r"(?:token|password|passwd|secret|credentials?|(?:api|access|private|secret)[-_]?key)"
+# In each, the first group stays.
+_PATTERNS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(://)[^/\s]+(?=@)",
+        r"(?i)(\bbearer +|authorization\\?['\"]?[:=] *\\?['\"]?basic +)[\w.~+/=-]{8,}",
+        r"()eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).*?(?=-----END|\Z)",
+        rf"(?i)({_NAMED_LIKE_A_SECRET}(?:=['\"]?|['\"]: *['\"]))[^\s'\"&]+",
+    )
+]
+
+
+class Scrubber:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        """Beside whatever looks like a credential, it takes out these values."""
+        lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+        # Longest first, since one may be a part of another.
+        self._secrets = sorted((line for line in lines if len(line) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def plus(self, secrets: Iterable[str]) -> "Scrubber":
+        return Scrubber([*self._secrets, *secrets])
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, REDACTED)
+        for pattern in _PATTERNS:
+            text = pattern.sub(rf"\g<1>{REDACTED}", text)
+        return text
+
+
+def operators_secrets(api: Api) -> Iterator[str]:
+    """The kubeconfig's credentials and the proxies, which an error about a connection may quote."""
+    settings = api.load().configuration
+    yield from (str(header).rpartition(" ")[2] for header in settings.api_key.values())
+    for url in filter(None, [settings.proxy, *(url for scheme, url in getproxies().items() if scheme != "no")]):
+        password = url.rpartition("@")[0].rpartition(":")[2]
+        yield from (url, password, unquote(password))
+
+
+def pods_secrets(pod: Pod) -> Iterator[str]:
+    """What the operator has added with extraEnv and extraArgs. A driver that refuses a flag quotes it in its log."""
+    variables = {f"DRAPLUGIN_{name}" for name in SETTINGS}
+    flags = {f"--{name.lower().replace('_', '-')}" for name in SETTINGS}
+    for container in pod["spec"]["containers"]:
+        yield from (each.get("value", "") for each in container.get("env") or [] if each["name"] not in variables)
+        arguments = container.get("args") or []
+        for previous, argument in zip(["", *arguments], arguments, strict=False):
+            flag, _, value = argument.partition("=")
+            if previous not in flags and flag not in flags:
+                yield value if argument.startswith("--") else argument
