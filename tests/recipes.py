@@ -22,3 +22,7 @@ def selectors():
 def exemptions():
     """Pairs of a cloud's GPU label, and the label=value that tells cluster-autoscaler of DRA."""
     return re.findall(r"^\|.*\| `(\S+)` \| Add `(\S+)` \|$", _PAGE, re.MULTILINE)
+
+
+def queries():
+    return re.findall(r"```promql\n(.*?)```", _PAGE, re.DOTALL)

@@ -133,6 +133,8 @@ networkPolicy:
   apiServerPorts: [443, 6443]
   # Who may scrape metrics, as a NetworkPolicy's `from`. Empty means anyone.
   metricsFrom: []
+  # Where the API server's requests to pods come from, as a NetworkPolicy's `from`. `draplugin top` needs it. Empty means nobody.
+  topFrom: []
 
 # Empty means the newest that the server has. Set it (v1, v1beta2 or v1beta1) for `helm template` before 1.34.
 resourceApiVersion: ""

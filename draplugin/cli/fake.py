@@ -1,19 +1,23 @@
-"""Break, mend and partition fake GPUs: on the node as root, or from anywhere with --node.
+"""Break, mend, partition and load fake GPUs: on the node as root, or from anywhere with --node.
 
 draplugin fake xid gpu-0 79
 draplugin fake fault gpu-1 thermal --node kind-worker
 draplugin fake repair
 draplugin fake mig gpu-0 3g.40gb 1g.10gb 1g.10gb
+draplugin fake load gpu-0 85 --memory 40Gi
 """
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 
 from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
 from draplugin.cli.common.options import between
 from draplugin.cli.common.output import say
+from draplugin.cluster.quantity import quantity
 from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.fake.load import set_load
 from draplugin.ops.node.gpus import NodeGpus
 
 
@@ -25,22 +29,39 @@ def add_arguments(parser: ArgumentParser) -> None:
     hang = actions.add_parser("hang", help="make every NVML call hang")
     repair = actions.add_parser("repair", help="end the hang, and mend and reset one GPU or all")
     mig = actions.add_parser("mig", help="make MIG instances as an admin would; with no profile, leave MIG mode")
-    for action in (xid, lose, fault, mig):
+    load = actions.add_parser("load", help="make a GPU look busy to `top` and the metrics; 0 ends that")
+    for action in (xid, lose, fault, mig, load):
         action.add_argument("gpu")
+    load.add_argument("what", metavar="PERCENT", type=percent)
+    load.add_argument("--memory", type=memory, help="how much is in use, such as 40Gi (default: that percentage)")
+    load.add_argument("--instance", type=between(0, 14), help="in MIG mode: the instance, by its ID")
+    load.add_argument("--video", action="store_true", help="load the video decoder, and run no kernels")
     mig.add_argument("profiles", nargs="*", type=str.lower)
     xid.add_argument("--instance", type=between(0, 14), help="attribute it to this MIG instance, by its ID")
     xid.add_argument("what", metavar="XID", type=between(1, 999))
     fault.add_argument("what", type=str.lower, choices=faults.FAULTS)
     repair.add_argument("gpu", nargs="?")
-    for action in (xid, lose, fault, hang, repair, mig):
+    for action in (xid, lose, fault, hang, repair, mig, load):
         add_where_arguments(action)
-    parser.set_defaults(gpu=None, what=None, profiles=[], instance=None)
+    parser.set_defaults(gpu=None, what=None, profiles=[], instance=None, memory=None, video=False)
+
+
+def percent(text: str) -> int:
+    return between(0, 100)(text.strip().removesuffix("%"))
+
+
+def memory(text: str) -> int:
+    with suppress(ValueError):
+        if (size := int(quantity(text.strip().removesuffix("B")))) >= 0:
+            return size
+    raise ArgumentTypeError(f"{text!r} is not an amount of memory, such as 512Mi or 40Gi")
 
 
 def run(arguments: Namespace) -> int:
     if arguments.node:
         words = [str(word) for word in (arguments.gpu, arguments.what, *arguments.profiles) if word is not None]
-        flags = [] if arguments.instance is None else [f"--instance={arguments.instance}"]
+        flags = [f"--{name}={value}" for name in ("instance", "memory") if (value := vars(arguments)[name]) is not None]
+        flags += ["--video"] * arguments.video
         return pass_to_node(arguments, ["fake", arguments.action, *flags, *(["--", *words] if words else [])])
     paths = local_paths(arguments)
     hardware, node = FakeHardware(paths.fake_hardware), NodeGpus(paths)
@@ -61,6 +82,8 @@ def run(arguments: Namespace) -> int:
             faults.add_fault(hardware, uuid, arguments.what)
         case "mig":
             faults.partition(hardware, uuid, arguments.profiles)
+        case "load":
+            set_load(hardware, uuid, arguments.what, arguments.memory, arguments.instance, is_video=arguments.video)
         case "hang":
             faults.hang(hardware)
         case "repair":

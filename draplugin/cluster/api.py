@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 Query = Mapping[str, str]
 
+# How many requests can be under way at once with a connection that is kept for the next.
+MOST_CONNECTIONS = 64
 _TIMEOUT_SECONDS = 10
 _PAGE_SIZE = 500
 _JSON, _PROTOBUF = "application/json", "application/vnd.kubernetes.protobuf"
@@ -97,9 +99,9 @@ class Api:
         """For when the server may have been upgraded past the version in use."""
         self._resource_version = None
 
-    def text(self, path: str, query: Query | None = None) -> str:
+    def text(self, path: str, query: Query | None = None, seconds: float = _TIMEOUT_SECONDS) -> str:
         with self._as_api_errors():
-            return self._send("GET", path, query, None, _TIMEOUT_SECONDS).data.decode(errors="replace")
+            return self._send("GET", path, query, None, seconds).data.decode(errors="replace")
 
     def request(
         self,
@@ -220,7 +222,7 @@ def _load_client(kubeconfig: Path | None, context: str | None) -> Any:
     load_credentials(settings, kubeconfig, context)
     # One retry covers a pooled connection that has gone stale. Callers make any others, within their own deadlines.
     settings.retries = _UnlessTimedOut(total=1, respect_retry_after_header=False)
-    settings.connection_pool_maxsize = 32
+    settings.connection_pool_maxsize = MOST_CONNECTIONS
     settings.keep_alive = True
     loaded = client.ApiClient(settings)
     if settings.verify_ssl and settings.ssl_ca_cert:

@@ -36,6 +36,7 @@ from draplugin.driver.remediation.history import HistoryWriter
 from draplugin.driver.remediation.node_taint import EvictingTaint
 from draplugin.driver.remediation.reset import ResetController
 from draplugin.driver.taints import Taints
+from draplugin.driver.usage import UsageReporter
 from draplugin.errors import NotActive, Problem
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.scanner import GpuScanner, Machine
@@ -138,6 +139,12 @@ class ActiveDriver:
             auto_reset=context.health.auto_reset,
             mps=mps_monitor,
             group=context.group,
+        )
+        self.usage = UsageReporter(
+            observer=observer,
+            tracker=self._monitor.usage,
+            reservations=self.reservations,
+            holds=runtime.checkpoint.holds,
         )
         self.history = HistoryWriter(
             observer=observer, reservations=self.reservations, claims=self.claims, timeline=timeline

@@ -6,12 +6,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+import msgspec
+
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.api import Api
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.driver.active import ActiveDriver, DriverContext
 from draplugin.driver.node_groups import GpuChoice, Membership, NodeGroup, NodeGroups
+from draplugin.driver.usage import USAGE_PATH, NodeUsage
 from draplugin.errors import NotActive
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.overrides import OverrideStore
@@ -66,7 +69,8 @@ class Driver:
         """Serve until `stop` is set, then drain."""
         runtime = self._runtime
         if port := self._settings.probe_port:
-            serve_probes(port, {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready})
+            checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready}
+            serve_probes(port, checks, {USAGE_PATH: self._usage_page})
         if port := self._settings.metrics_port:
             from draplugin.driver.metrics import DriverMetrics
             from draplugin.plugin.metrics import serve_metrics
@@ -102,6 +106,10 @@ class Driver:
             active.publisher.withdraw()
             wait_until(lambda: not active.publisher.has_slices(), _WITHDRAW_SECONDS)
             wait_until(lambda: not active.hardware.changes(), _UNDO_SECONDS)
+
+    def _usage_page(self) -> tuple[str, str]:
+        usage = active.usage.report() if (active := self._active) else NodeUsage(why_none="its driver is not active")
+        return "200 OK", msgspec.json.encode(usage).decode()
 
     def _why_not_ready(self) -> str | None:
         if refusal := self._cache.api.why_unauthorized:

@@ -1,17 +1,18 @@
 """The metrics that only the active driver has. Each label's values are bounded by the node's GPUs and claims."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
-from draplugin.claims.records import Record
+from draplugin.claims.model import Claim
 from draplugin.deprecation import accepts_old_names
 from draplugin.driver.active import ActiveDriver
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.snapshot import Mode, NodeSnapshot
+from draplugin.driver.usage import DeviceUsage
 from draplugin.errors import Problem
 from draplugin.health.model import Cure
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
@@ -20,6 +21,7 @@ from draplugin.plugin.metrics import gauge, gauges
 
 # The most that a scrape waits for the names of new pods.
 _API_SECONDS = 2
+_HOLDER_LABELS = "gpu uuid device claim workload_namespace workload_pod"
 
 
 @accepts_old_names
@@ -39,15 +41,21 @@ class DriverMetrics:
         yield gauges("gpu_health", "Each GPU's verdict", "gpu uuid health reason", health)
         cordons = (([gpu.name, gpu.uuid], gpu.cordon is not None) for gpu in snapshot.gpus)
         yield gauges("gpu_cordoned", "Whether the operator has cordoned the GPU", "gpu uuid", cordons)
-        holders = (
-            ([gpu_of(device), device, record.claim.name or record.claim.uid, record.claim.namespace, pod], 1)
-            for record, pods in self._holders(active)
-            for device in record.devices
-            for pod in pods or [""]
-        )
-        yield gauges(
-            "gpu_holder", "Which pod has which device", "gpu device claim workload_namespace workload_pod", holders
-        )
+        uuids = {gpu.name: gpu.uuid for gpu in snapshot.gpus}
+        # By claim UID and device, the labels of a series for each of the claim's pods.
+        labels = {
+            (claim.uid, device): [
+                [gpu_of(device), uuids.get(gpu_of(device), ""), device, claim.name or claim.uid, claim.namespace, pod]
+                for pod in pods or [""]
+            ]
+            for claim, devices, pods in self._holders(active)
+            for device in devices
+        }
+        held = ((each, 1) for series in labels.values() for each in series)
+        yield gauges("gpu_holder", "Which pod has which device", _HOLDER_LABELS, held)
+        usage = active.usage.report().devices
+        yield from _figures(usage)
+        yield from _holder_times(usage, labels)
         yield gauge(
             "last_publish_timestamp_seconds", "When the slices were last known right", active.publisher.last_published
         )
@@ -56,7 +64,7 @@ class DriverMetrics:
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
         yield from _remediation(active, snapshot)
 
-    def _holders(self, active: ActiveDriver) -> Iterator[tuple[Record, list[str]]]:
+    def _holders(self, active: ActiveDriver) -> Iterator[tuple[Claim, set[str], list[str]]]:
         kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
         for record in active.reservations.records():
             key = (record.claim.uid, entry.pod_uids if (entry := kubelet_claims.get(record.claim.uid)) else ())
@@ -65,8 +73,44 @@ class DriverMetrics:
             elif (seconds := end - time.monotonic()) > 0:
                 with suppress(Problem):
                     known[key] = list(active.claims.allocation(record.claim, seconds).pods.values())
-            yield record, known.get(key, [])
+            yield record.claim, record.devices, known.get(key, [])
         self._pods = known
+
+
+def _figures(devices: Sequence[DeviceUsage]) -> Iterator[Metric]:
+    """A figure that is not available has no series. Each `gpu_` metric has one series for a UUID, so that it joins."""
+
+    def of_gpus(name: str, text: str, figure: Callable[[DeviceUsage], float | None], per: int = 1) -> Metric:
+        values = ((gpu, figure(gpu)) for gpu in devices if not gpu.parent)
+        rows = (([gpu.name, gpu.uuid], value / per) for gpu, value in values if value is not None)
+        return gauges(f"gpu_{name}", text, "gpu uuid", rows)
+
+    yield of_gpus("utilization_ratio", "The part of the time that a kernel ran", lambda gpu: gpu.utilization, per=100)
+    yield of_gpus("memory_used_bytes", "Memory that processes have allocated", lambda gpu: gpu.memory_used_bytes)
+    yield of_gpus("memory_total_bytes", "The GPU's memory", lambda gpu: gpu.memory_total_bytes)
+    yield of_gpus("power_watts", "The board's power draw", lambda gpu: gpu.power_watts)
+    yield of_gpus("temperature_celsius", "The die's temperature", lambda gpu: gpu.temperature_celsius)
+    instances = (
+        ([each.parent, each.uuid, each.name, str(each.gpu_instance)], each.memory_used_bytes)
+        for each in devices
+        if each.parent and each.memory_used_bytes is not None
+    )
+    yield gauges("mig_memory_used_bytes", "Memory in use in a MIG instance", "gpu uuid device gpu_instance", instances)
+
+
+def _holder_times(
+    devices: Sequence[DeviceUsage], labels: Mapping[tuple[str, str], list[list[str]]]
+) -> Iterator[Metric]:
+    holders = [
+        (each, holder)
+        for device in devices
+        for holder in device.holders
+        for each in labels.get((holder.claim_uid, holder.device), [])
+    ]
+    held = ((each, holder.held_seconds) for each, holder in holders)
+    yield gauges("gpu_held_seconds", "How long the claim has had the device", _HOLDER_LABELS, held)
+    idle = ((each, holder.idle_seconds) for each, holder in holders if holder.idle_seconds is not None)
+    yield gauges("gpu_idle_seconds", "How long the claim's GPU has been seen to do no work", _HOLDER_LABELS, idle)
 
 
 def _remediation(active: ActiveDriver, snapshot: NodeSnapshot) -> Iterator[Metric]:

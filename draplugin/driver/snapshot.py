@@ -98,9 +98,7 @@ def build_snapshot(
     gpus = [state_of(name, uuid) for name, uuid in names.items() if uuid in verdicts]
     instances = {}
     for gpu in gpus:
-        ids = {device.name: device.static[0].id for device in catalog.by_gpu.get(gpu.name, []) if device.static}
-        ids |= {ours.device: ours.ids[0] for ours in changes.get(gpu.uuid, NO_CHANGES).instances if ours.ids}
-        for name, number in ids.items():
+        for name, number in instance_ids(gpu, catalog, changes).items():
             own = verdicts.get(key := instance_key(gpu.uuid, number))
             if own and own.health.is_worse_than(gpu.verdict.health):
                 own = (resets or {}).get(gpu.uuid, ResetState()).applied_to(own)
@@ -121,6 +119,12 @@ def build_snapshot(
         mps_troubles,
         node_group,
     )
+
+
+def instance_ids(gpu: DeviceState, catalog: Catalog, changes: Mapping[str, Changes]) -> dict[str, int]:
+    """By device name, NVML's ID for each MIG instance that exists on the GPU: the admin's and ours."""
+    static = {device.name: device.static[0].id for device in catalog.by_gpu.get(gpu.name, []) if device.static}
+    return static | {ours.device: ours.ids[0] for ours in changes.get(gpu.uuid, NO_CHANGES).instances if ours.ids}
 
 
 def describe_mps(troubles: Mapping[Claim, str]) -> list[str]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import msgspec
 
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.fork_server import WORKER_COMMAND, ForkedWorker, ForkServer
-from draplugin.gpu.model import ComputeMode, Event, Gpu, Inventory, MigState, Reading
+from draplugin.gpu.model import ComputeMode, Event, Gpu, Inventory, MigState, Reading, Usage
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
@@ -88,13 +88,18 @@ class NvmlClient:
     def watch(self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted) -> Iterator[Evidence]:
         """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
         task = _about(list(gpus)) | {"seconds": seconds}
-        for answer in self._answers(task, library, seconds, wanted):
-            if "flushed" in answer:
-                self._flushed.set()
-            elif "event" in answer:
-                yield {answer["uuid"]: Event(**answer["event"])}
-            else:
-                yield {uuid: Reading(**reading) for uuid, reading in answer["readings"].items()}
+        with closing(self._answers(task, library, seconds, wanted)) as answers:
+            for answer in answers:
+                if "flushed" in answer:
+                    self._flushed.set()
+                elif "event" in answer:
+                    yield {answer["uuid"]: Event(**answer["event"])}
+                else:
+                    readings = {uuid: _reading(fields) for uuid, fields in answer["readings"].items()}
+                    yield readings
+                    # The worker is still in a call for the usage, and would hang as it shuts NVML down.
+                    if not seconds and not all(each.usage or each.failure for each in readings.values()):
+                        return
 
     def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: int) -> tuple[MigState, int]:
         """Make one of the worker's changes, or none. The answer is the GPU's MIG set-up and its minor."""
@@ -163,7 +168,7 @@ class NvmlClient:
         if self._worker and self.is_running():
             raise WorkerUnresponsive(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
 
-    def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Iterator[Any]:
+    def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Generator[Any, None, None]:
         self.check_not_stuck()
         task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
         self._worker = worker = self._start(json.dumps(task))
@@ -208,6 +213,11 @@ class NvmlClient:
                         *lines, unfinished = (unfinished + chunk).split(b"\n")
                         yield from lines
                         last_heard = time.monotonic()
+
+
+def _reading(fields: dict[str, Any]) -> Reading:
+    usage = fields.pop("usage")
+    return Reading(**fields, usage=usage and msgspec.convert(usage, Usage))
 
 
 def _about(gpus: list[Gpu]) -> dict[str, Any]:

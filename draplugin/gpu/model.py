@@ -106,6 +106,32 @@ class Failure(StrEnum):
 
 
 @dataclass(frozen=True)
+class InstanceMemory:
+    instance: int
+    used_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a GPU is being used. A figure is None if NVML does not have it, or has failed to give it."""
+
+    # On the monotonic clock.
+    read_at: float
+    # The percentage of NVML's latest sample period, a second at most, in which a kernel ran.
+    utilization: int | None = None
+    # Whether there is any sign of work since the last poll: a kernel, or video being encoded or decoded.
+    has_worked: bool | None = None
+    # Without what the NVIDIA driver reserves for itself, as in nvidia-smi.
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    power_milliwatts: int | None = None
+    temperature_celsius: int | None = None
+    # Memory is the only one of these figures that NVML has for a MIG instance.
+    instances: tuple[InstanceMemory, ...] = ()
+
+
+@dataclass(frozen=True)
 class Reading:
     # On the monotonic clock. Two workers may read one GPU, and their answers can cross.
     began: float = 0
@@ -129,6 +155,8 @@ class Reading:
     is_persistent: bool = True
     # The IDs of its MIG instances; None outside MIG mode.
     mig_instances: list[int] | None = None
+    # It has no bearing on the GPU's health. None if it was not ready in time.
+    usage: Usage | None = None
 
 
 class EventKind(StrEnum):

@@ -21,9 +21,10 @@ from draplugin.health.history import (
     after_silence,
     verdict,
 )
-from draplugin.health.model import Finding, Identity, Outage
+from draplugin.health.model import Finding, Health, Identity, Outage
 from draplugin.health.overrides import Overrides, OverrideStore
 from draplugin.health.store import HistoryStore
+from draplugin.health.usage import UsageTracker
 from draplugin.health.watchers import Assignment, Watchers
 from draplugin.health.xids import XidPolicy
 from draplugin.logs import ChangeLogger
@@ -100,6 +101,7 @@ class HealthMonitor:
         # None until every GPU has been read once or has timed out, so that a restart changes no verdict.
         self.latest: HealthSnapshot | None = None
         self.changed = Signal()
+        self.usage = UsageTracker()
         self.watchers = Watchers(machine=machine, poll_seconds=settings.poll_seconds, handler=self)
         self.loop = Loop(
             "judging the GPUs' health", self._step, longest_retry=1, wake_on=[scanner.changed, overrides.changed]
@@ -151,6 +153,7 @@ class HealthMonitor:
         self.loop.wake()
 
     def _on_reading(self, uuid: str, reading: Reading, next_in: float) -> None:
+        self._note_usage(uuid, reading, next_in)
         if reading.failure == Failure.NO_ACCESS:
             self._evidence[uuid] = (0, _NO_ACCESS)
             self._scanner.look_again()
@@ -168,8 +171,18 @@ class HealthMonitor:
         self._evidence[uuid] = (time.monotonic() + next_in + _GRACE_SECONDS, _SILENT)
         self._was_read.add(uuid)
 
+    def _note_usage(self, uuid: str, reading: Reading, next_in: float) -> None:
+        if reading.failure:
+            self.usage.forget(uuid)
+        elif reading.usage:
+            finding = self.latest.verdicts.get(uuid) if self.latest else None
+            has_failed = finding is not None and finding.health == Health.UNHEALTHY
+            self.usage.note(uuid, reading.usage, valid_for=next_in + _GRACE_SECONDS, has_failed=has_failed)
+
     def on_failure(self, gpus: tuple[UsableGpu, ...], reason: str) -> None:
         with self._lock:
+            for usable in gpus:
+                self.usage.forget(usable.gpu.uuid)
             self._evidence |= {usable.gpu.uuid: (0, reason) for usable in gpus}
         self.loop.wake()
 
@@ -275,6 +288,7 @@ class HealthMonitor:
             else:
                 self._was_read.discard(uuid)
                 self._evidence.pop(uuid, None)
+                self.usage.forget(uuid)
                 if not scan.driver_version:
                     silence = "; ".join(scan.troubles)
                 elif not (silence := scan.set_up_fault(uuid, self._history(uuid).pci_bus_id)):

@@ -1,4 +1,4 @@
-"""Plain-text pages over HTTP, for the kubelet's probes and for Prometheus.
+"""Plain-text pages over HTTP, for the kubelet's probes, for Prometheus and for `draplugin top`.
 
 `http.server` would cost the shim a tenth of its memory, and all that these callers send is one GET.
 """
@@ -27,13 +27,14 @@ class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
 
-def serve_probes(port: int, checks: Mapping[str, Check]) -> None:
-    """Each page answers 200, or 503 with the reason."""
+def serve_probes(port: int, checks: Mapping[str, Check], other_pages: Mapping[str, Page] | None = None) -> None:
+    """Each check's page answers 200, or 503 with the reason."""
 
     def page(check: Check) -> tuple[str, str]:
         return ("503 Service Unavailable", f"{trouble}\n") if (trouble := check()) else ("200 OK", "ok\n")
 
-    serve_pages(port, "--probe-port", {path: partial(page, check) for path, check in checks.items()})
+    probes = {path: partial(page, check) for path, check in checks.items()}
+    serve_pages(port, "--probe-port", {**probes, **(other_pages or {})})
 
 
 def serve_pages(port: int, flag: str, pages: Mapping[str, Page]) -> None:

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from draplugin.driver.snapshot import Mode
+from tests import recipes
 from tests.harness import tools
 
 MINUTES = 90
@@ -34,6 +35,7 @@ def process(component, in_front):
 
 
 ERRORS = series("calls_total", "shim", call="prepare", outcome="error")
+IDLE = series("gpu_idle_seconds", **GPU, device="gpu-0", claim="c", **POD)
 PUBLISHED = series("last_publish_timestamp_seconds")
 # A value is a constant, promtool's notation at one sample a minute, or None for no such series.
 HEALTHY = (
@@ -119,6 +121,9 @@ CASES = {
     "a hot GPU is cordoned": Case(health("Degraded", "thermal") | {series("gpu_cordoned", **GPU): 1}),
     "NVML hangs": Case(health("Unknown") | mode("Blind"), {"GPUHealthUnknown": GPU}, 10),
     "a GPU is left out": Case(mode("Partial"), {"GPULeftOut": {}}, 15),
+    "a held GPU does nothing": Case({IDLE: f"0+60x{MINUTES}"}, {"GPUHeldIdle": GPU | POD | {"claim": "c"}}, 65),
+    "a held GPU works now and then": Case({IDLE: "0+60x50 0+60x39"}),
+    "an idle GPU is no longer watched": Case({IDLE: "0+60x62 stale"}),
     "no NVIDIA driver": Case(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
     "a rival": Case(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
     "a forgotten pause": Case(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),
@@ -215,3 +220,43 @@ def test_each_alert_names_the_node_the_gpu_the_cause_and_the_action(alerts):
             assert labels.get("gpu", "") in said["summary"]
             assert labels.get("reason", "") in said["description"]
             assert said["runbook"] == f"docs/runbook.md#draplugin{name.lower()}"
+
+
+def test_the_recipes_give_dcgms_figures_to_the_pods(prometheus_programs, tmp_path):
+    def ours(name, uuid, device, **labels):
+        return selector(f"draplugin_{name}", {"node": "node-a", "uuid": uuid, "device": device, **labels})
+
+    def dcgm(name, uuid, **labels):
+        return selector(f"DCGM_FI_PROF_{name}", {"gpu": "0", "UUID": uuid, "device": "nvidia0", **labels})
+
+    def pod(name):
+        return POD | {"workload_pod": name}
+
+    small, large = "gpu-1-mig-1g10gb-19-4", "gpu-1-mig-3g40gb-9-0"
+    values = {
+        # Two pods share one GPU, and two exporters report it during their rollout.
+        ours("gpu_holder", "GPU-0", "gpu-0", **pod("a")): 1,
+        ours("gpu_holder", "GPU-0", "gpu-0", **pod("b")): 1,
+        **{dcgm(name, "GPU-0", pod=each): 0.5 for name in ("PIPE_TENSOR_ACTIVE", "GR_ENGINE_ACTIVE") for each in "xy"},
+        ours("gpu_holder", "GPU-1", small, **pod("c")): 1,
+        ours("gpu_holder", "GPU-1", large, **pod("d")): 1,
+        ours("mig_memory_used_bytes", "GPU-1", small, gpu_instance="2"): 0,
+        ours("mig_memory_used_bytes", "GPU-1", large, gpu_instance="1"): 2**30,
+        dcgm("PIPE_TENSOR_ACTIVE", "GPU-1", GPU_I_ID="1"): 0.125,
+        dcgm("GR_ENGINE_ACTIVE", "GPU-1", GPU_I_ID="1"): 0.75,
+        dcgm("GR_ENGINE_ACTIVE", "GPU-1", GPU_I_ID="2"): 0.25,
+        dcgm("PIPE_TENSOR_ACTIVE", "GPU-free"): 0,
+    }
+    answers = (
+        [({"uuid": "GPU-0"} | pod(name), 0.5) for name in "ab"],
+        [({"uuid": "GPU-1", "device": small} | pod("c"), 0.25), ({"uuid": "GPU-1", "device": large} | pod("d"), 0.75)],
+    )
+    test = {
+        "input_series": [{"series": name, "values": str(value)} for name, value in values.items()],
+        "promql_expr_test": [
+            {"expr": query, "exp_samples": [{"labels": selector("", each), "value": value} for each, value in answer]}
+            for query, answer in zip(recipes.queries(), answers, strict=True)
+        ],
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"tests": [test]}))
+    assert "SUCCESS" in tools.run(prometheus_programs / "promtool", "test", "rules", tmp_path / "test.yaml")

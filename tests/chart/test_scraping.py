@@ -9,6 +9,7 @@ import pytest
 from draplugin.demo.node import NODE_NAME, StandInNode
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
+from draplugin.gpu.fake.load import set_load
 from tests.chart.prometheus import free_ports, running, scrape_config
 from tests.waiting import eventually
 
@@ -20,7 +21,7 @@ def dashboard(monitoring):
 
 @pytest.fixture(scope="module")
 def prometheus(prometheus_programs, monitoring, rules, tmp_path_factory):
-    """It has seen a node with two GPUs, on which the pod `train` holds gpu-1, which has then failed."""
+    """It has seen a node on which the pod `train` holds gpu-1, which has failed, and `notebook` the idle gpu-2."""
     own_port, driver_port, shim_port = free_ports(3)
     pods = {
         port: monitoring[f"DaemonSet/draplugin-{part}"]["spec"]["template"]["metadata"]["labels"]
@@ -29,13 +30,15 @@ def prometheus(prometheus_programs, monitoring, rules, tmp_path_factory):
     scraping = scrape_config(monitoring["PodMonitor/draplugin-pod-monitor"], NODE_NAME, pods)
     home = tmp_path_factory.mktemp("prometheus")
     with running(prometheus_programs / "prometheus", home, own_port, scraping, rules) as server, StandInNode() as node:
-        node.start("serve", "--fake-gpus=2", "--poll-seconds=1", f"--metrics-port={driver_port}")
+        node.start("serve", "--fake-gpus=3", "--poll-seconds=1", f"--metrics-port={driver_port}")
         node.start("shim", f"--metrics-port={shim_port}")
         # A rate needs a sample from before the calls.
         eventually(lambda: node.offered() and server.query('draplugin_in_front{component="shim"} == 1'), "a scrape")
         work(node)
         eventually(lambda: server.query('draplugin_gpu_health{reason="xid-48"}'), "the fault to be scraped")
         eventually(lambda: server.query('draplugin_calls_total{call="unprepare"} == 2'), "the calls to be scraped")
+        eventually(lambda: server.query("draplugin_gpu_idle_seconds > 0"), "the idle holder to be scraped")
+        eventually(lambda: server.query("draplugin_gpu_utilization_ratio == 0.5"), "the load to be scraped")
         yield server
 
 
@@ -52,7 +55,10 @@ def work(node):
     assert refused == [False, True, False]
     node.kubelet.unprepare(brief, impossible)
     uuid = node.offered()["gpu-1"]["attributes"]["uuid"]["string"]
-    faults.raise_xid(FakeHardware(node.paths.fake_hardware), uuid, 48)
+    set_load(hardware := FakeHardware(node.paths.fake_hardware), uuid, 50, 2**30)
+    faults.raise_xid(hardware, uuid, 48)
+    node.add_pod(notebook := node.allocate("notebook", "gpu-2"))
+    assert node.kubelet.prepare(notebook)[notebook.uid].error == ""
 
 
 def draw(prometheus, panel, node):
@@ -80,21 +86,33 @@ class Between:
 def test_each_panel_shows_what_happened(prometheus, dashboard):
     some, brief = Between(1e-9), Between(0, 45)
     assert {panel["title"]: draw(prometheus, panel, NODE_NAME) for panel in dashboard["panels"]} == {
-        "GPUs": {"": 2},
-        "Held": {"": 1},
+        "GPUs": {"": 3},
+        "Held": {"": 2},
         "Unhealthy": {"": 1},
         "Cordoned": {"": 0},
         "Nodes with no driver": {"": 0},
         "Nodes where nobody answers": {"": 0},
         "GPUs that are not healthy": {f"gpu-1 Unhealthy {NODE_NAME} xid-48": 1},
         "Nodes that are not in mode Normal": {f"Partial {NODE_NAME}": 1},
-        "Who holds which GPU": {f"held gpu-1 gpu-1 {NODE_NAME} default train": 1},
+        "Who holds which GPU": {
+            f"held gpu-1 gpu-1 {NODE_NAME} default train": 1,
+            f"notebook gpu-2 gpu-2 {NODE_NAME} default notebook": 1,
+        },
         "Calls": {"prepare ok": some, "prepare error": some, "unprepare ok": some, "unprepare error": 0},
         "Call duration": dict.fromkeys(("prepare median", "prepare p99", "unprepare median", "unprepare p99"), brief),
         "Oldest unfinished work": {"call": brief, "undo": brief},
-        "GPUs by health": {"Healthy": 1, "Unhealthy": 1},
-        "Claims and drains": {"claims": 1, "draining pods": 0},
+        "GPUs by health": {"Healthy": 2, "Unhealthy": 1},
+        "Claims and drains": {"claims": 2, "draining pods": 0},
         "Time since the last publish": {"oldest": Between(0, 120)},
+        "Use by pod": {f"gpu-1 {NODE_NAME} default train": 0.5, f"gpu-2 {NODE_NAME} default notebook": 0},
+        "Idle holders": {f"gpu-2 {NODE_NAME} default notebook": some},
+        "Use by namespace": {"default": 0.25},
+        "Memory": {"used": 2**30, "total": 3 * 81559 << 20},
+        "Power": {"draw": 70 + 385 + 70},
+        "Temperature": {"hottest": 55, "mean": Between(38, 39)},
+        "Evictions": {"pods": 0},
+        "Resets": {"ok": 0, "error": 0},
+        "GPUs beyond a reset": {"reboot": 0, "replace": 0},
     }
 
 

@@ -1,4 +1,6 @@
-"""Writes down what a real NVML answers to discovery and to a poll: `python -m tests.gpu.record LIBRARY > FILE`.
+"""Writes down what a real NVML answers to discovery and to a poll, usage included.
+
+    python -m tests.gpu.record LIBRARY > FILE
 
 It only reads. A file in tests/fast/recordings is played back to the same code by the fast tests.
 """
@@ -6,9 +8,11 @@ It only reads. A file in tests/fast/recordings is played back to the same code b
 import ctypes
 import json
 import sys
+from unittest import mock
 
 import pynvml
 
+from draplugin.gpu.worker import usage
 from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.watch import watch
 
@@ -17,7 +21,9 @@ def ask(nvml):
     inventory = discover(nvml)
     gpus = {gpu.uuid: gpu.pci_bus_id for gpu in inventory.gpus}
     messages = watch(nvml, gpus, 60)
-    readings = next(messages)["readings"]
+    # A recording must have every call, however slow.
+    with mock.patch.object(usage, "_WAIT_SECONDS", 60):
+        readings = next(messages)["readings"]
     messages.close()
     return inventory, readings
 
@@ -41,7 +47,7 @@ def _stored(value):
         return list(map(_stored, value))
     if isinstance(value, ctypes.Structure):
         return {"struct": type(value).__name__, "bytes": bytes(value).rstrip(b"\0").hex()}
-    return list(value) if isinstance(value, tuple) else value
+    return list(map(_stored, value)) if isinstance(value, tuple | list) else value
 
 
 def _loaded(value):
@@ -54,14 +60,15 @@ def _loaded(value):
 
 
 class Recorder:
-    def __init__(self):
+    def __init__(self, nvml=pynvml):
+        self._nvml = nvml
         self.calls = {}
 
     def __getattr__(self, name):
         def call(*arguments):
             entry = self.calls[_key(name, arguments)] = {}
             try:
-                result = getattr(pynvml, name)(*arguments)
+                result = getattr(self._nvml, name)(*arguments)
             except pynvml.NVMLError as error:
                 entry["error"] = error.value
                 raise

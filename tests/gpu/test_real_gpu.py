@@ -9,6 +9,8 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -142,6 +144,32 @@ def test_health_is_polled_and_xids_are_listened_for(node):
     assert "only polled" not in node.processes[0].log
 
 
+def test_the_usage_agrees_with_nvidia_smi(tmp_path):
+    """On GPUs whose load is steady."""
+    machine = real_machine(DRIVER_ROOT, tmp_path)
+    found = scan(machine, lambda: True)
+    assert found.gpus, found.troubles
+    with closing(
+        machine.worker("usage").watch(found.library, [each.gpu for each in found.gpus], 1, lambda: True)
+    ) as polls:
+        readings = next(poll for poll in islice(polls, 10) if all(each.usage for each in poll.values()))
+    for uuid, reading in readings.items():
+        usage = reading.usage
+        ours = {
+            "utilization.gpu": (usage.utilization, 1, 20),
+            "memory.used": (usage.memory_used_bytes, 2**20, 64),
+            "memory.total": (usage.memory_total_bytes, 2**20, 1),
+            "power.draw": (usage.power_milliwatts, 1000, 50),
+            "temperature.gpu": (usage.temperature_celsius, 1, 5),
+        }
+        query = ["nvidia-smi", "-i", uuid, f"--query-gpu={','.join(ours)}", "--format=csv,noheader,nounits"]
+        theirs = subprocess.run(query, capture_output=True, text=True, check=True).stdout.strip().split(", ")
+        print(uuid, usage, theirs)
+        for (figure, unit, tolerance), text in zip(ours.values(), theirs, strict=True):
+            expected = None if "[" in text or text == "N/A" else pytest.approx(float(text), abs=tolerance)
+            assert (None if figure is None else figure / unit) == expected
+
+
 def test_nvmls_answers_are_recorded_and_play_back():
     library = FileFinder(HOST, DRIVER_ROOT).nvml()
     done = subprocess.run([sys.executable, "-m", "tests.gpu.record", library], cwd=REPO, capture_output=True, text=True)
@@ -151,3 +179,4 @@ def test_nvmls_answers_are_recorded_and_play_back():
     product = inventory.gpus[0].product.removeprefix("NVIDIA ").lower().replace(" ", "-")
     (RESULTS / f"{product}-{inventory.driver_version}.json").write_text(done.stdout)
     assert [readings[gpu.uuid]["failure"] for gpu in inventory.gpus] == [None] * len(inventory.gpus)
+    assert all(readings[gpu.uuid]["usage"] for gpu in inventory.gpus)

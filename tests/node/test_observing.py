@@ -26,7 +26,8 @@ def value(port, name, **labels):
 
 def test_the_metrics_are_those_of_the_reference_and_a_pods_series_goes_with_it(node, command):
     of_driver, of_shim = free_port(), free_port()
-    driver = node.driver(*QUICK, f"--metrics-port={of_driver}", gpus=2)
+    driver = node.driver(*QUICK, f"--metrics-port={of_driver}", gpus=3)
+    command("fake", "mig", "gpu-2", "7g.80gb")
     node.shim(f"--metrics-port={of_shim}")
     claim = node.allocate("job", "gpu-1")
     (found,) = node.api.items("resourceclaims")
@@ -39,6 +40,8 @@ def test_the_metrics_are_those_of_the_reference_and_a_pods_series_goes_with_it(n
     assert value(of_driver, "gpu_holder", gpu="gpu-1", claim="job", workload_pod='trainer"\n') == 1
     assert [value(of_shim, "calls_total", call="prepare", outcome=outcome) for outcome in ("ok", "error")] == [1, 1]
     assert [value(port, "in_front") for port in (of_driver, of_shim)] == [0, 1]
+    eventually(lambda: value(of_driver, "gpu_idle_seconds", uuid=node.hardware.read().gpus[1].uuid), "the idle time")
+    eventually(lambda: "draplugin_mig_memory_used_bytes{" in probe(of_driver, "/metrics")[1], "the instance")
     found = {
         s.name.removesuffix("_count"): ", ".join(sorted(s.labels))
         for s in samples(of_driver)

@@ -106,6 +106,17 @@ groups:
           action: Run 'draplugin gpu list --node {{ $labels.node }}', whose first line names them and says why.
           runbook: docs/runbook.md#draplugingpuleftout
 
+      # The driver counts the time, since a scrape would miss work between two of them.
+      - alert: DrapluginGPUHeldIdle
+        expr: max by (node, gpu, uuid, claim, workload_namespace, workload_pod) (draplugin_gpu_idle_seconds) >= 3600
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: Pod {{ $labels.workload_namespace }}/{{ $labels.workload_pod }} holds {{ $labels.gpu }} on {{ $labels.node }}, which has been idle for over an hour
+          description: The GPU has shown no work under claim {{ $labels.claim }}, and others may be waiting for it.
+          action: Run 'draplugin top --idle 1h -n {{ $labels.workload_namespace }}', and ask the pod's owner whether it is still needed.
+          runbook: docs/runbook.md#draplugingpuheldidle
+
   - name: draplugin.nodes
     rules:
       - alert: DrapluginNoGPUs

@@ -12,6 +12,11 @@ spec:
     # After an uninstall, the retirer asks each shim whether its node still needs it.
     - from: [{podSelector: {matchLabels: {{ set $release "app.kubernetes.io/component" "retirer" | toJson }}}}]
       ports: [{protocol: TCP, port: 8081}]
+    {{- with .Values.networkPolicy.topFrom }}
+    # `draplugin top` asks each driver through the API server.
+    - from: {{ toJson . }}
+      ports: [{protocol: TCP, port: 8081}]
+    {{- end }}
     {{- with include "draplugin.metricsPort" (dict "root" $) }}
     - ports: [{protocol: TCP, port: {{ . }}}]
       {{- with $.Values.networkPolicy.metricsFrom }}

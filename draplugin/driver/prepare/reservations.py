@@ -5,6 +5,7 @@ Any process can unprepare a claim without telling the driver. So a reservation c
 
 import logging
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -45,6 +46,7 @@ class Reservations:
     def __init__(self, checkpoint: Checkpoint, kubelet_claims: dict[str, KubeletClaim]) -> None:
         self._checkpoint = checkpoint
         self._records: dict[str, Record] = {}
+        self._reserved_at: dict[str, float] = {}
         self._by_device: dict[str, dict[_Terms, set[str]]] = {}
         self._claims_per_device: Counter[str] = Counter()
         self._booked: Counter[tuple[str, str]] = Counter()
@@ -78,6 +80,10 @@ class Reservations:
 
     def record(self, uid: str) -> Record | None:
         return self._records.get(uid)
+
+    def reserved_at(self, uid: str) -> float | None:
+        """When this driver gave the claim its devices, or found that it has them. On the monotonic clock."""
+        return self._reserved_at.get(uid)
 
     def uids(self) -> set[str]:
         with self._lock:
@@ -208,6 +214,7 @@ class Reservations:
 
     def _add(self, record: Record) -> None:
         self._records[record.claim.uid] = record
+        self._reserved_at[record.claim.uid] = time.monotonic()
         self.version += 1
         self._claims_per_device.update(record.devices)
         for allocated in _holding(record):
@@ -216,6 +223,7 @@ class Reservations:
 
     def _drop(self, uid: str) -> None:
         self.contested.discard(uid)
+        self._reserved_at.pop(uid, None)
         if record := self._records.pop(uid, None):
             self._claims_per_device.subtract(record.devices)
             for allocated in _holding(record):

@@ -47,6 +47,10 @@ FAULTS = (
     "reset-hangs",
     "nvlink-peers",
     "wrong-results",
+    # These three show only in `top`.
+    "usage-fails",
+    "usage-hangs",
+    "no-power-reading",
     # Not a fault, but a setting: a fake GPU is otherwise in persistence mode.
     "persistence-off",
 )

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +91,12 @@ class FakeHardware:
         return self.directory / "root"
 
     def read(self) -> FakeState:
-        path = os.path.join(self.directory, _STATE)
-        status = os.stat(path)
-        return _read(path, status.st_ino, status.st_mtime_ns)
+        status = os.stat(self._state_file)
+        return _read(self._state_file, status.st_ino, status.st_mtime_ns)
+
+    @cached_property
+    def _state_file(self) -> str:
+        return os.path.join(self.directory, _STATE)
 
     def change(self, how: Callable[[FakeState], FakeState]) -> None:
         with dir_lock(SafeDir(self.directory)):

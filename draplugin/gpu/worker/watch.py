@@ -13,6 +13,7 @@ import pynvml
 from draplugin.gpu.model import Event, EventKind, Failure, Reading
 from draplugin.gpu.worker import mig
 from draplugin.gpu.worker.calls import SET_UP_ERRORS, if_it_answers, initialised_for, open_gpu, optional
+from draplugin.gpu.worker.usage import OpenGpu, UsageReader
 
 _EVENTS = {
     pynvml.nvmlEventTypeXidCriticalError: EventKind.XID,
@@ -68,7 +69,7 @@ def watch(
         backlog = backlog or Backlog()
         backlog.gpus = gpus
         while True:
-            yield {"readings": {uuid: vars(gpus.read(uuid)) for uuid in bus_ids}}
+            yield {"readings": gpus.poll()}
             if not seconds:
                 return
             next_poll = time.monotonic() + seconds
@@ -85,6 +86,18 @@ class _Gpus:
         self._event_set = event_set
         self._handles: dict[str, Any] = {}
         self._registered: set[str] = set()
+        self._usage = UsageReader(nvml)
+
+    def poll(self) -> dict[str, Message]:
+        readings = {uuid: self.read(uuid) for uuid in self._bus_ids}
+        usage = self._usage.read(
+            {
+                uuid: OpenGpu(self._handles[uuid], is_in_mig_mode=reading.mig_instances is not None)
+                for uuid, reading in readings.items()
+                if reading.failure is None
+            }
+        )
+        return {uuid: vars(reading) | {"usage": usage.get(uuid)} for uuid, reading in readings.items()}
 
     def read(self, uuid: str) -> Reading:
         began = time.monotonic()

@@ -48,7 +48,7 @@ def test_every_call_that_we_make_fits_the_real_signature():
     checked = set()
     for call in (node for node in NODES if isinstance(node, ast.Call)):
         function, arguments = call.func, call.args
-        if getattr(function, "id", None) in ("optional", "existing", "if_it_answers"):
+        if getattr(function, "id", None) in ("optional", "existing", "if_it_answers", "_figure"):
             function, *arguments = arguments
         if is_nvml(function) and inspect.isfunction(real := getattr(pynvml, function.attr)):
             inspect.signature(real).bind(*arguments, **{keyword.arg: None for keyword in call.keywords})

@@ -8,8 +8,10 @@ from typing import Any
 
 import pynvml
 
+from draplugin.gpu.fake.models import MODELS
 from draplugin.gpu.host_files.finder import PERSISTENCED_SOCKET
-from draplugin.gpu.worker.fake_nvml.mig import FakeMig, MigHandle
+from draplugin.gpu.worker.fake_nvml.mig import MigHandle
+from draplugin.gpu.worker.fake_nvml.usage import FakeUsage
 
 _SLOWDOWNS = {
     "thermal": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
@@ -26,7 +28,7 @@ class _EventSet:
     delivered: dict[int, float] = field(default_factory=dict)
 
 
-class FakeNvml(FakeMig):
+class FakeNvml(FakeUsage):
     def nvmlInit(self) -> None:
         if code := self._hardware.read().init_error:
             raise pynvml.NVMLError(code)
@@ -37,6 +39,7 @@ class FakeNvml(FakeMig):
                 self._open(handle)
 
     def nvmlShutdown(self) -> None:
+        self._wait_for_hung_calls()
         self._initialised = False
         while self._opened:
             os.close(self._opened.popitem()[1])
@@ -95,11 +98,6 @@ class FakeNvml(FakeMig):
     def nvmlDeviceGetCudaComputeCapability(self, handle: int) -> tuple[int, int]:
         return self._model(handle).compute_capability
 
-    def nvmlDeviceGetMemoryInfo(self, handle: int) -> Any:
-        if not (total := self._model(handle).memory_mib << 20):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return pynvml.c_nvmlMemory_t(total=total, free=total, used=0)
-
     def nvmlDeviceGetPciInfo(self, handle: int) -> Any:
         bus = self._gpu(handle).bus
         return pynvml.nvmlPciInfo_t(bus=bus, busId=f"00000000:{bus:02X}:00.0")
@@ -133,10 +131,12 @@ class FakeNvml(FakeMig):
         return int(self._has(device, "retirement-pending", supported=self._model(device).architecture == "TURING"))
 
     def nvmlDeviceGetNvLinkState(self, device: int, link: int) -> int:
-        one_down = self._has(device, "nvlink-down", supported=link < self._model(device).nvlinks)
+        gpu = self._gpu(device)
+        if link >= MODELS[gpu.model].nvlinks:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         # MIG mode switches the links off.
-        all_down = self._has(device, "nvlinks-down") or self._gpu(device).mig_mode
-        return int(not (all_down or (one_down and link == 0)))
+        all_down = "nvlinks-down" in gpu.faults or gpu.mig_mode
+        return int(not (all_down or ("nvlink-down" in gpu.faults and link == 0)))
 
     def nvmlDeviceGetGpuFabricInfo(self, device: int, gpuFabricInfo: Any) -> Any:
         model, info = self._model(device), gpuFabricInfo._obj

@@ -1,0 +1,184 @@
+"""Show each GPU's use, memory, power and temperature, with the pods that hold it, for how long, and how long idle.
+
+It exits with 3 if --idle finds a holder, or if no node has a driver. Otherwise it exits with 4 if a node did not answer
+or --idle cannot tell for some holder, with 1 if it could not look, and with 0 if all is well.
+
+  draplugin top
+  draplugin top --idle 1h
+  draplugin top -n team-a --sort-by memory
+  draplugin top -l nvidia.com/gpu.product=NVIDIA-H200 -o json
+  draplugin top --node gpu-node-1 -w
+"""
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add_diagnostic_arguments
+from draplugin.cli.common.options import driver_name, object_name, option
+from draplugin.cli.common.output import is_for_program, say, say_body, say_table
+from draplugin.cli.common.scope import (
+    add_all_namespaces_argument,
+    add_selector_argument,
+    chosen_namespace,
+    explaining_bad_selector,
+)
+from draplugin.cli.common.watch import add_watch_argument, show_or_watch
+from draplugin.cluster.api import Api
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.text import duration, some
+from draplugin.ops.top import table
+from draplugin.ops.top.ask import Progress, may_be_firewall
+from draplugin.ops.top.collect import Scope, read_top
+from draplugin.ops.top.durations import parse_duration
+from draplugin.ops.top.model import SORT_KEYS, Device, Top, held_by, highest_first
+
+_ERASE_LINE = "\r\x1b[K"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--idle", type=time_span, metavar="DURATION", help="only holders whose GPU has done no work for so long, as 1h"
+    )
+    parser.add_argument("--node", type=object_name, help="only this node")
+    add_selector_argument(parser, "nodes")
+    add_diagnostic_arguments(parser, "only what this namespace holds (default: every GPU)")
+    add_all_namespaces_argument(parser, "every GPU, whatever -n says")
+    add_watch_argument(parser)
+    parser.add_argument("--sort-by", type=str.lower, choices=SORT_KEYS, help="highest first (default: by node)")
+    parser.add_argument(
+        "--timeout", type=timeout, default=5, metavar="SECONDS", help="how long each node may take (default: 5)"
+    )
+    option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
+    parser.add_argument(
+        "--driver-namespace", type=object_name, metavar="NAMESPACE", help="where its pods are (default: any)"
+    )
+
+
+def time_span(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from error
+
+
+def timeout(text: str) -> float:
+    return time_span(f"{text}s" if text.strip().isdecimal() else text)
+
+
+def run(arguments: Namespace) -> int:
+    api = Api(arguments.kubeconfig, arguments.context)
+    scope = Scope(
+        driver_name=arguments.driver_name,
+        driver_namespace=arguments.driver_namespace,
+        node=arguments.node,
+        node_selector=arguments.selector,
+        holders_namespace=chosen_namespace(arguments),
+    )
+
+    def look() -> Top:
+        with explaining_bad_selector(arguments.selector), _progress() as progress:
+            return read_top(api, scope, arguments.timeout, progress)
+
+    return show_or_watch(arguments, look, partial(_show, arguments, scope), partial(_without_ages, arguments.idle))
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """One line that is written over, and only for a person to see."""
+
+    def write(text: str) -> None:
+        if sys.stderr.isatty():
+            print(_ERASE_LINE + text, end="", file=sys.stderr, flush=True)
+
+    write("Looking for nodes")
+    try:
+        yield lambda done, total: write(f"Asking nodes: {done}/{total}")
+    finally:
+        write("")
+
+
+def _chosen(top: Top, idle: float | None) -> tuple[list[Device], list[Device]]:
+    """The devices to show, and those of which it cannot be told whether they are idle."""
+    if idle is None:
+        return top.devices, []
+    return (
+        held_by(top.devices, lambda holder: holder.is_idle_for(idle) is True),
+        held_by(top.devices, lambda holder: holder.is_idle_for(idle) is None),
+    )
+
+
+def _without_ages(idle: float | None, top: Top) -> object:
+    devices, undecided = _chosen(top, idle)
+    shown = [
+        (each.node, replace(each.usage, holders=()), [(one.usage.claim_uid, one.pods) for one in each.holders])
+        for each in devices
+    ]
+    return shown, len(undecided), top.unanswered
+
+
+def _show(arguments: Namespace, scope: Scope, top: Top) -> int:
+    devices, undecided = _chosen(top, arguments.idle)
+    if key := arguments.sort_by or (arguments.idle and "idle"):
+        devices = highest_first(devices, key)
+    if is_for_program(arguments.output):
+        body = {
+            "driver_name": scope.driver_name,
+            "devices": [each.as_json() for each in devices],
+            "undecided": [each.as_json() for each in undecided],
+            "unanswered": [{"node": node, "reason": reason} for node, reason in top.unanswered.items()],
+        }
+        say_body(arguments.output, body)
+    else:
+        if devices:
+            wide = arguments.output == "wide"
+            say_table(table.headings(wide=wide), table.rows(devices, wide=wide))
+        elif why := _why_empty(top, scope, arguments.idle):
+            say(why)
+        for index, remark in enumerate(_remarks(top, devices, undecided)):
+            if devices and not index:
+                say()
+            say(remark)
+    if (arguments.idle and devices) or not (top.nodes_asked or scope.holders_namespace):
+        return FOUND_TROUBLE
+    return DOES_NOT_KNOW if top.unanswered or undecided else ALL_IS_WELL
+
+
+def _why_empty(top: Top, scope: Scope, idle: float | None) -> str | None:
+    if top.devices and idle:
+        return f"No held GPU is known to have been idle for {duration(idle)}."
+    if top.unanswered:
+        return None
+    if scope.holders_namespace:
+        where = " on these nodes" if scope.node or scope.node_selector else ""
+        return f"Namespace {scope.holders_namespace} holds no GPU{where}."
+    if scope.node_selector:
+        return f"No node with these labels has a driver of {scope.driver_name}: check -l."
+    return f"No node has a driver of {scope.driver_name}: see 'draplugin doctor'."
+
+
+def _remarks(top: Top, shown: list[Device], undecided: list[Device]) -> Iterator[str]:
+    gaps = defaultdict(list)
+    for each in shown:
+        if each.usage.note and not each.usage.parent:
+            gaps[f"No figures ({each.usage.note})"].append(each)
+    for each in undecided:
+        was_watched = any(holder.usage.idle_seconds is not None for holder in each.holders)
+        why = "not watched for that long" if was_watched else each.usage.note or "no figure for its use, or it failed"
+        gaps[f"Cannot tell ({why})"].append(each)
+    for what, devices in gaps.items():
+        yield f"{what}: {some(f'{each.usage.name} on {each.node}' for each in devices)}"
+    if not top.may_list_claims:
+        yield "You may not list the ResourceClaims of all namespaces, so holders are shown by UID: try -n."
+    nodes = defaultdict(list)
+    for node, reason in top.unanswered.items():
+        nodes[reason].append(node)
+    if nodes:
+        yield f"No figures from {len(top.unanswered)} of {top.nodes_asked} nodes:"
+        yield from (f"  {reason}: {', '.join(names)}" for reason, names in nodes.items())
+    if not top.devices and any(map(may_be_firewall, nodes)):
+        yield "A firewall or NetworkPolicy may keep the API server from the pods' port 8081: see networkPolicy.topFrom."
