@@ -54,6 +54,13 @@ def test_the_network_policy_lets_the_retirer_reach_the_shims_port(render):
     assert {"to": [{"podSelector": {"matchLabels": shim}}], "ports": ports} in policy["egress"]
 
 
+def test_the_network_policy_lets_top_through_from_where_it_is_told(render):
+    objects = render("networkPolicy: {create: true, topFrom: [{ipBlock: {cidr: 10.0.0.0/28}}]}")
+    ports = [{"protocol": "TCP", "port": pod(objects, "driver")["containers"][0]["ports"][0]["containerPort"]}]
+    rule = {"from": [{"ipBlock": {"cidr": "10.0.0.0/28"}}], "ports": ports}
+    assert rule in objects["NetworkPolicy/draplugin-retirer"]["spec"]["ingress"]
+
+
 def test_a_group_overrides_only_what_it_sets_and_the_release_has_what_any_group_needs(render, monkeypatch):
     objects = render("""
 fakeGpus: {count: 2}

@@ -149,6 +149,7 @@ def test_pods_run_and_go_through_an_upgrade_from_the_last_version_and_a_rollback
     (spare,) = sorted(set(chart.offered()) - {*sliced.devices(), *first.devices()})[-1:]
     chart.on_node("fake", "xid", spare, "119")
     eventually(lambda: spare not in chart.offered(), "the fault")
+    assert "its driver is too old to report usage: node1" in cluster.attempt("draplugin", "top")[1]
 
     chart.upgrade()
     chart.wait_until_ready()

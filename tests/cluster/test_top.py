@@ -4,7 +4,7 @@ from tests.cluster.asking import ask
 from tests.waiting import eventually
 
 
-def test_top_tells_a_busy_pod_from_an_idle_one_and_names_a_node_with_no_driver(cluster, install, workloads):
+def test_top_tells_a_busy_pod_from_an_idle_one_and_names_a_node_that_hangs(cluster, install, workloads):
     busy, idle = workloads.several_running(2)
     (device,) = busy.devices()
     cluster.run("draplugin", "fake", "load", device, "85", "--memory=40Gi", "--node=node1")
@@ -16,14 +16,16 @@ def test_top_tells_a_busy_pod_from_an_idle_one_and_names_a_node_with_no_driver(c
     try:
         eventually(lambda: idle_pods() == [idle.name], "only the one pod to be idle", interval=1)
         status, table = cluster.attempt("draplugin", "top", "-l", "kubernetes.io/os=linux", "--sort-by=use")
-        print(table)
         assert status == 0
         assert table.splitlines()[1].split()[:6] == ["node1", device, "85%", "40.0/79.6Gi", "606W", "72C"]
         assert f"/{busy.name} " in table.splitlines()[1]
         assert "is not a label selector" in cluster.attempt("draplugin", "top", "-l", "a=(")[1]
     finally:
         install.on_node("fake", "load", device, "0")
-    with install.kept_down("driver"):
-        status, body = ask(cluster, "top")
-        print(body)
-        assert (status, body["devices"], [each["node"] for each in body["unanswered"]]) == (4, [], ["node1"])
+
+    install.signal("STOP", "driver")
+    try:
+        status, body = ask(cluster, "top", "--timeout=1")
+    finally:
+        install.signal("CONT", "driver")
+    assert (status, body["unanswered"]) == (4, [{"node": "node1", "reason": "no answer in 1 s"}])

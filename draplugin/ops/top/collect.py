@@ -40,7 +40,7 @@ def read_top(api: Api, scope: Scope, seconds: float, progress: Progress) -> Top:
     if scope.node or scope.node_selector:
         nodes &= drivers.keys()
     top = join(ask_nodes(api, {node: drivers.get(node, []) for node in nodes}, seconds, progress), _by_uid(claims))
-    return replace(top, devices=held_by(top.devices, lambda holder: holder.claim is not None))
+    return replace(top, devices=held_by(top.devices, lambda holder: holder.namespace == scope.holders_namespace))
 
 
 def _by_uid(claims: list[ResourceClaim]) -> dict[str, ResourceClaim]:
