@@ -33,6 +33,8 @@ class Fleet:
         self.requests.append((method, path))
         if self.forbidden and re.search(self.forbidden, path):
             return 403, {"message": "it is forbidden"}
+        if claims := re.search("/namespaces/(.+)/resourceclaims", path):
+            query["fieldSelector"] = f"metadata.namespace={claims[1]}"
         if not (proxied := re.fullmatch(r"/api/v1/namespaces/draplugin/pods/(.+):8081/proxy/usage", path)):
             return self._other_paths(method, path, query, body)
         answer, seconds = self._answers[proxied[1]]
