@@ -23,11 +23,16 @@ class Kubeconfig:
     # Empty if neither --context nor a file chooses one.
     context: str
 
+    def named(self, kind: str) -> dict[str, tuple[Path, Any]]:
+        """The contexts, clusters or users by name, each with the file that its relative paths start from."""
+        files = reversed(self.files.items())
+        return {str(each["name"]): (path, each) for path, body in files for each in body.get(kind) or []}
+
     @property
     def namespaces(self) -> dict[str, str]:
         """By context."""
-        contexts = (each for body in reversed(self.files.values()) for each in body.get("contexts") or [])
-        return {str(each["name"]): str((each.get("context") or {}).get("namespace") or "default") for each in contexts}
+        contexts = {name: each.get("context") or {} for name, (_, each) in self.named("contexts").items()}
+        return {name: str(context.get("namespace") or "default") for name, context in contexts.items()}
 
 
 def is_cluster_named(kubeconfig: Path | None, context: str | None) -> bool:
@@ -51,11 +56,12 @@ def load_credentials(settings: Any, kubeconfig: Path | None, context: str | None
         if source is None:
             load_incluster_config(settings)
             return
-        # Left to itself, the library fails on an empty file, and lets the last file choose the context.
-        merger = kube_config.KubeConfigMerger("")
-        for path in source.files:
-            merger.load_config(str(path))
-        kube_config.KubeConfigLoader(merger.config, source.context, config_base_path=None).load_and_set(settings)
+        # The library's own merge fails on an empty file, and lets the last file choose the context.
+        merged = {
+            kind: [kube_config.ConfigNode(name, entry, str(path)) for name, (path, entry) in source.named(kind).items()]
+            for kind in ("contexts", "clusters", "users")
+        }
+        kube_config.KubeConfigLoader(merged, source.context, config_base_path=None).load_and_set(settings)
     except Exception as error:  # The loader raises whatever its parsers do.
         where = _named(kubeconfig) if source else "this pod's ServiceAccount"
         raise Problem(f"cannot use {where} ({error}): check --kubeconfig") from error

@@ -24,3 +24,14 @@ def some(names: Iterable[str], separator: str = ", ") -> str:
 def naturally(name: str) -> list[str]:
     """So that gpu-2 comes before gpu-10."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def cut(text: str, width: int) -> str:
+    """For prose, whose start matters most."""
+    return text if len(text) <= width else text[: width - 3].rstrip() + "..."
+
+
+def cut_middle(name: str, width: int) -> str:
+    """For names, which often differ only at the end."""
+    tail = (width - 3) // 2
+    return name if len(name) <= width else f"{name[: width - 3 - tail]}...{name[-tail:]}"

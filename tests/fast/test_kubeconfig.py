@@ -1,5 +1,10 @@
 """Credentials and the default namespace come from one source, the one that kubectl would take."""
 
+import os
+import shutil
+from pathlib import Path
+
+import certifi
 import pytest
 import yaml
 from kubernetes.config import incluster_config
@@ -89,3 +94,21 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, cause):
     with pytest.raises(Problem) as refusal:
         chosen(tmp_path / "bad")
     assert str(refusal.value).startswith(f"cannot use {tmp_path}/bad ({cause})")
+
+
+def test_a_kubeconfig_may_come_through_a_pipe(tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, write(tmp_path / "piped", "piped").read_bytes())
+    os.close(writer)
+    assert Api(Path(f"/dev/fd/{reader}")).load().configuration.host == "https://piped.invalid"
+    os.close(reader)
+
+
+def test_a_relative_path_starts_from_the_file_that_has_it(tmp_path, monkeypatch):
+    first = write(tmp_path / "a/config", "a")
+    first.write_text(first.read_text().replace("cluster: a", "cluster: b"))
+    second = write(tmp_path / "b/config", "b")
+    second.write_text(second.read_text().replace("    server:", "    certificate-authority: ca.crt\n    server:"))
+    shutil.copy(certifi.where(), tmp_path / "b/ca.crt")
+    monkeypatch.setenv("KUBECONFIG", f"{first}:{second}")
+    assert Api().load().configuration.ssl_ca_cert == str(tmp_path / "b/ca.crt")

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
-from draplugin.cli.common.options import add_cluster_arguments, driver_name, object_name, option, path
+from draplugin.cli.common.options import add_cluster_arguments, driver_name, node_name, option, path
 from draplugin.cli.common.output import is_for_program, say, say_body
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
@@ -16,7 +16,7 @@ from draplugin.paths import DEFAULT_CDI_DIR, DEFAULT_KUBELET_DIR, NodePaths
 
 
 def add_where_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--node", type=object_name, help="do it on this node, through the API server")
+    parser.add_argument("--node", type=node_name, help="do it on this node, through the API server")
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
     option(parser, "--kubelet-dir", path, DEFAULT_KUBELET_DIR, "without --node: the kubelet's --root-dir")
     add_cluster_arguments(parser, "with --node: the driver's namespace (default: any)")
@@ -30,14 +30,25 @@ def pass_to_node(
     arguments: Namespace, command: Sequence[str], parts: Sequence[str] = ("driver",), operands: Sequence[str] = ()
 ) -> int:
     """Run the command there, and print what it printed."""
+    api = Api(arguments.kubeconfig, arguments.context)
+    return say_answer(arguments, ask_node(api, arguments, command, parts, operands))
+
+
+def ask_node(
+    api: Api, arguments: Namespace, command: Sequence[str], parts: Sequence[str], operands: Sequence[str] = ()
+) -> tuple[int, str, str]:
+    """The command's status, output and errors."""
     output = vars(arguments).get("output")
     # The node's draplugin may be older, and know only these two formats.
     flags = [f"--output={'json' if is_for_program(output) else 'table'}"] if output else []
     words = [*command, *flags, *(["--", *operands] if operands else [])]
-    api = Api(arguments.kubeconfig, arguments.context)
-    status, printed, errors = run_on_node(api, arguments.node, arguments.namespace, arguments.driver_name, words, parts)
-    if output == "yaml" and printed:
-        say_body(output, decode_answer(printed, arguments.node))
+    return run_on_node(api, arguments.node, arguments.namespace, arguments.driver_name, words, parts)
+
+
+def say_answer(arguments: Namespace, answer: tuple[int, str, str]) -> int:
+    status, printed, errors = answer
+    if vars(arguments).get("output") == "yaml" and printed:
+        say_body("yaml", _decode(printed, arguments.node))
     else:
         for line in printed.splitlines():
             say(line)
@@ -46,7 +57,7 @@ def pass_to_node(
     return status
 
 
-def decode_answer(printed: str, node: str) -> object:
+def _decode(printed: str, node: str) -> object:
     try:
         return json.loads(printed)
     except ValueError as error:

@@ -41,6 +41,11 @@ def object_name(text: str) -> str:
     return text.lower()
 
 
+def node_name(text: str) -> str:
+    """Also as `kubectl get nodes -o name` prints it."""
+    return object_name(text.strip().removeprefix("node/"))
+
+
 def driver_name(text: str) -> str:
     if len(text) > 63:
         raise ArgumentTypeError(f"{text!r} is longer than the 63 characters that a driver's name may have")

@@ -1,0 +1,166 @@
+"""Works out the state of one GPU, and of its MIG instances, from all the devices that stand for it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from draplugin.cluster.quantity import quantity
+from draplugin.health.model import Health
+from draplugin.ops.status.model import GpuStatus, HolderStatus, Kind, Shares, State
+from draplugin.ops.status.since import allocated_at, cordon_since, earliest, health_since
+from draplugin.ops.text import naturally
+from draplugin.ops.view.devices import Device, Holder
+from draplugin.ops.view.objects import full_name
+
+# A profile with a suffix is left out, since +me and -me are spelled alike in a name.
+_PROFILE_IN_NAME = re.compile(r"-mig-(\d+c)?(\d+g)(\d+gb)(?:-\d+)+$")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A state, with why and since when."""
+
+    state: State
+    reason: str = ""
+    since: str | None = None
+
+
+@dataclass(frozen=True)
+class NodeLimits:
+    # Set if nothing runs on the node.
+    down: Standing | None = None
+    # Set if pods go on running there, and no new one can start.
+    closed: Standing | None = None
+
+
+def gpu_statuses(gpu: Device, children: Sequence[Device], limits: NodeLimits) -> Iterator[GpuStatus]:
+    """The GPU, and then those of its MIG devices and monitor that are worth a row."""
+    instances = [each for each in children if not _is_monitor(each)]
+    has_dynamic_mig = len(instances) < len(children) or any(map(_takes_counters, instances))
+    # A GPU in MIG mode, and one that has left its slice, has no attributes of its own.
+    products = (each.attribute("productName") for each in (gpu, *children))
+    noted = gpu.note.get("product")
+    product = next(filter(None, products), noted if isinstance(noted, str) and noted else None)
+    yield _status(gpu, instances, Kind.GPU, product, limits)
+    kinds = ((each, _kind(each, has_dynamic_mig)) for each in children)
+    shown = [(each, kind) for each, kind in kinds if _is_worth_a_row(each, kind, gpu)]
+    for each, kind in sorted(shown, key=lambda pair: naturally(pair[0].name)):
+        yield _status(each, (), kind, product, limits)
+
+
+def _is_worth_a_row(device: Device, kind: Kind, gpu: Device) -> bool:
+    """A GPU has dozens of MIG devices that could be made. Those count once a claim has them, or they fail."""
+    if kind == Kind.STATIC_MIG or device.holders:
+        return True
+    return bool(gpu.note) and any(gpu.note.get(key) != device.note.get(key) for key in ("health", "cordon"))
+
+
+def _kind(device: Device, has_dynamic_mig: bool) -> Kind:
+    if _is_monitor(device):
+        return Kind.MONITOR
+    is_dynamic = _takes_counters(device) if device.published else has_dynamic_mig
+    return Kind.DYNAMIC_MIG if is_dynamic else Kind.STATIC_MIG
+
+
+def _status(
+    device: Device, instances: Sequence[Device], kind: Kind, product: str | None, limits: NodeLimits
+) -> GpuStatus:
+    own = _users(device)
+    users = [*own, *(holder for each in instances for holder in _users(each))]
+    idle = standing = _if_idle(device, instances, limits)
+    if users and idle.state != State.FAILED and not limits.down:
+        standing = Standing(State.USED, since=earliest(allocated_at(holder.claim) for holder in users))
+    uuid = device.attribute("uuid") or device.note.get("uuid")
+    return GpuStatus(
+        name=device.name,
+        uuid=uuid if isinstance(uuid, str) else None,
+        product=product,
+        parent=device.parent,
+        health=device.health,
+        reason=device.reason,
+        cordon=device.cordon,
+        offered=_is_offered(device),
+        holders=list(map(_holder, device.holders)),
+        kind=kind,
+        profile=device.attribute("profile") or _profile_in(device.name),
+        state=standing.state,
+        state_reason=standing.reason,
+        state_since=standing.since,
+        health_since=_health_since(device, instances),
+        # While an instance is held, no share of the whole GPU can be.
+        shares=_shares(device, own, idle.state) if len(own) == len(users) else None,
+    )
+
+
+def _if_idle(device: Device, instances: Sequence[Device], limits: NodeLimits) -> Standing:
+    """What it would be with no holder."""
+    if device.health == Health.UNHEALTHY:
+        return Standing(State.FAILED, since=_health_since(device, instances))
+    if instances and not device.published and all(each.health == Health.UNHEALTHY for each in instances):
+        return Standing(State.FAILED, "its MIG instances have failed", earliest(map(health_since, instances)))
+    if limits.down:
+        return limits.down
+    if device.cordon is not None:
+        return Standing(State.CORDONED, since=earliest(map(cordon_since, (device, *instances))))
+    if limits.closed:
+        return limits.closed
+    if not any(map(_is_offered, (device, *instances))):
+        taints = [taint for each in (device, *instances) for taint in each.taints]
+        why = f"tainted {taints[0]['key']}" if taints else "not in a slice"
+        return Standing(State.UNAVAILABLE, "" if device.reason else why, earliest(t.get("timeAdded") for t in taints))
+    if device.health == Health.UNKNOWN:
+        return Standing(State.UNKNOWN, since=_health_since(device, instances))
+    return Standing(State.FREE)
+
+
+def _health_since(device: Device, instances: Sequence[Device]) -> str | None:
+    """The taints of a GPU in MIG mode are on its instances. One of those may have failed before the GPU did."""
+    if device.health == Health.HEALTHY:
+        return None
+    times = (health_since(each) for each in instances if each.health == device.health)
+    return health_since(device) or max(filter(None, times), default=None)
+
+
+def _shares(device: Device, users: Sequence[Holder], rest: State) -> Shares | None:
+    published = device.published or {}
+    if not (published.get("allowMultipleAllocations") or any(each.result.get("shareID") for each in users)):
+        return None
+    capacity = {name: int(quantity(each["value"])) for name, each in (published.get("capacity") or {}).items()}
+    consumed = [each.result.get("consumedCapacity") or {} for each in users]
+    used = sum(int(quantity(each.get("shares", "1"))) for each in consumed)
+    policy = (published.get("capacity") or {}).get("memory", {}).get("requestPolicy") or {}
+    # In the other modes, a share takes no memory unless it asks for some.
+    if not quantity(policy.get("default", "0")):
+        return Shares(used, capacity.get("shares"), None, None, rest)
+    return Shares(
+        used, None, sum(int(quantity(each.get("memory", "0"))) for each in consumed), capacity["memory"], rest
+    )
+
+
+def _holder(holder: Holder) -> HolderStatus:
+    claim = holder.claim
+    return HolderStatus(
+        full_name(claim), holder.pods, holder.is_admin, holder.result.get("shareID"), allocated_at(claim)
+    )
+
+
+def _users(device: Device) -> list[Holder]:
+    return [holder for holder in device.holders if not holder.is_admin]
+
+
+def _profile_in(name: str) -> str | None:
+    """For an instance that has left its slice."""
+    found = _PROFILE_IN_NAME.search(name)
+    return ".".join(filter(None, found.groups())) if found else None
+
+
+def _is_offered(device: Device) -> bool:
+    return device.published is not None and not device.taints
+
+
+def _is_monitor(device: Device) -> bool:
+    return device.name.endswith("-monitor")
+
+
+def _takes_counters(device: Device) -> bool:
+    return bool(device.published and device.published.get("consumesCounters"))
