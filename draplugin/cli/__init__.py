@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from draplugin import __version__, logs
+from draplugin.cli.common.leading_flags import command_first
 from draplugin.errors import Problem
 
 FOR_PEOPLE = {
@@ -43,13 +44,15 @@ def build_parser(command_name: str | None) -> argparse.ArgumentParser:
     )
     parser = argparse.ArgumentParser(
         "draplugin",
+        usage="draplugin COMMAND [FLAGS]",
+        epilog="Each command has its own --help. Flags such as -n and --context may also come before the command.",
         description="\n\n".join(["A Kubernetes DRA driver for NVIDIA GPUs.", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"draplugin {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", help="see 'draplugin COMMAND --help'")
-    for name in COMMANDS:
-        command = commands.add_parser(name, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(prog="draplugin", required=True, metavar="COMMAND", help=argparse.SUPPRESS)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False, formatter_class=parser.formatter_class)
         if name == command_name:
             module = importlib.import_module(f"draplugin.cli.{name}")
             command.description = module.__doc__
@@ -59,7 +62,9 @@ def build_parser(command_name: str | None) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    if "_ARGCOMPLETE" in os.environ:
+        importlib.import_module("draplugin.cli.completion").complete_for_shell()
+    argv = command_first(sys.argv[1:] if argv is None else argv)
     # Read when gRPC is imported: no handlers around the NVML worker's start, and no chatter.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

@@ -1,0 +1,35 @@
+"""kubectl takes its flags anywhere, as in `kubectl -n team get pods`. argparse wants them after the command."""
+
+from collections.abc import Sequence
+
+_TAKE_A_VALUE = (
+    *("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output", "-l", "--selector"),
+    *("--driver-name", "--node", "--timeout", "--kubelet-dir"),
+)
+_FOR_THE_PARSER_ITSELF = ("-h", "--help", "--version", "--")
+_HAVE_ACTIONS = ("gpu", "fake")
+
+
+def command_first(words: Sequence[str]) -> list[str]:
+    """With the flags that came before the command, or before its action, moved to just after."""
+    flags, rest = _split(words)
+    if not _starts_with_a_name(rest):
+        return list(words)
+    command, *rest = rest
+    if command in _HAVE_ACTIONS:
+        more, after = _split(rest)
+        if not _starts_with_a_name(after):
+            return [command, *rest]
+        return [command, after[0], *flags, *more, *after[1:]]
+    return [command, *flags, *rest]
+
+
+def _split(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    at = 0
+    while at < len(words) and words[at].startswith("-") and words[at] not in _FOR_THE_PARSER_ITSELF:
+        at += 2 if words[at] in _TAKE_A_VALUE else 1
+    return words[:at], words[at:]
+
+
+def _starts_with_a_name(words: Sequence[str]) -> bool:
+    return bool(words) and not words[0].startswith("-")
