@@ -73,7 +73,7 @@ def test_it_has_what_a_maintainer_needs_and_no_secret_and_names_what_it_lacks(cl
     printed, files = bundle(cluster, "--node=Node1")
     assert "the journal" not in printed
     assert "device-class" in files["doctor.txt"]
-    assert "default/holder" in files["status.txt"]
+    assert all(words in files["status.txt"] for words in ("hostname in (node1)", "default/holder"))
     assert waiting.name in files["why.txt"]
     assert json.loads(files["versions.json"])["kubernetes"] == f"v{cluster.version}"
     assert json.loads(files["releases.json"])[0]["settings"]["fake-gpus"] == "8"

@@ -24,11 +24,12 @@ from draplugin.ops.view.components import is_component
 from draplugin.ops.view.objects import labels_of, name_of
 from draplugin.timing import Deadline
 
+_HOSTNAME = "kubernetes.io/hostname"
 _NODES_AT_ONCE = 16
 # A command reads the whole cluster, so it gets this many times a node's time.
 _TIMEOUTS_FOR_A_COMMAND = 5
 _CONTENTS = f"""\
-doctor.txt, status*.txt, why.txt  What those commands printed
+doctor.txt, status*.txt, why.txt  What those commands printed; doctor and why always look at the whole cluster
 versions.json, releases.json      Versions, and each Helm release's settings
 cluster/                          API objects: pods.json has draplugin's pods, and workloads.json those with claims
 nodes/NODE/*.log                  The logs of draplugin's pods, and of their previous containers
@@ -80,11 +81,17 @@ class Collector:
 
     def _commands(self, cluster: ClusterObjects) -> Iterator[Command]:
         namespace = [f"--namespace={self.scope.namespace}"] if self.scope.namespace else []
+        nodes = [f"--selector={selector}"] if (selector := self._selector(cluster)) else []
         yield Command("doctor.txt", ["doctor", *namespace])
         for driver in sorted(cluster.our_drivers) or [DEFAULT_DRIVER_NAME]:
             name = "status.txt" if driver == DEFAULT_DRIVER_NAME else f"status-{driver}.txt"
-            yield Command(name, ["status", "--output=wide", f"--driver-name={driver}", *namespace])
+            yield Command(name, ["status", "--output=wide", f"--driver-name={driver}", *namespace, *nodes])
         yield Command("why.txt", ["why"])
+
+    def _selector(self, cluster: ClusterObjects) -> str | None:
+        """`status` takes several nodes only by their labels, and a node's hostname need not be its name."""
+        hostnames = [labels_of(node).get(_HOSTNAME, "") for node in cluster.nodes] if self.scope.nodes else []
+        return f"{_HOSTNAME} in ({','.join(hostnames)})" if hostnames and all(hostnames) else self.scope.selector
 
     def _node_parts(self, reader: NodeReader, cluster: ClusterObjects) -> Iterator[Part]:
         nodes = {name_of(node): node for node in cluster.nodes}

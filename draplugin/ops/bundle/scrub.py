@@ -25,6 +25,8 @@ _PATTERNS = [
         rf"(?i)({_NAMED_LIKE_A_SECRET}(?:=['\"]?|['\"]: *['\"]))[^\s'\"&]+",
     )
 ]
+# Each pattern needs one of these. Looking for them first is many times faster, on a fleet's logs.
+_HINTS = ("://", "bearer", "basic", "eyj", "key", "token", "passw", "secret", "credential")
 
 
 class Scrubber:
@@ -40,8 +42,9 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, REDACTED)
-        for pattern in _PATTERNS:
-            text = pattern.sub(rf"\g<1>{REDACTED}", text)
+        if any(map(text.lower().__contains__, _HINTS)):
+            for pattern in _PATTERNS:
+                text = pattern.sub(rf"\g<1>{REDACTED}", text)
         return text
 
 

@@ -1,5 +1,6 @@
 """A bundle's archive, what it keeps out, and how it asks a fleet."""
 
+import gzip
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import stat
 import tarfile
 import threading
 from argparse import ArgumentParser
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -192,3 +194,30 @@ def test_another_drivers_parameters_stay_out_also_where_it_quotes_them(collected
     files, _ = collected(Fleet(1, resourceclaims=[claim], events=[event]))
     assert "hunter2" not in str(files)
     assert "[redacted] is too short" in files["cluster/events.json"]
+
+
+@pytest.mark.parametrize("answers_version", [True, False])
+def test_the_operators_credentials_stay_out_where_a_proxy_quotes_them(tmp_path, capsys, answers_version):
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if answers_version and self.path.endswith("/version") else 502)
+            self.end_headers()
+            self.wfile.write(json.dumps({"message": f"{self.headers['Authorization'][7:]} via {proxy_url}"}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        proxy_url = f"http://me:hunter2@{address}"
+        config = {
+            "current-context": "a",
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+            "clusters": [{"name": "a", "cluster": {"server": f"http://{address}", "proxy-url": proxy_url}}],
+            "users": [{"name": "a", "user": {"token": SECRET}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(config))
+        status = main(["bundle", f"--kubeconfig={tmp_path}/config", "-o", str(tmp_path)])
+        server.shutdown()
+    archives = [gzip.decompress(file.read_bytes()).decode() for file in tmp_path.glob("*.tar.gz")]
+    assert (status, len(archives)) == ((0, 1) if answers_version else (1, 0))
+    for text in (capsys.readouterr().err, *archives):
+        assert ("hunter2" in text, "502: [redacted] via " in text) == (False, True)
