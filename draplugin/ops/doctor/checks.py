@@ -28,7 +28,7 @@ _CHECKS = (
     ("argo-cd", argo_cd.argo_cd, ("daemonsets", "deviceclasses")),
 )
 # These have nothing to say until a driver has published its GPUs.
-_REPORTED = (gpus.left_out, gpus.cdi_hook)
+_REPORTED = {"gpus": gpus.left_out, "cdi-hook": gpus.cdi_hook}
 
 
 def run_checks(facts: Facts) -> list[Check]:
@@ -39,18 +39,26 @@ def check_releases(each_release: Sequence[Facts]) -> list[Check]:
     """Each release is judged by its own settings. A conclusion that is true of several is given once."""
     conclusions = []
     for name, check, needs in _CHECKS:
-        found = [(each, facts) for facts in each_release for each in _unless_unread(facts, name, check, needs)]
+        judged = _judged(name, each_release)
+        found = [(each, facts) for facts in judged for each in _unless_unread(facts, name, check, needs)]
         no_node = Check(name, Result.UNKNOWN, "no node to look at", "kubectl get nodes")
-        conclusions += found or [(no_node, facts) for facts in each_release]
-    conclusions += [(each, facts) for report in _REPORTED for facts in each_release for each in report(facts)]
+        conclusions += found or [(no_node, facts) for facts in judged]
+    for name, report in _REPORTED.items():
+        conclusions += [(each, facts) for facts in _judged(name, each_release) for each in report(facts)]
     true_of: dict[str, dict[Check, list[Facts]]] = defaultdict(lambda: defaultdict(list))
     for conclusion, facts in conclusions:
         true_of[conclusion.name][conclusion].append(facts)
     return [
-        _naming_releases(conclusion, releases, is_of_all=len(releases) == len(each_release))
+        _naming_releases(conclusion, releases, is_of_all=len(releases) == len(_judged(conclusion.name, each_release)))
         for of_one_name in true_of.values()
         for conclusion, releases in of_one_name.items()
     ]
+
+
+def _judged(check_name: str, each_release: Sequence[Facts]) -> Sequence[Facts]:
+    """Beside an installed release, the shim that an uninstall has left is not a plan to install another."""
+    installed = [facts for facts in each_release if facts.is_installed]
+    return each_release if check_name in ("install", "shim") or not installed else installed
 
 
 def _unless_unread(

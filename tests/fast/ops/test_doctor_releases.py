@@ -122,6 +122,13 @@ def test_releases_are_rivals_only_for_the_same_gpus():
     assert judged("rivals", [release()], nodes=[with_plugin])[0].result == "fail"
 
 
+def test_the_shim_of_an_uninstalled_release_is_reported_and_is_nobodys_rival():
+    daemonsets = [release(), release("old", component="shim", DRIVER_NAME="gpu.b.io")]
+    cluster = {"slices": [o.resource_slice(o.gpu("gpu-0"))], "our_pods": [pod("one")]}
+    assert results("rivals", daemonsets, **cluster) == {("ok", "draplugin/one")}
+    assert results("install", daemonsets, **cluster) == {("ok", "draplugin/one"), ("warn", "draplugin/old")}
+
+
 def term(*requirements):
     return {"matchExpressions": [{"key": k, "operator": op, "values": values} for k, op, *values in requirements]}
 
