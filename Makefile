@@ -17,12 +17,15 @@ compile = uv pip compile --quiet --universal --python-version 3.11 --generate-ha
 # The locks list every package. Left to resolve, an older pip takes the newest version of one
 # that is named with an extra, such as coverage[toml], and then refuses it for having no hash.
 install_locked = $(BIN)/pip install -q --no-compile --no-deps --require-hashes
+# The demo imports none of these, and they are half of pip's time: the Kubernetes client's asyncio stack, CEL, metrics.
+NOT_IN_DEMO = aiohappyeyeballs aiohttp aiohttp-retry aiosignal attrs frozenlist multidict propcache yarl \
+	cel-expr-python prometheus-client tzdata
 
 .PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu wheels bench chaos protos image lock
 .PHONY: kind kind-uninstall kind-down
 
-demo: .venv/runtime.stamp
-	@$(BIN)/draplugin demo
+demo: .venv/demo.stamp
+	@PYTHONPATH="$$PWD" $(BIN)/python -m draplugin demo
 
 demo-cluster: .venv/dev.stamp
 	@$(BIN)/python -m tests.cluster.demo $(K8S)
@@ -88,9 +91,17 @@ lock:
 	$(compile) --group build -o requirements/build.txt
 	$(compile) --group dev -c requirements/runtime.txt -c requirements/build.txt -o requirements/dev.txt
 
-.venv/runtime.stamp: requirements/runtime.txt requirements/build.txt pyproject.toml
+.venv/venv.stamp:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/demo.stamp: requirements/runtime.txt Makefile .venv/venv.stamp
+	@awk -F == '/^[a-z]/ { skip = index(" $(NOT_IN_DEMO) ", " " $$1 " ") } !skip' $< > .venv/demo.txt
+	$(install_locked) -r .venv/demo.txt
+	@touch $@
+
+.venv/runtime.stamp: requirements/runtime.txt requirements/build.txt pyproject.toml .venv/venv.stamp
 	$(install_locked) -r requirements/runtime.txt -r requirements/build.txt
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
 	@touch $@

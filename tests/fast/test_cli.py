@@ -1,6 +1,8 @@
 """What people type: it works, or it is refused by name."""
 
 import argparse
+import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -33,7 +35,11 @@ def kubelet():
         yield Path(directory)
 
 
-def test_the_demo_tells_its_story():
+def test_the_demo_tells_its_story_without_the_packages_that_make_leaves_out(tmp_path, monkeypatch):
+    makefile = (Path(__file__).parents[2] / "Makefile").read_text().replace("\\\n", "")
+    for package in re.search("^NOT_IN_DEMO = (.*)", makefile, re.MULTILINE)[1].split():
+        (tmp_path / f"{package.replace('-', '_')}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     demo = run("demo")
     assert demo.returncode == 0, demo.stderr
     for line in ("gpu-1  NVIDIA H100", "/dev/nvidia1", "Released training", "ResetDone", "sockets and specs left: 0."):
