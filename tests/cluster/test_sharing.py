@@ -75,7 +75,12 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
             waiting.delete().goes()
         with example(workloads, "admin-access-dynamic-mig") as (monitor,):
             assert monitor.gpu_nodes() == ["nvidia0", "nvidia1"]
-            (node,) = json.loads(cluster.run("draplugin", "status", "-o=json"))["nodes"]
+            flags = ("-o=json", "-l", "kubernetes.io/hostname in (node1)")
+            body = json.loads(cluster.run("draplugin", "status", *flags))
+            (node,), (totals,) = body["nodes"], body["totals"]
+            assert (totals["gpus"]["used"], [each["instances"]["used"] for each in totals["mig"]]) == (2, [1, 1])
+            assert all(holder["since"] for gpu in node["gpus"] for holder in gpu["holders"])
+            assert "is not a label selector" in cluster.attempt("draplugin", "status", "-l", "a in b")[1]
             assert {gpu["name"] for gpu in node["gpus"] if gpu["holders"]} == {
                 *pod.devices(),
                 *whole.devices(),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from draplugin.cli import build_parser
+from draplugin.cli import build_parser, main
 from draplugin.cli.common.leading_flags import command_first
 
 
@@ -23,9 +23,15 @@ def test_flags_may_come_before_the_command(typed, expected):
     assert expected.items() <= vars(build_parser(words[0]).parse_args(words)).items()
 
 
-@pytest.mark.parametrize("typed", ["", "--version", "-h status", "-n", "-n x", "gpu --help", "gpu"])
+@pytest.mark.parametrize("typed", ["", "--version", "-h status", "gpu --help", "gpu"])
 def test_a_line_with_no_command_or_action_is_left_to_the_parser(typed):
     assert command_first(typed.split()) == typed.split()
+
+
+def test_flags_with_no_command_are_told_that_it_is_missing(capsys):
+    with pytest.raises(SystemExit):
+        main(["-n", "team"])
+    assert "required: COMMAND" in capsys.readouterr().err
 
 
 def test_help_lists_what_people_run_first():

@@ -14,7 +14,8 @@ def command_first(words: Sequence[str]) -> list[str]:
     """With the flags that came before the command, or before its action, moved to just after."""
     flags, rest = _split(words)
     if not _starts_with_a_name(rest):
-        return list(words)
+        # The parser would take a flag's value for a mistyped command.
+        return list(rest if set(flags) & set(_TAKE_A_VALUE) else words)
     command, *rest = rest
     if command in _HAVE_ACTIONS:
         more, after = _split(rest)

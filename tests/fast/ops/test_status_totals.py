@@ -1,5 +1,6 @@
 """`status` on the slices that the driver really builds: states, totals, times, and tables that stay readable."""
 
+import copy
 import json
 from dataclasses import astuple, replace
 
@@ -121,6 +122,16 @@ def test_a_gpu_with_a_dynamic_instance_is_used(whole, taints):
         "GPUs": {"free": 2, "used": 1, "failed": 1},
         "1g.10gb": {"used": 2},
     }
+
+
+@pytest.mark.parametrize("shares", [None, 4])
+def test_what_is_dropped_while_reading_changes_nothing(whole, static, shares):
+    for gpus in (whole, static):
+        slices = published(gpus, dynamic=True, shares=shares, gpu_1=FAILED)
+        claims = [o.holding(instances(slices, "1g10gb")[-1])]
+        pods = [o.our_pod("driver"), o.our_pod("shim")]
+        api = PagingApi(nodes=[o.node()], resourceslices=copy.deepcopy(slices), resourceclaims=claims, pods=pods)
+        assert read_status(api, o.DRIVER, None) == [status(slices=slices, claims=claims)]
 
 
 def test_a_held_instance_counts_its_gpu_when_the_slices_are_gone():
