@@ -13,10 +13,14 @@ from draplugin.names import GPUS_ANNOTATION, NODE_ANNOTATION, OUR_LABEL
 
 log = logging.getLogger(__name__)
 
+# The type of the entries that driver/publish/padding.py adds. They are not devices.
+PADDING = "padding"
+
 
 def devices_of(resource_slice: ResourceSlice) -> list[SliceDevice]:
-    """In the shape of v1, whichever version the slice has."""
-    return [device | (device.get("basic") or {}) for device in resource_slice["spec"].get("devices") or []]
+    """In the shape of v1, whichever version the slice has, and without our padding."""
+    devices = (device | (device.get("basic") or {}) for device in resource_slice["spec"].get("devices") or [])
+    return [device for device in devices if (device.get("attributes") or {}).get("type") != {"string": PADDING}]
 
 
 def is_labelled_ours(resource_slice: ResourceSlice) -> bool:

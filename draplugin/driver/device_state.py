@@ -54,6 +54,8 @@ class GpuNote(TypedDict):
     reason: str
     cordon: str | None
     notOffered: NotRequired[str]
+    # Its devices that are in no slice at present, each with its MIG profile if it has one.
+    withdrawn: NotRequired[dict[str, str | None]]
 
 
 def for_the_slice(gpu: DeviceState) -> GpuNote:

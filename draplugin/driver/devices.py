@@ -42,6 +42,10 @@ class Device:
         return self.profile is not None and self.static is None
 
     @property
+    def profile_name(self) -> str | None:
+        return profile_name(self.profile, self.static[1] if self.static else None) if self.profile else None
+
+    @property
     def memory_slices(self) -> range:
         return range(self.start, self.start + self.profile.size) if self.profile else range(0)
 

@@ -188,6 +188,9 @@ def test_shares_fill_one_gpu_after_another_and_a_monitor_starts_beside_a_tainted
     eventually(lambda: chart.tainted() == ["gpu-2"], "the taint")
     assert sorted(pod.devices()[0] for pod in workloads.several_running(4)) == ["gpu-0", "gpu-0", "gpu-1", "gpu-1"]
     workloads.clear()
+    # Without padding, the 1.34 scheduler crashes on a count beyond the length of the slice.
+    assert workloads.running(workloads.template(workloads.request(count=4))).gpu_nodes() == ["nvidia0", "nvidia1"]
+    workloads.clear()
     chart.upgrade("fakeGpus.count=3")
     chart.wait_until_ready()
     with example(workloads, "admin-access") as (monitor,):

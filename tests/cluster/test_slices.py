@@ -10,6 +10,7 @@ import pytest
 from draplugin.cli.common.host import the_machine
 from draplugin.cluster.features import Feature, optional_fields
 from draplugin.driver.devices import DeviceNames, Sharing
+from draplugin.driver.publish.padding import padded
 from draplugin.driver.publish.slices import SliceBuilder
 from draplugin.driver.snapshot import build_snapshot
 from draplugin.driver.taints import Taints
@@ -45,7 +46,7 @@ def board_of(model, home):
 
 def slices(snapshot, has):
     for mode in itertools.product((False, True), (None, 4, "memory", "unlimited")):
-        for content in SliceBuilder(snapshot, Sharing(*mode), Taints(DRIVER, evict=True), has).offer().contents:
+        for content in padded(SliceBuilder(snapshot, Sharing(*mode), Taints(DRIVER, evict=True), has).offer()).contents:
             pool = {"name": "node", "generation": 1, "resourceSliceCount": 1}
             spec = {"driver": DRIVER, "nodeName": "node", "pool": pool} | content
             yield {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "a"}, "spec": spec}

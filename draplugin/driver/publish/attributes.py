@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from draplugin.cluster.types import JsonObject, SliceDevice
-from draplugin.driver.devices import Device, profile_name
+from draplugin.driver.devices import Device
 from draplugin.gpu.scanner import Scan
 
 PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
@@ -16,11 +16,10 @@ def describe(device: Device, scan: Scan) -> SliceDevice:
     compute = device.static[1] if device.static else None
     identity: dict[str, str | None] = {"type": "monitor" if device.is_monitor else "gpu", "uuid": gpu.uuid}
     if device.profile:
-        profile = profile_name(device.profile, compute)
         identity = {
             "type": "mig",
             "parentUUID": gpu.uuid,
-            "profile": profile,
+            "profile": device.profile_name,
             "uuid": compute.uuid if compute else None,
         }
     strings = identity | {

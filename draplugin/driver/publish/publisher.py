@@ -12,6 +12,7 @@ from draplugin.cluster.types import Node, ResourceSlice, SliceDevice
 from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.publish.offer_cache import OfferCache
+from draplugin.driver.publish.padding import needs_padding, padded
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
@@ -87,7 +88,7 @@ class Publisher:
             return self._converge(node, observed, lambda _: DesiredPool([], ""))
         try:
             self._names.save()
-            delay = self._converge(node, observed, partial(self._offer, snapshot))
+            delay = self._converge(node, observed, partial(self._offer, snapshot, node))
         except (Problem, OSError):
             is_lasting = self._unsettled_rounds > _MOST_UNSETTLED_ROUNDS
             self._writer.take_out(observed, partial(self._is_wrongly_offered, snapshot), despite_conflict=is_lasting)
@@ -121,7 +122,7 @@ class Publisher:
             self.last_published = time.time()
         return _AT_REST_SECONDS
 
-    def _offer(self, snapshot: NodeSnapshot, features: Features) -> DesiredPool:
+    def _offer(self, snapshot: NodeSnapshot, node: Node, features: Features) -> DesiredPool:
         offer = self._offers.offer(snapshot, self._sharing, features.has)
         for lack in set(offer.lacks) - set(self.lacks):
             log.warning("%s", lack)
@@ -129,7 +130,7 @@ class Publisher:
         if offer.missing_features != self._observer.missing_features:
             self._observer.missing_features = offer.missing_features
             self.loop.wake()  # They bear on why a GPU is not offered.
-        return offer.pool
+        return padded(offer.pool) if needs_padding(node) else offer.pool
 
     def _offering_none(self, why: str | None, level: int, reason: Reason | None = None) -> None:
         self.why_none = why

@@ -12,12 +12,11 @@ from draplugin.driver.devices import Device, Sharing
 from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
 from draplugin.driver.publish.counters import counters_of, essential, largest_capacities
 from draplugin.driver.publish.packing import PartitionedGpu, with_counters_apart, with_counters_beside
+from draplugin.driver.publish.padding import DEVICES_PER_SLICE, LEAST_PADDING
 from draplugin.driver.snapshot import NodeSnapshot, describe_mps
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import NO_CHANGES
 
-# The limit for a slice in which any device has a taint.
-_DEVICES_PER_SLICE = 64
 # The limit for a device's attributes and capacities together.
 _FIELDS_PER_DEVICE = 32
 _MIB = 1 << 20
@@ -53,17 +52,21 @@ class SliceBuilder:
                     for d in devices
                     if self._is_shown(d) and (d.static or not (d.profile or is_partitioned))
                 ]
-        # Scheduler 1.34 looks no further in a slice than its first shared device that is full (kubernetes#133705).
-        shared: list[SliceSpec] = [{"devices": [device]} for device in plain if "allowMultipleAllocations" in device]
+        shared = [device for device in plain if "allowMultipleAllocations" in device]
         plain = [device for device in plain if "allowMultipleAllocations" not in device]
-        chunks: list[SliceSpec] = [
-            {"devices": plain[at : at + _DEVICES_PER_SLICE]} for at in range(0, len(plain), _DEVICES_PER_SLICE)
-        ]
-        return DesiredPool([*chunks, *shared, *self._packed(partitioned)] or [{}], self._note(), self._node_note())
+        chunks = [*_in_slices(plain, DEVICES_PER_SLICE), *_in_slices(shared, DEVICES_PER_SLICE - LEAST_PADDING)]
+        contents = [*chunks, *self._packed(partitioned)] or [{}]
+        published = {device["name"] for content in contents for device in content.get("devices") or []}
+        return DesiredPool(contents, self._note(published), self._node_note())
 
-    def _note(self) -> str:
-        states = [*self.snapshot.gpus, *self.snapshot.instances.values()]
-        return json.dumps({each.name: for_the_slice(each) for each in states})
+    def _note(self, published: set[str]) -> str:
+        notes = {each.name: for_the_slice(each) for each in (*self.snapshot.gpus, *self.snapshot.instances.values())}
+        for gpu in self.snapshot.gpus:
+            has_dynamic = self._partitions(gpu)
+            devices = (d for d in self.snapshot.catalog.by_gpu.get(gpu.name, []) if has_dynamic or not d.is_dynamic)
+            if withdrawn := {device.name: device.profile_name for device in devices if device.name not in published}:
+                notes[gpu.name]["withdrawn"] = withdrawn
+        return json.dumps(notes)
 
     def _node_note(self) -> str:
         scan = self.snapshot.scan
@@ -147,9 +150,13 @@ class SliceBuilder:
         if not self.has(Feature.COUNTERS_BESIDE_DEVICES):
             return with_counters_apart(gpus)
         if any("allowMultipleAllocations" in described for gpu in gpus for _, described in gpu.devices):
-            # A shared device that is full would hide the other GPUs in its slice (kubernetes#133705).
+            # This leaves room for padding.
             return [content for gpu in gpus for content in with_counters_beside([gpu])]
         return with_counters_beside(gpus)
+
+
+def _in_slices(devices: list[SliceDevice], size: int) -> list[SliceSpec]:
+    return [{"devices": devices[at : at + size]} for at in range(0, len(devices), size)]
 
 
 def _shared(capacities: dict[str, int], shares: int | str) -> dict[str, JsonObject]:
