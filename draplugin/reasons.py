@@ -12,6 +12,7 @@ class Reason(StrEnum):
     # Why a driver offers no GPUs.
     KUBELET_NOT_ANSWERING = "KubeletNotAnswering"
     DRIVER_FILES_MISSING = "DriverFilesMissing"
+    PAUSED = "Paused"
     NOT_OFFERING = "NotOffering"
     # How a prepare ended.
     PREPARED = "Prepared"
@@ -21,7 +22,7 @@ class Reason(StrEnum):
     RESCUE_STARTED = "RescueStarted"
 
 
-NOT_OFFERING = (Reason.KUBELET_NOT_ANSWERING, Reason.DRIVER_FILES_MISSING, Reason.NOT_OFFERING)
+NOT_OFFERING = (Reason.KUBELET_NOT_ANSWERING, Reason.DRIVER_FILES_MISSING, Reason.PAUSED, Reason.NOT_OFFERING)
 PREPARE_RESULTS = (Reason.PREPARED, Reason.DEVICE_HELD, Reason.PREPARE_FAILED)
 
 _TAG = re.compile(r" \[reason=(\w+)\]")
@@ -29,6 +30,7 @@ _TAG = re.compile(r" \[reason=(\w+)\]")
 _WORDS_WITHOUT_CODES = {
     Reason.KUBELET_NOT_ANSWERING: "offering no GPUs: .*no kubelet has answered",
     Reason.DRIVER_FILES_MISSING: "offering no GPUs: .*nvidiaDriverRoot",
+    Reason.PAUSED: "offering no GPUs: the operator has paused",
     Reason.NOT_OFFERING: "offering no GPUs: ",
     Reason.DEVICE_HELD: "^(?!.* is waiting: ).*held by claim ",
     Reason.PREPARE_FAILED: "cannot prepare claim ",

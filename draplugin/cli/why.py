@@ -1,17 +1,20 @@
 """Say why a pod is Pending, not starting or Terminating, for how long, and which command fixes it.
 
-With no pod, list everything that is stuck on a DRA claim, of any driver. It only reads.
+It takes pods, or what makes or holds them: job, cronjob, deploy, rs, sts, ds and resourceclaim. With no name, it lists
+every stuck pod that has a DRA claim, of any driver. Pods with one cause are shown together. It only reads.
 
 It exits with 0 if nothing is stuck, with 3 if something is, with 4 if something is and the cause is not known,
 and with 1 if it could not look.
 
   draplugin why
   draplugin why trainer-0 -n research
-  kubectl draplugin why -o json
+  draplugin why job/train -w
+  kubectl draplugin why -A -l team=vision -o json
 """
 
 import textwrap
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 from draplugin.cli.common.diagnostics import (
@@ -22,45 +25,91 @@ from draplugin.cli.common.diagnostics import (
     for_this_cluster,
 )
 from draplugin.cli.common.options import object_name
-from draplugin.cli.common.output import say, say_json, say_table
+from draplugin.cli.common.output import is_for_program, say, say_body, say_table
+from draplugin.cli.common.scope import (
+    add_all_namespaces_argument,
+    add_selector_argument,
+    chosen_namespace,
+    explaining_bad_selector,
+)
+from draplugin.cli.common.watch import add_watch_argument, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import default_namespace
 from draplugin.logs import printable
-from draplugin.ops.text import duration
+from draplugin.ops.text import duration, some
 from draplugin.ops.why.answers import Answer, Code
-from draplugin.ops.why.collect import explain_cluster, explain_pod
+from draplugin.ops.why.collect import Answers, explain_cluster, explain_targets
+from draplugin.ops.why.groups import grouped, in_general
+from draplugin.ops.why.targets import KINDS, Target, kind_named
 
 _WIDTH = 110
+_MOST_GROUPS_EXPLAINED = 30
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("pod", nargs="?", type=pod_name, metavar="POD", help="NAME or pod/NAME")
-    add_diagnostic_arguments(parser, "default: with a pod, the kubeconfig context's; with none, all")
+    parser.add_argument("names", nargs="*", type=_word, metavar="NAME", help="a pod, KIND/NAME, or KIND NAME")
+    add_diagnostic_arguments(parser, "default: with a name, the kubeconfig context's; with none, all")
+    add_all_namespaces_argument(parser)
+    add_selector_argument(parser, "pods")
+    add_watch_argument(parser)
+    parser.set_defaults(refuse=parser.error)
 
 
 def pod_name(text: str) -> str:
     kind, _, name = text.partition("/")
-    return object_name(name if name and kind in ("po", "pod", "pods") else text)
+    return object_name(name if name and kind_named(kind) == "Pod" else text)
+
+
+def _word(text: str) -> str:
+    kind, slash, name = text.strip().partition("/")
+    if not slash or kind_named(kind) == "Pod":
+        return f"Pod/{pod_name(text.strip())}" if slash else pod_name(kind)
+    if not kind_named(kind):
+        raise ArgumentTypeError(f"{kind!r} is not one of {', '.join(map(str.lower, KINDS))}: name its pods, or use -l")
+    return f"{kind_named(kind)}/{object_name(name)}"
+
+
+def targets_of(words: list[str]) -> list[Target]:
+    kind = kind_named(words[0]) if len(words) > 1 and not any("/" in word for word in words) else None
+    named = (word if "/" in word else f"{kind or 'Pod'}/{word}" for word in words[bool(kind) :])
+    return [Target(*word.split("/")) for word in named]
 
 
 def run(arguments: Namespace) -> int:
+    if (targets := targets_of(arguments.names)) and (arguments.selector or arguments.all_namespaces):
+        arguments.refuse("a name cannot be given together with -l or -A: give its namespace with -n")
     api = Api(arguments.kubeconfig, arguments.context)
-    if arguments.pod:
-        namespace = arguments.namespace or default_namespace(arguments.kubeconfig, arguments.context)
-        answers, forbidden = explain_pod(api, namespace, arguments.pod)
-    else:
-        answers, forbidden = explain_cluster(api, arguments.namespace)
+
+    def look() -> Answers:
+        if targets:
+            namespace = arguments.namespace or default_namespace(arguments.kubeconfig, arguments.context)
+            return explain_targets(api, namespace, targets)
+        with explaining_bad_selector(arguments.selector):
+            return explain_cluster(api, chosen_namespace(arguments), arguments.selector)
+
+    return show_or_watch(arguments, look, lambda seen: _show(arguments, *seen), _without_ages)
+
+
+def _without_ages(seen: Answers) -> object:
+    return [(a.namespace, a.name, a.state, a.node, [in_general(c.detail, a) for c in a.causes]) for a in seen[0]]
+
+
+def _show(arguments: Namespace, answers: list[Answer], forbidden: frozenset[str]) -> int:
     answers = [
         replace(answer, causes=[replace(c, fix=for_this_cluster(c.fix, arguments)) for c in answer.causes])
         for answer in answers
     ]
-    if arguments.output == "json":
-        say_json({"items": list(map(asdict, answers)), "forbidden": sorted(forbidden)})
+    if is_for_program(arguments.output):
+        say_body(arguments.output, {"items": list(map(asdict, answers)), "forbidden": sorted(forbidden)})
         return exit_code(answers)
     if answers:
-        say_answers(answers)
+        say_answers(answers, is_wide=arguments.output == "wide")
     else:
-        say("Nothing is stuck on a DRA claim" + (f" in {arguments.namespace}." if arguments.namespace else "."))
+        namespace = chosen_namespace(arguments)
+        where = f" in {namespace}" * bool(namespace) + f" with the labels {arguments.selector}" * bool(
+            arguments.selector
+        )
+        say(f"Nothing is stuck on a DRA claim{where}.")
     if forbidden:
         say()
         say(f"This may be incomplete: you may not list the cluster's {', '.join(sorted(forbidden))}.")
@@ -72,22 +121,47 @@ def exit_code(answers: list[Answer]) -> int:
     return DOES_NOT_KNOW if Code.UNKNOWN in codes else FOUND_TROUBLE if codes else ALL_IS_WELL
 
 
-def say_answers(answers: list[Answer]) -> None:
-    say_table(
-        ("NAMESPACE", "NAME", "STATE", "FOR", "NODE", "CAUSE"),
-        (
-            (a.namespace, _name(a), a.state, duration(a.seconds), a.node, ", ".join(c.code for c in a.causes))
-            for a in answers
-        ),
-    )
-    for answer in answers:
+def say_answers(answers: list[Answer], *, is_wide: bool = False) -> None:
+    groups = grouped(answers)
+    rows = [(*_row([answer]), ", ".join(answer.claims)) for answer in answers] if is_wide else map(_row, groups)
+    say_table(("NAMESPACE", "NAME", "STATE", "FOR", "NODE", "CAUSE", *["CLAIMS"] * is_wide), rows)
+    for group in groups if is_wide else groups[:_MOST_GROUPS_EXPLAINED]:
         say()
-        say(f"{_name(answer)} in {answer.namespace}" + (":" if answer.causes else " waits for nothing."))
-        for cause in answer.causes:
-            for line in textwrap.wrap(printable(cause.detail), _WIDTH, break_long_words=False, break_on_hyphens=False):
-                say(f"  {line}")
-            if cause.fix:
-                say(f"    $ {cause.fix}")
+        _say_causes(group)
+    if not is_wide and (more := len(groups) - _MOST_GROUPS_EXPLAINED) > 0:
+        say()
+        say(f"For the other {more} rows, name a pod or give -o wide.")
+
+
+def _row(group: list[Answer]) -> tuple[str, ...]:
+    first, age = group[0], duration(max(answer.seconds for answer in group))
+    namespaces, nodes = _first_of(a.namespace for a in group), _first_of(a.node for a in group if a.node)
+    name = _name(first) + f" +{len(group) - 1}" * (len(group) > 1)
+    return namespaces, name, first.state, age, nodes, ", ".join(cause.code for cause in first.causes)
+
+
+def _say_causes(group: list[Answer]) -> None:
+    first, others = group[0], group[1:]
+    say(f"{_name(first)} in {first.namespace}" + (":" if first.causes else " waits for nothing."))
+    for cause in first.causes:
+        _say_wrapped(cause.detail)
+        for line in cause.example.splitlines():
+            say(f"    {line}")
+        if cause.fix and not cause.example:
+            say(f"    $ {cause.fix}")
+    if others:
+        names = some(a.name if a.namespace == first.namespace else f"{a.namespace}/{a.name}" for a in others)
+        _say_wrapped(f"Likewise {names}.")
+
+
+def _say_wrapped(text: str) -> None:
+    for line in textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False):
+        say(f"  {line}")
+
+
+def _first_of(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return f"{distinct[0]} +{len(distinct) - 1}" if len(distinct) > 1 else "".join(distinct)
 
 
 def _name(answer: Answer) -> str:

@@ -18,3 +18,11 @@ def quantity(text: str) -> Fraction:
     if not value.is_finite() or abs(value.adjusted()) > 10 * _LARGEST_EXPONENT:
         raise ValueError(f"{text!r} is not a quantity")
     return Fraction(value)
+
+
+def quantity_text(value: Fraction | int) -> str:
+    """For people, such as 500m or 79.64Gi. It rounds down, so that too little never looks like enough."""
+    for power, suffix in ((4, "Ti"), (3, "Gi"), (2, "Mi")):
+        if value >= 1024**power:
+            return f"{value * 100 // 1024**power / 100:g}{suffix}"
+    return str(value) if value == int(value) else f"{int(value * 1000)}m"

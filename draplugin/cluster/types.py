@@ -79,6 +79,7 @@ class Toleration(TypedDict, total=False):
 
 class NodeSpec(TypedDict, total=False):
     taints: list[Taint]
+    unschedulable: bool
 
 
 class NodeStatus(TypedDict, total=False):
@@ -101,7 +102,15 @@ class Container(TypedDict, total=False):
     args: list[str]
     env: list[dict[str, str]]
     ports: list[dict[str, int]]
-    resources: dict[str, dict[str, str]]
+    resources: "Resources"
+    # Always, for an init container that is a sidecar.
+    restartPolicy: str
+
+
+class Resources(TypedDict, total=False):
+    requests: dict[str, str]
+    limits: dict[str, str]
+    claims: list[dict[str, str]]
 
 
 class PodClaim(TypedDict, total=False):
@@ -122,6 +131,10 @@ class PodSpec(TypedDict, total=False):
     imagePullSecrets: list[dict[str, str]]
     restartPolicy: str
     containers: list[Container]
+    initContainers: list[Container]
+    resources: Resources
+    overhead: dict[str, str]
+    topologySpreadConstraints: list[JsonObject]
     volumes: list[JsonObject]
     resourceClaims: list[PodClaim]
 
@@ -219,6 +232,7 @@ class CounterSet(TypedDict, total=False):
 class SliceDevice(TypedDict, total=False):
     name: str
     nodeName: str
+    nodeSelector: JsonObject
     attributes: dict[str, JsonObject]
     capacity: dict[str, JsonObject]
     taints: list[Taint]
@@ -237,6 +251,7 @@ class Pool(TypedDict, total=False):
 class SliceSpec(TypedDict, total=False):
     driver: str
     nodeName: str
+    nodeSelector: JsonObject
     pool: Pool
     devices: list[SliceDevice]
     sharedCounters: list[CounterSet]
@@ -244,6 +259,15 @@ class SliceSpec(TypedDict, total=False):
 
 class ResourceSlice(ApiObject, total=False):
     spec: SliceSpec
+
+
+class DeviceTaintRuleSpec(TypedDict, total=False):
+    deviceSelector: JsonObject
+    taint: Taint
+
+
+class DeviceTaintRule(ApiObject, total=False):
+    spec: DeviceTaintRuleSpec
 
 
 # DeviceClasses and ResourceClaims
@@ -276,6 +300,7 @@ class ClaimRequest(HasSelectors, total=False):
 
 class ClaimDevices(TypedDict, total=False):
     requests: list[ClaimRequest]
+    constraints: list[JsonObject]
 
 
 class ClaimSpec(TypedDict, total=False):
@@ -314,6 +339,7 @@ class AllocatedDevices(TypedDict, total=False):
 
 class ClaimAllocation(TypedDict, total=False):
     devices: AllocatedDevices
+    nodeSelector: JsonObject
 
 
 class Consumer(TypedDict, total=False):

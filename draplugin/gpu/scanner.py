@@ -101,7 +101,9 @@ class Scan:
         return any(stamp(path) != before for path, before in self.stamps.items())
 
 
-_PAUSED = Scan(troubles=("the operator has paused NVML; 'draplugin gpu resume' ends that",), paused=True)
+_PAUSED = Scan(
+    troubles=("the operator has paused NVML; 'draplugin gpu resume' ends that",), paused=True, reason=Reason.PAUSED
+)
 
 
 def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan:

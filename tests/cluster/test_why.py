@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from tests.cluster.asking import ask, checks, detail, fix, stuck, with_result
 from tests.cluster.install import GPUS
@@ -86,6 +87,99 @@ def test_pods_that_get_no_gpu_and_what_status_and_doctor_say_meanwhile(cluster, 
     cordoned.wait_until_running()
     chart.on_node("fake", "repair")
     broken.wait_until_running()
+
+
+def test_causes_that_no_holder_would_end(cluster, chart, workloads):
+    chart.install(*QUICK, "fakeGpus.count=2")
+    blind_spec = workloads.spec(workloads.only("gpu-0"))
+    del blind_spec["containers"][0]["resources"]
+    blind = create(workloads, "blind", blind_spec).wait_until_running()
+    crashing = workloads.create(workloads.only("gpu-1"), script="exit 1")
+    crashing.wait_for(lambda: "CrashLoopBackOff" in str(crashing.get()["status"]), "to crash")
+    chart.on_node("fake", "xid", "gpu-1", "48")
+    legacy_spec = workloads.spec() | {"resourceClaims": None}
+    legacy_spec["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
+    legacy, large_spec = create(workloads, "legacy", legacy_spec), workloads.spec()
+    large_spec["containers"][0]["resources"]["requests"] = {"cpu": "640"}
+    large = create(workloads, "large", large_spec)
+    volume = workloads.create(volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}])
+    far = workloads.create(nodeSelector={"zone": "mars"})
+    expected = {"blind": "claim-unused", crashing.name: "gpu-unhealthy", "legacy": "extended-resource-off"}
+    answers = stuck(cluster, expected | dict.fromkeys(["large", volume.name, far.name], "not-dra"))
+    assert "holds gpu-0 on node1, which none of its containers can see" in detail(answers, blind)
+    assert "DRAExtendedResource" in detail(answers, legacy)
+    assert "cpu in all, and it requests 640" in detail(answers, large)
+    assert 'persistentvolumeclaim "absent" not found' in detail(answers, volume)
+    assert "It names zone=mars, and they have no label zone" in detail(answers, far)
+
+    workloads.clear()
+    chart.on_node("fake", "repair")
+    example = yaml.safe_load(answers["legacy"]["causes"][0]["example"]) | {"metadata": {"name": "suggested"}}
+    cluster.request("POST", workloads.claims_path.replace("resourceclaims", "resourceclaimtemplates"), example)
+    for command, code in (("kubectl cordon node1", "not-dra"), ("draplugin gpu pause --node node1", "node-paused")):
+        cluster.run(*command.split())
+        eventually(lambda: "cordon" in command or not chart.slices(), "the GPUs to be withdrawn")  # noqa: B023
+        waiting = workloads.create({"resourceClaimTemplateName": "suggested"})
+        cluster.run("sh", "-c", fix(stuck(cluster, {waiting.name: code}), waiting))
+        waiting.wait_until_running().delete().goes()
+
+    for name in ("gpu-0", "gpu-1"):
+        chart.on_node("fake", "mig", name, "3g.40gb" if name == "gpu-0" else "7g.80gb")
+    chart.on_node("fake", "xid", "gpu-0", "48")
+    eventually(lambda: list(chart.offered()) == ["gpu-1-mig-7g80gb-0-0"], "just the healthy GPU's instance")
+    profile = "device.attributes['gpu.nvidia.com'].profile == '3g.40gb'"
+    part = workloads.create(workloads.template(workloads.request(device_class="mig.nvidia.com", where=profile)))
+    whole, misplaced = workloads.create(), workloads.create(workloads.template(workloads.request(where=profile)))
+    never = dict.fromkeys([whole.name, misplaced.name], "no-matching-device")
+    answers = stuck(cluster, never | {part.name: "gpu-unhealthy"})
+    assert "gpu-0 on node1, the GPU of its MIG devices, is unhealthy" in detail(answers, part)
+    assert "MIG mode is on for" in detail(answers, whole)
+    assert "Its selectors match devices of class mig.nvidia.com" in detail(answers, misplaced)
+
+
+def test_workloads_by_name(cluster, install, workloads):
+    def make(kind, name, spec, **pod):
+        template = {"metadata": {"labels": {"app": name}}, "spec": workloads.spec(too_many, **pod)}
+        spec |= {"template": template} | ({} if kind == "jobs" else {"selector": {"matchLabels": {"app": name}}})
+        path = f"/apis/{'batch' if kind == 'jobs' else 'apps'}/v1/namespaces/default/{kind}"
+        cluster.request("POST", path, {"metadata": {"name": name}, "spec": spec})
+
+    def causes(*words):
+        items = ask(cluster, "why", *words)[1]["items"]
+        return [(item["kind"], *(cause["code"] for cause in item["causes"])) for item in items]
+
+    too_many, claim = workloads.template(workloads.request(count=GPUS + 1)), workloads.claim()
+    make("jobs", "train", {"parallelism": 3}, restartPolicy="Never")
+    make("jobs", "queued", {"suspend": True}, restartPolicy="Never")
+    make("deployments", "serve", {"replicas": 2})
+    make("deployments", "refused", {}, serviceAccountName="absent")
+    make("statefulsets", "db", {})
+    never = ("Pod", "no-matching-device")
+    eventually(lambda: causes() == [never] * 6, "every pod's verdict", interval=1)
+    assert causes("job/train") == causes("-l", "app in (serve,db)") == [never] * 3
+    assert causes("Deployment.apps/serve", "sts/db") == [never] * 3
+    assert causes("job", "queued") == [("Job", "not-dra")]
+    status, text = cluster.attempt("draplugin", "why", "deploy/refused")
+    assert (status, "It has 0 of 1 pods" in text, "absent" in text) == (3, True, True)
+    lines = cluster.attempt("draplugin", "why", "-A")[1].splitlines()
+    assert (lines[1].split()[2], lines[2]) == ("+5", "")
+    assert len(yaml.safe_load(cluster.attempt("draplugin", "why", "-o", "yaml")[1])["items"]) == 6
+
+    name = f"resourceclaim/{claim['resourceClaimName']}"
+    far = workloads.create(claim, nodeSelector={"zone": "mars"})
+    assert causes(name) == [("Pod", "not-dra")]
+    far.delete().goes()
+    workloads.running(claim)
+    assert causes(name) == [("ResourceClaim",)]
+    for words, code, message in (
+        (["svc/a"], 2, "'svc' is not one of"),
+        (["job/absent"], 1, "there is no job absent"),
+        (["-l", "a b"], 1, "is not a label selector"),
+        (["-A", "job/train"], 2, "together with -l or -A"),
+    ):
+        status, text = cluster.attempt("draplugin", "why", *words)
+        assert (status, message in text) == (code, True), text
+    cluster.request("DELETE", "/apis/apps/v1/namespaces/default/statefulsets")
 
 
 def test_pods_that_do_not_start_or_do_not_go(cluster, install, workloads):
@@ -192,3 +286,11 @@ def test_extended_resources_and_a_tainted_gpu(cluster, chart, workloads):
     assert "is held by default/holder" in detail(answers, waiting)
     let_it_stop(cluster, container_id(holder))
     waiting.wait_until_running()
+
+    rules = "/apis/resource.k8s.io/v1alpha3/devicetaintrules"
+    rule = {"deviceSelector": {"device": "gpu-1"}, "taint": {"key": "example.com/repair", "effect": "NoSchedule"}}
+    workloads.clear()
+    cluster.request("POST", rules, {"metadata": {"name": "repair"}, "spec": rule})
+    kept_away = workloads.create(workloads.only("gpu-1"))
+    assert "has the taint example.com/repair" in detail(stuck(cluster, {kept_away.name: "device-tainted"}), kept_away)
+    cluster.request("DELETE", rules)

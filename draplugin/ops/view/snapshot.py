@@ -4,7 +4,7 @@ The lists are read one after another, so something that changes meanwhile can be
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ from draplugin.cluster.types import (
     ApiObject,
     CoreEvent,
     DeviceClass,
+    DeviceTaintRule,
     JsonObject,
     Node,
     Pod,
@@ -29,6 +30,7 @@ from draplugin.ops.uninstall.helm import APP_LABEL
 from draplugin.ops.view.components import Component, index_components
 from draplugin.ops.view.devices import Device, Key, annotation, join_devices
 from draplugin.ops.view.objects import full_name, last_seen, name_of
+from draplugin.reasons import Message
 
 OURS = {"labelSelector": selector(APP_LABEL)}
 
@@ -45,6 +47,13 @@ class ClusterSnapshot:
     # The resources that we may not list. Nothing can be concluded from their absence.
     forbidden: frozenset[str] = frozenset()
     now: float = field(default_factory=time.time)
+    taint_rules: list[DeviceTaintRule] = field(default_factory=list)
+    # Such as (1, 34, 3); empty if it has not been asked for.
+    server_version: tuple[int, ...] = ()
+    # By node and by pod UID, in thousandths. It takes a list of all pods, so it is empty unless it is needed.
+    requests_by_node: Mapping[str, Mapping[str, Counter[str]]] = field(default_factory=dict)
+    # By driver and node, the latest reason in the log of a driver that offers nothing.
+    why_no_slices: Mapping[tuple[str, str], Message] = field(default_factory=dict)
 
     def knows(self, *resources: str) -> bool:
         return self.forbidden.isdisjoint(resources)

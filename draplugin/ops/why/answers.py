@@ -23,6 +23,12 @@ class Code(StrEnum):
     GPU_UNHEALTHY = "gpu-unhealthy"
     GPU_CORDONED = "gpu-cordoned"
     DEVICE_TAINTED = "device-tainted"
+    # The scheduler gives up on the pod, as it does when a selector fails on a device.
+    SCHEDULER_ERROR = "scheduler-error"
+    EXTENDED_RESOURCE_OFF = "extended-resource-off"
+    NODE_PAUSED = "node-paused"
+    # It runs, and none of its containers has one of its GPUs.
+    CLAIM_UNUSED = "claim-unused"
     NOT_ALLOCATED = "not-allocated"
     DRIVER_MISSING = "driver-missing"
     PREPARE_FAILED = "prepare-failed"
@@ -47,6 +53,8 @@ class Cause:
     detail: str
     # The command that fixes it or, where none can, the one that tells more.
     fix: str = ""
+    # YAML to write, where the fix is another manifest.
+    example: str = ""
 
 
 @dataclass(frozen=True)

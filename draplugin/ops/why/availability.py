@@ -1,23 +1,22 @@
-"""Which devices a request could have, and what keeps each from it. In doubt, a device counts as free."""
+"""Which devices a request could have, and what keeps each from it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
-from draplugin.cluster.quantity import quantity
 from draplugin.cluster.tolerations import blocking
-from draplugin.cluster.types import CounterSet, JsonObject, SliceDevice
 from draplugin.health.model import Health
-from draplugin.ops.view.devices import Device, Holder, current
+from draplugin.ops.view.devices import Device, Holder, Key
 from draplugin.ops.view.snapshot import ClusterSnapshot
-from draplugin.ops.why.answers import Code
-from draplugin.ops.why.cel import Subject, matches
+from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.cel import Failure, Subject, failure, matches
 from draplugin.ops.why.requests import DeviceRequest, expressions
+from draplugin.ops.why.scheduler.inventory import Entry, published_entries
+from draplugin.ops.why.scheduler.usage import Amount, Booking, Budget, Usage, amount, consumed
+from draplugin.ops.why.scheduler.withdrawn import withdrawn_entries
 
-# What GPUs of one model have in common.
-_OF_THE_MODEL = ("productName", "brand", "architecture", "cudaComputeCapability", "driverVersion", "cudaDriverVersion")
+_BY_TAINT = {"unhealthy": Code.GPU_UNHEALTHY, "cordoned": Code.GPU_CORDONED}
 
 
 @dataclass(frozen=True)
@@ -29,104 +28,162 @@ class Candidate:
     obstacle: Code | None
     # Who has it, or the parts of the hardware that it needs.
     holders: tuple[Holder, ...]
+    entry: Entry = field(default_factory=lambda: Entry(Device("", "", ""), Subject("", {})))
+    booking: Booking = field(default_factory=Booking)
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.obstacle not in (None, Code.NO_FREE_DEVICE)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What some selectors make of the cluster's devices."""
+
+    # With whether each surely matches.
+    chosen: list[tuple[Entry, bool]]
+    failed: list[tuple[Entry, Failure]]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entry, _ in self.chosen]
 
 
 class Availability:
+    """It keeps its results, since the pods of one Job ask the same thing a thousand times."""
+
     def __init__(self, snapshot: ClusterSnapshot) -> None:
-        self._snapshot = snapshot
-        # The pods of one Job ask the same thing a thousand times.
-        self._known: dict[str, dict[str | None, list[Candidate]]] = {}
+        self.snapshot = snapshot
+        # By all that bears on it, why a pod is not scheduled.
+        self.known_causes: dict[str, list[Cause]] = {}
+        self._selections: dict[tuple[str, ...], Selection] = {}
+        self._candidates: dict[str, dict[str | None, list[Candidate]]] = {}
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        published = list(published_entries(self.snapshot))
+        return [*published, *withdrawn_entries(self.snapshot, published)]
+
+    @cached_property
+    def usage(self) -> Usage:
+        return Usage(booking for _, booking in self.holdings)
+
+    @cached_property
+    def holdings(self) -> list[tuple[Holder, Booking]]:
+        """Without admin access, which takes nothing from other claims."""
+        return [(h, _held(entry, h)) for entry in self.entries for h in entry.device.holders if not h.is_admin]
+
+    def holdings_near(self, booking: Booking) -> list[tuple[Holder, Booking]]:
+        """Those of the same device, or of one that draws on the same counters."""
+        near = (n for what in _uses(booking) for n in self._holdings_by_use.get(what, ()))
+        return [self.holdings[n] for n in sorted(set(near))]
+
+    def in_class(self, name: str) -> Selection:
+        return self._select(expressions(self.snapshot.device_class[name]["spec"]))
+
+    def selected(self, request: DeviceRequest) -> Selection:
+        return self._select(expressions(self.snapshot.device_class[request.device_class]["spec"]) + request.selectors)
 
     def candidates(self, request: DeviceRequest) -> dict[str | None, list[Candidate]]:
-        """By node; under None, those that belong to no one node."""
-        if (key := repr(replace(request, count=0))) not in self._known:
-            selectors = expressions(self._snapshot.device_class[request.device_class]["spec"]) + request.selectors
-            found = self._known[key] = {}
-            for device in self._snapshot.devices.values():
-                if device.published or device.note:
-                    subject = Subject(device.driver, device.published or self._guess(device), not device.published)
-                    if False not in (truths := {matches(selector, subject) for selector in selectors}):
-                        found.setdefault(device.node, []).append(self._candidate(device, request, None not in truths))
-        return self._known[key]
+        """By node, free ones first; under None, those that belong to no one node."""
+        key = repr(
+            (request.device_class, request.selectors, request.admin_access, request.tolerations, request.capacity)
+        )
+        if key not in self._candidates:
+            found = (self._candidate(entry, request, is_sure) for entry, is_sure in self.selected(request).chosen)
+            by_node = self._candidates[key] = {}
+            for each in sorted(filter(None, found), key=_preference):
+                by_node.setdefault(each.device.node, []).append(each)
+        return self._candidates[key]
 
-    def _guess(self, withdrawn: Device) -> SliceDevice:
-        """Its attributes left the slice with it. Those on which the node's other GPUs agree are likely its own."""
-        others = [d.published for d in self._pools[withdrawn.driver, withdrawn.pool] if d.published and not d.parent]
+    def _select(self, selectors: tuple[str, ...]) -> Selection:
+        """As in the scheduler, a selector sees only the devices that those before it have chosen."""
+        if not selectors:
+            return Selection([(entry, True) for entry in self.entries], [])
+        if selectors not in self._selections:
+            before, last = self._select(selectors[:-1]), selectors[-1]
+            now = self._selections[selectors] = Selection([], before.failed.copy())
+            for entry, is_sure in before.chosen:
+                truth = matches(last, entry.subject)
+                if truth is None and is_sure and (error := failure(last, entry.subject)):
+                    now.failed.append((entry, error))
+                elif truth is not False:
+                    now.chosen.append((entry, is_sure and bool(truth)))
+        return self._selections[selectors]
 
-        def agreed(tables: list[dict[str, JsonObject]], names: tuple[str, ...]) -> JsonObject:
-            values = {name: [table.get(name) for table in tables] for name in names}
-            return {name: each[0] for name, each in values.items() if each and each.count(each[0]) == len(each)}
-
-        own = {"type": {"string": "mig" if withdrawn.parent else "gpu"}}
-        if uuid := withdrawn.note.get("uuid"):
-            own["uuid"] = {"string": uuid}
-        attributes = agreed([other.get("attributes") or {} for other in others], _OF_THE_MODEL)
-        capacity = {} if withdrawn.parent else agreed([other.get("capacity") or {} for other in others], ("memory",))
-        return {"attributes": attributes | own, "capacity": capacity}
-
-    def _candidate(self, device: Device, request: DeviceRequest, surely_matches: bool) -> Candidate:
-        holders = () if request.admin_access else self._in_the_way(device, request)
-        obstacle = Code.NO_FREE_DEVICE if holders else None
-        if not device.published or blocking(device.taints, request.tolerations):
-            if device.health == Health.UNHEALTHY:
-                obstacle = Code.GPU_UNHEALTHY
-            else:
-                obstacle = Code.DEVICE_TAINTED if device.cordon is None else Code.GPU_CORDONED
-        return Candidate(device, surely_matches, obstacle, holders)
-
-    def _in_the_way(self, device: Device, request: DeviceRequest) -> tuple[Holder, ...]:
-        if holders := _users(device):
-            shareable = (device.published or {}).get("allowMultipleAllocations")
-            return () if shareable and _has_room(device, holders, request) else holders
-        # A GPU and its MIG devices draw on the same counters.
-        pool = (device.driver, device.pool)
-        short = {key for key, amount in _draws(device).items() if amount > self._counters_left[pool].get(key, amount)}
-        return tuple(h for other in self._in_use[pool] if short & _draws(other).keys() for h in _users(other))
+    def _candidate(self, entry: Entry, request: DeviceRequest, surely_matches: bool) -> Candidate | None:
+        device = entry.device
+        if (booking := _wanted(entry, request)) is None:
+            if not entry.subject.is_partial or "capacity" in entry.subject.entry:
+                return None
+            booking, surely_matches = Booking(entry.key, is_admin=request.admin_access), False
+        holders = () if self.usage.admits(booking) else tuple(holder for holder, _ in self.holdings_near(booking))
+        obstacle = _fault(device, request) or (Code.NO_FREE_DEVICE if holders else None)
+        if not device.published and obstacle == Code.DEVICE_TAINTED and not device.reason:
+            # With dynamic MIG, our driver withdraws what overlaps a shared device for as long as that is in use.
+            sharers = tuple(self._sharers.get((device.driver, device.pool, device.parent or device.name), ()))
+            obstacle, holders = (Code.NO_FREE_DEVICE, sharers) if sharers else (obstacle, holders)
+        return Candidate(device, surely_matches, obstacle, holders, entry, booking)
 
     @cached_property
-    def _pools(self) -> dict[tuple[str, str], list[Device]]:
-        pools = defaultdict(list)
-        for device in self._snapshot.devices.values():
-            pools[device.driver, device.pool].append(device)
-        return pools
+    def _holdings_by_use(self) -> dict[Key | Budget, list[int]]:
+        index: dict[Key | Budget, list[int]] = defaultdict(list)
+        for n, (_, booking) in enumerate(self.holdings):
+            for what in _uses(booking):
+                index[what].append(n)
+        return index
 
     @cached_property
-    def _in_use(self) -> dict[tuple[str, str], list[Device]]:
-        return {pool: list(filter(_users, devices)) for pool, devices in self._pools.items()}
-
-    @cached_property
-    def _counters_left(self) -> dict[tuple[str, str], dict[tuple[str, str], Fraction]]:
-        pools = {}
-        for pool, slices in current(self._snapshot.slices).items():
-            left = _amounts([each for found in slices for each in found["spec"].get("sharedCounters") or []], "name")
-            for device in self._in_use.get(pool, []):
-                left |= {key: left[key] - amount for key, amount in _draws(device).items() if key in left}
-            pools[pool] = left
-        return pools
+    def _sharers(self) -> dict[Key, list[Holder]]:
+        """By GPU."""
+        index: dict[Key, list[Holder]] = defaultdict(list)
+        for device in self.snapshot.devices.values():
+            shares = [holder for holder in device.holders if holder.result.get("shareID") and not holder.is_admin]
+            index[device.driver, device.pool, device.parent or device.name] += shares
+        return index
 
 
-def _users(device: Device) -> tuple[Holder, ...]:
-    return tuple(holder for holder in device.holders if not holder.is_admin)
+def _uses(booking: Booking) -> list[Key | Budget]:
+    return [booking.device, *booking.counters]
 
 
-def _draws(device: Device) -> dict[tuple[str, str], Fraction]:
-    return _amounts((device.published or {}).get("consumesCounters") or [], "counterSet")
+def _preference(candidate: Candidate) -> tuple[bool, bool, bool, int]:
+    is_withdrawn = not candidate.device.published
+    return candidate.is_faulty, not candidate.surely_matches, is_withdrawn, len(candidate.holders)
 
 
-def _amounts(
-    counter_sets: list[CounterSet], naming_field: Literal["name", "counterSet"]
-) -> dict[tuple[str, str], Fraction]:
-    return {
-        (each[naming_field], name): quantity(counter["value"])
-        for each in counter_sets
-        for name, counter in (each.get("counters") or {}).items()
-    }
+def _fault(device: Device, request: DeviceRequest) -> Code | None:
+    if device.published:
+        kinds = [
+            taint["key"].removeprefix(f"{device.driver}/") for taint in blocking(device.taints, request.tolerations)
+        ]
+        ours = (code for kind, code in _BY_TAINT.items() if kind in kinds and device.note)
+        return next(ours, Code.DEVICE_TAINTED) if kinds else None
+    if device.health == Health.UNHEALTHY:
+        return Code.GPU_UNHEALTHY
+    return Code.DEVICE_TAINTED if device.cordon is None else Code.GPU_CORDONED
 
 
-def _has_room(device: Device, holders: tuple[Holder, ...], request: DeviceRequest) -> bool:
-    for name, capacity in ((device.published or {}).get("capacity") or {}).items():
-        used = sum(quantity((holder.result.get("consumedCapacity") or {}).get(name, "0")) for holder in holders)
-        needed = request.capacity.get(name) or (capacity.get("requestPolicy") or {}).get("default") or capacity["value"]
-        if used + quantity(needed) > quantity(capacity["value"]):
-            return False
-    return True
+def _wanted(entry: Entry, request: DeviceRequest) -> Booking | None:
+    """None if the device lacks the capacity, even when it is free."""
+    capacities, is_share = (
+        entry.subject.entry.get("capacity") or {},
+        entry.subject.entry.get("allowMultipleAllocations"),
+    )
+    if not request.capacity.keys() <= capacities.keys():
+        return None
+    costs = {name: consumed(capacities[name], request.capacity.get(name)) for name in capacities}
+    if None in costs.values():
+        return None
+    shares = _shares(entry, ((name, cost or 0) for name, cost in costs.items())) if is_share else {}
+    return Booking(entry.key, bool(is_share), request.admin_access, shares, entry.counters)
+
+
+def _held(entry: Entry, holder: Holder) -> Booking:
+    costs = ((name, amount(text)) for name, text in (holder.result.get("consumedCapacity") or {}).items())
+    return Booking(entry.key, "shareID" in holder.result, False, _shares(entry, costs), entry.counters)
+
+
+def _shares(entry: Entry, costs: Iterable[tuple[str, Amount]]) -> dict[Budget, Amount]:
+    totals = entry.subject.entry.get("capacity") or {}
+    return {Budget(entry.key, name, amount(totals[name]["value"])): cost for name, cost in costs if name in totals}

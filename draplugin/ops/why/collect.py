@@ -1,67 +1,85 @@
 """Reads what `why` needs. However many pods are stuck, that is the same few lists."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
-from draplugin.cluster.api import Api
-from draplugin.cluster.types import DeviceClass, Pod
-from draplugin.errors import Problem
+from draplugin.cluster.api import Api, unless_gone
+from draplugin.cluster.types import DeviceClass, DeviceTaintRule, Pod
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log
-from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.objects import status_of, version
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, slim
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext
-from draplugin.ops.why.explain import explain, explain_all
+from draplugin.ops.why.explain import explain, explain_all, explain_subject
+from draplugin.ops.why.extended import asks_for_gpus
 from draplugin.ops.why.requests import extended_requests, extended_resources
+from draplugin.ops.why.scheduler.resources import Requests, requests_of_pod
+from draplugin.ops.why.scheduler.verdict import Verdict
+from draplugin.ops.why.targets import Target, find_target
+from draplugin.reasons import NOT_OFFERING, Message, parse
 
 # With the resources that could not be listed.
 Answers = tuple[list[Answer], frozenset[str]]
 
+_MOST_LOGS_READ = 10
+
 
 def explain_pod(api: Api, namespace: str, name: str) -> Answers:
-    pod = api.find(f"{collection('api/v1', 'pods', namespace)}/{name}")
-    if pod is None:
-        raise Problem(f"there is no pod {name} in namespace {namespace}: check the name, or give -n")
-    lister = Lister(api)
-    snapshot = _snapshot(lister, namespace, lister.dra("deviceclasses"), {"involvedObject.uid": pod["metadata"]["uid"]})
-    context, availability = PodContext(pod, snapshot), Availability(snapshot)
-    answer = explain(context, availability)
-    if answer.state == State.STARTING and answer.causes[0].code in (Code.UNKNOWN, Code.IN_PROGRESS):
-        # Our driver's log outlives Events.
-        log = [
-            line
-            for driver in context.drivers
-            for line in read_log(api, snapshot.component(driver, context.node, "driver"))
-        ]
-        answer = explain(replace(context, driver_log=log), availability)
-    return [answer], snapshot.forbidden
+    return explain_targets(api, namespace, [Target("Pod", name)])
 
 
-def explain_cluster(api: Api, namespace: str | None) -> Answers:
+def explain_targets(api: Api, namespace: str, targets: Sequence[Target]) -> Answers:
+    lister, found = Lister(api), [find_target(api, namespace, target) for target in targets]
+    only = found[0].object["metadata"]["uid"] if [target.kind for target in targets] == ["Pod"] else None
+    pods = [pod for each in found for pod in each.pods]
+    snapshot = _snapshot(
+        lister, namespace, lister.dra("deviceclasses"), pods, {"involvedObject.uid": only} if only else {}
+    )
+    availability, logs = Availability(snapshot), _DriverLogs(api, snapshot)
+
+    def with_the_log(pod: Pod) -> Answer:
+        answer = explain(context := PodContext(pod, snapshot), availability)
+        if answer.state == State.STARTING and answer.causes[0].code in (Code.UNKNOWN, Code.IN_PROGRESS):
+            # Our driver's log outlives Events.
+            return explain(replace(context, driver_log=logs.on(context.node, context.drivers)), availability)
+        return answer
+
+    answers = (
+        answer for each in found for answer in explain_subject(each, list(map(with_the_log, each.pods)), snapshot)
+    )
+    return list({(answer.kind, answer.name): answer for answer in answers}.values()), snapshot.forbidden
+
+
+def explain_cluster(api: Api, namespace: str | None, labels: str | None = None) -> Answers:
+    """With `labels`, only the pods that have them, and no claims."""
     lister = Lister(api)
     classes = lister.dra("deviceclasses")
     resources = extended_resources(ClusterSnapshot(classes=classes))
 
     def uses_dra(pod: Pod) -> bool:
-        has_claims = pod["spec"].get("resourceClaims") or status_of(pod).get("extendedResourceClaimStatus")
-        return bool(has_claims or (not pod["spec"].get("nodeName") and any(extended_requests(pod, resources))))
+        if pod["spec"].get("resourceClaims") or status_of(pod).get("extendedResourceClaimStatus"):
+            return True
+        return not pod["spec"].get("nodeName") and (asks_for_gpus(pod) or any(extended_requests(pod, resources)))
 
     # Pods come first: a claim that is read after its pod is at least as far along.
-    pods = [slim(pod) for pod in api.items(collection("api/v1", "pods", namespace)) if uses_dra(pod)]
-    snapshot = _snapshot(lister, namespace, classes, {"involvedObject.kind": "Pod"})
-    claims = (claim for claim in snapshot.claims if namespace in (None, claim["metadata"]["namespace"]))
+    listed = api.items(collection("api/v1", "pods", namespace), {"labelSelector": labels} if labels else None)
+    pods = [slim(pod) for pod in listed if uses_dra(pod)]
+    snapshot = _snapshot(lister, namespace, classes, pods, {"involvedObject.kind": "Pod"})
+    claims = (claim for claim in snapshot.claims if not labels and namespace in (None, claim["metadata"]["namespace"]))
     return explain_all(pods, claims, snapshot), snapshot.forbidden
 
 
 def _snapshot(
-    lister: Lister, namespace: str | None, classes: list[DeviceClass], events_about: dict[str, str]
+    lister: Lister, namespace: str | None, classes: list[DeviceClass], pods: list[Pod], events_about: dict[str, str]
 ) -> ClusterSnapshot:
     # Other namespaces' claims hold devices too.
     claims = lister.dra("resourceclaims")
     if "resourceclaims" in lister.forbidden and namespace:
         claims = Lister(lister.api).dra("resourceclaims", namespace)
-    return ClusterSnapshot(
+    snapshot = ClusterSnapshot(
         claims=claims,
         classes=classes,
         templates=lister.dra("resourceclaimtemplates", namespace),
@@ -73,5 +91,62 @@ def _snapshot(
             for telling in ({"type": "Warning"}, {"reason": "Pulling"})
             for event in lister.core("events", namespace, {"fieldSelector": selector(events_about | telling)})
         ],
-        forbidden=frozenset(lister.forbidden),
     )
+    if verdicts := [Verdict.of(pod) for pod in pods if not pod["spec"].get("nodeName")]:
+        snapshot = replace(
+            snapshot,
+            server_version=version((lister.api.find("/version") or {}).get("gitVersion", "")),
+            taint_rules=_taint_rules(lister),
+            why_no_slices=_why_no_slices(lister.api, snapshot),
+            requests_by_node=_requests_by_node(lister) if any(each.is_about_resources for each in verdicts) else {},
+        )
+    return replace(snapshot, forbidden=frozenset(lister.forbidden))
+
+
+def _taint_rules(lister: Lister) -> list[DeviceTaintRule]:
+    """They are in another version of the API than the rest, if the server has them at all."""
+    for served in lister.api.request("GET", "/apis/resource.k8s.io")["versions"]:
+        resources = (lister.api.find(f"/apis/{served['groupVersion']}") or {}).get("resources") or []
+        if any(resource["name"] == "devicetaintrules" for resource in resources):
+            with unless_gone():
+                return lister.items(f"/apis/{served['groupVersion']}/devicetaintrules")
+    return []
+
+
+def _requests_by_node(lister: Lister) -> dict[str, dict[str, Requests]]:
+    by_node: dict[str, dict[str, Requests]] = defaultdict(dict)
+
+    def note(pod: Pod) -> bool:
+        by_node[pod["spec"]["nodeName"]][pod["metadata"]["uid"]] = requests_of_pod(pod)
+        return False  # Every pod of a large cluster would not fit in memory.
+
+    lister.items(
+        "/api/v1/pods", {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}, note
+    )
+    return by_node
+
+
+def _why_no_slices(api: Api, snapshot: ClusterSnapshot) -> dict[tuple[str, str], Message]:
+    """A driver that offers nothing has no slice to say why in, so that is read from its log."""
+    silent = [
+        (driver, node)
+        for (driver, node, role), component in snapshot.components.items()
+        if role == "driver" and component.is_running and not snapshot.slices_on(driver, node)
+    ]
+    logs = {each: read_log(api, snapshot.component(*each, "driver")) for each in silent[:_MOST_LOGS_READ]}
+    return {
+        each: message for each, log in logs.items() for message in map(parse, log) if message.reason in NOT_OFFERING
+    }
+
+
+class _DriverLogs:
+    def __init__(self, api: Api, snapshot: ClusterSnapshot) -> None:
+        self._api, self._snapshot = api, snapshot
+        self._read: dict[str, list[str]] = {}
+
+    def on(self, node: str, drivers: list[str]) -> list[str] | None:
+        """None once enough nodes have been asked."""
+        if node not in self._read and len(self._read) < _MOST_LOGS_READ:
+            components = (self._snapshot.component(driver, node, "driver") for driver in drivers)
+            self._read[node] = [line for component in components for line in read_log(self._api, component)]
+        return self._read.get(node)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import cast
 
 from draplugin.cluster.claims import consumers_of
 from draplugin.cluster.types import Pod, ResourceClaim
@@ -11,9 +12,13 @@ from draplugin.ops.view.objects import condition, container_states, moment, name
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Answer, Cause, Code, State
 from draplugin.ops.why.availability import Availability
-from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
+from draplugin.ops.why.context import PodContext
+from draplugin.ops.why.controllers import has_ended, missing_pods
 from draplugin.ops.why.pending import why_pending
-from draplugin.ops.why.starting import failing_containers, why_not_starting
+from draplugin.ops.why.requests import requests_of
+from draplugin.ops.why.running import trouble_while_running
+from draplugin.ops.why.starting import why_not_starting
+from draplugin.ops.why.targets import Found
 from draplugin.ops.why.terminating import why_terminating
 
 # How long the controller may take to let go of a deleted claim.
@@ -30,7 +35,7 @@ def explain(context: PodContext, availability: Availability) -> Answer:
         case State.STARTING:
             causes = why_not_starting(context, seconds)
         case State.RUNNING:
-            causes = [*node_down(context, context.node), *failing_containers(context), *unhealthy_gpus(context)]
+            causes = trouble_while_running(context)
         case State.TERMINATING | State.FINISHING:
             causes = why_terminating(context, since)
         case State.FINISHED:
@@ -50,11 +55,34 @@ def explain(context: PodContext, availability: Availability) -> Answer:
 
 @accepts_old_names
 def explain_all(pods: Iterable[Pod], claims: Iterable[ResourceClaim], snapshot: ClusterSnapshot) -> list[Answer]:
-    """Those that are stuck on a claim, longest first."""
-    availability = Availability(snapshot)
-    answers = [explain(PodContext(pod, snapshot), availability) for pod in pods]
-    answers += [_deleted_claim(claim, snapshot) for claim in claims if "deletionTimestamp" in claim["metadata"]]
-    return sorted(filter(_is_stuck, answers), key=lambda answer: (answer.since, answer.namespace, answer.name))
+    """Those that are stuck, longest first."""
+    availability, contexts = Availability(snapshot), (PodContext(pod, snapshot) for pod in pods)
+    answers = [answer for context in contexts if _is_stuck(answer := explain(context, availability), context)]
+    deleted = (_deleted_claim(claim, snapshot) for claim in claims if "deletionTimestamp" in claim["metadata"])
+    return _longest_first([*answers, *(answer for answer in deleted if answer.causes[0].code != Code.IN_PROGRESS)])
+
+
+def explain_subject(found: Found, of_its_pods: list[Answer], snapshot: ClusterSnapshot) -> list[Answer]:
+    """For something that was asked about by name: its own answer if it has one, and those of its pods that wait."""
+    if found.kind == "Pod":
+        return of_its_pods
+    metadata, waiting = found.object["metadata"], _longest_first(answer for answer in of_its_pods if answer.causes)
+    if found.kind == "ResourceClaim" and "deletionTimestamp" in metadata:
+        return [_deleted_claim(cast(ResourceClaim, found.object), snapshot), *waiting]
+    is_active = any(answer.state != State.FINISHED for answer in of_its_pods)
+    if found.kind == "ResourceClaim":
+        causes = [] if is_active else [Cause(Code.IN_PROGRESS, "No pod uses it. It gets devices once one does.")]
+    else:
+        causes = list(missing_pods(found, snapshot))
+    if waiting and not causes:
+        return waiting
+    state = State.PENDING if causes else State.FINISHED if has_ended(found.object) else State.RUNNING
+    since = moment(metadata["creationTimestamp"])
+    seconds = max(0, int(snapshot.now - since))
+    own = Answer(
+        found.kind, metadata["namespace"], metadata["name"], None, state, _timestamp(since), seconds, [], causes
+    )
+    return [own, *waiting]
 
 
 def state_of(pod: Pod) -> tuple[State, float]:
@@ -84,9 +112,16 @@ def state_of(pod: Pod) -> tuple[State, float]:
     return State.RUNNING if has_sandbox else State.STARTING, changed("PodReadyToStartContainers")
 
 
-def _is_stuck(answer: Answer) -> bool:
-    codes = {cause.code for cause in answer.causes} - {Code.IN_PROGRESS, Code.NOT_DRA}
-    return bool(codes & {Code.CDI_FAILED, Code.KUBELET_BUG} if answer.state == State.RUNNING else codes)
+def _is_stuck(answer: Answer, context: PodContext) -> bool:
+    codes = {cause.code for cause in answer.causes} - {Code.IN_PROGRESS}
+    if answer.state == State.PENDING and not context.pod["spec"].get("schedulingGates"):
+        # Whatever keeps it from a node keeps it from its devices. A scheduling gate is a queue, and so is meant.
+        return bool(codes if context.claim_names or requests_of(context) else codes - {Code.NOT_DRA})
+    return bool(codes - {Code.NOT_DRA, *[Code.NODE_DOWN] * (answer.state == State.RUNNING)})
+
+
+def _longest_first(answers: Iterable[Answer]) -> list[Answer]:
+    return sorted(answers, key=lambda answer: (answer.since, answer.namespace, answer.name))
 
 
 def _deleted_claim(claim: ResourceClaim, snapshot: ClusterSnapshot) -> Answer:

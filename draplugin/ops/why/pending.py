@@ -1,27 +1,30 @@
 """Why the scheduler has not placed a pod.
 
-The scheduler says only "cannot allocate all claims", so the devices are counted again here. That leaves out
-affinities and constraints between devices: where the count finds enough, the answer is that it does not know.
+The scheduler says only "cannot allocate all claims". So its rules are followed again here: as things are, once the
+holders have gone, and once every fault is mended. The first of these in which the pod fits gives the cause.
 """
 
-import re
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 
-from draplugin.cluster.tolerations import blocking
 from draplugin.deprecation import accepts_old_names
 from draplugin.ops.text import some
-from draplugin.ops.view.devices import Device
-from draplugin.ops.view.objects import condition, is_ready, labels_of
+from draplugin.ops.view.objects import full_name, status_of
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.availability import Availability, Candidate
-from draplugin.ops.why.context import PodContext, draplugin, missing_claims, node_down, unhealthy_gpus
-from draplugin.ops.why.requests import DeviceRequest, expressions, requests_of
+from draplugin.ops.why.availability import Availability
+from draplugin.ops.why.context import PodContext, missing_claims, node_down, unhealthy_gpus
+from draplugin.ops.why.extended import unserved_resources
+from draplugin.ops.why.mismatch import never_fits, selector_failures
+from draplugin.ops.why.nodes import NodeChoice, silent_nodes
+from draplugin.ops.why.obstacles import faults, held, nearest_allocation
+from draplugin.ops.why.requests import requests_of, wish
+from draplugin.ops.why.scheduler.node_filters import has_rules_that_are_not_evaluated
+from draplugin.ops.why.scheduler.placement import Placement, When
+from draplugin.ops.why.scheduler.resources import requests_of_pod
+from draplugin.ops.why.scheduler.verdict import Verdict
 
 _USUAL_SECONDS = 15
-_ABOUT_CLAIMS = re.compile("claim|device ?class", re.IGNORECASE)
-# Added to the verdict on any pod that has a claim.
-_NO_HELP = re.compile(r" ?(still not schedulable|no new claims to deallocate|preemption:).*", re.DOTALL)
-_DRIVER = re.compile(r"""device\.driver\s*==\s*["']([a-z0-9][a-z0-9.-]*)["']""")
 
 
 @accepts_old_names
@@ -31,24 +34,29 @@ def why_pending(context: PodContext, availability: Availability, seconds: float)
         return [Cause(Code.NOT_DRA, detail, context.kubectl("describe"))]
     if causes := list(missing_claims(context)):
         return causes
-    if not (verdict := _NO_HELP.sub("", condition(context.pod, "PodScheduled").get("message", ""))):
+    if not (verdict := Verdict.of(context.pod)).text:
         if seconds < _USUAL_SECONDS:
             return [Cause(Code.IN_PROGRESS, "The scheduler has not looked at it yet.")]
         detail = (
             f"The cause is not known: {context.pod['spec'].get('schedulerName')} has given no verdict. Is it running?"
         )
         return [Cause(Code.UNKNOWN, detail, context.kubectl("describe"))]
-    if causes := [*_of_allocated_claims(context), *_shortages(context, availability)]:
+    if causes := list(_of_allocated_claims(context)):
         return causes
-    if not _ABOUT_CLAIMS.search(verdict):
-        return [
-            Cause(Code.NOT_DRA, f"No claim is in the way. The scheduler says: {verdict}", context.kubectl("describe"))
-        ]
-    detail = (
-        "The cause is not known. No shortage of devices shows, but affinities, constraints between devices and "
-        f"unusual selectors are not evaluated here. The scheduler says: {verdict}"
-    )
-    return [Cause(Code.UNKNOWN, detail, f"kubectl describe resourceclaims -n {context.namespace}")]
+    allocated = [claim for claim in context.claims if status_of(claim).get("allocation")]
+    placement = Placement(availability, requests_of(context), allocated)
+    if (key := _all_that_matters(context, placement, verdict)) not in availability.known_causes:
+        availability.known_causes[key] = _causes(NodeChoice(context, placement), verdict)
+    return [replace(cause, fix=cause.fix or context.kubectl("describe")) for cause in availability.known_causes[key]]
+
+
+def _all_that_matters(context: PodContext, placement: Placement, verdict: Verdict) -> str:
+    """Pods with the same key have the same causes. So a cause must not name its pod, and is given its fix later."""
+    spec = context.pod["spec"]
+    places = [spec.get(name) for name in ("nodeSelector", "affinity", "tolerations")]
+    claims = list(map(full_name, placement.own_claims))
+    said, rules = [verdict.is_error, verdict.text], has_rules_that_are_not_evaluated(context.pod)
+    return json.dumps([repr(placement.requests), places, requests_of_pod(context.pod), claims, said, rules])
 
 
 def _of_allocated_claims(context: PodContext) -> Iterator[Cause]:
@@ -58,131 +66,99 @@ def _of_allocated_claims(context: PodContext) -> Iterator[Cause]:
     yield from unhealthy_gpus(context)
 
 
-def _shortages(context: PodContext, availability: Availability) -> Iterator[Cause]:
-    if context.snapshot.knows("resourceslices", "deviceclasses"):
-        for choices in requests_of(context):
-            causes = [_shortage(context, availability, request) for request in choices]
-            if None not in causes:
-                yield from filter(None, causes)
-
-
-def _shortage(context: PodContext, availability: Availability, request: DeviceRequest) -> Cause | None:
-    if request.device_class not in context.snapshot.device_class:
-        detail = f"DeviceClass {request.device_class} does not exist. Install its driver, or name one of these:"
-        return Cause(Code.CLASS_MISSING, detail, "kubectl get deviceclasses")
-    by_node = availability.candidates(request)
-    if not by_node:
-        return _none_match(context, request)
-    anywhere = by_node.get(None, [])
-    offers = {node: found + anywhere for node, found in by_node.items() if node} or {"": anywhere}
-    enough = {node: found for node, found in offers.items() if len(found) >= (request.count or 1)}
-    if not enough:
-        most = max(map(len, offers.values()))
+def _causes(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
+    placement, snapshot = nodes.placement, nodes.context.snapshot
+    if not snapshot.knows("deviceclasses", "resourceslices"):
+        return [_only_the_verdict(verdict, "you may not list the devices")]
+    if causes := list(unserved_resources(nodes.context, verdict)):
+        return causes
+    for request in (request for choices in placement.requests for request in choices):
+        if request.device_class not in snapshot.device_class:
+            detail = f"DeviceClass {request.device_class} does not exist. Install its driver, or name one of these:"
+            return [Cause(Code.CLASS_MISSING, detail, "kubectl get deviceclasses")]
+    if not placement.could_fit(nodes.eligible):
+        return _fits_no_eligible_node(nodes, verdict)
+    without_holders = placement.on(nodes.eligible, When.WITHOUT_HOLDERS)
+    if errors := [*selector_failures(placement, nodes.eligible), *without_holders.aborted.values()]:
         detail = (
-            f"It asks for {_wish(request)}, and no node has more than {most} that match. Ask for fewer, or compare:"
+            f"The scheduler gives up on the pod whenever it meets this, even if another device would do: {errors[0]}."
         )
-        return Cause(Code.NO_MATCHING_DEVICE, detail, "kubectl describe resourceslices")
-    ruled_out = {node: reason for node in enough if (reason := _why_not_on(context, node))}
-    lacking = {node: _lacking(found, request) for node, found in enough.items()}
-    if any(not lacking[node] and node not in ruled_out for node in enough):
-        return None
-    if allowed := [node for node in enough if node not in ruled_out]:
-        nearest = min(allowed, key=lambda node: (lacking[node], -_held(enough[node])))
-        return _obstacle(context, request, enough[nearest], lacking[nearest])
-    if down := next((cause for node in ruled_out for cause in node_down(context, node)), None):
-        return down
-    reasons = some((f"{node} {reason}" for node, reason in ruled_out.items()), "; ")
-    detail = f"It asks for {_wish(request)}, and may not run on the nodes that have them: {reasons}. Compare:"
-    return Cause(Code.NO_MATCHING_DEVICE, detail, f"kubectl describe node {next(iter(ruled_out))}")
+        return [Cause(Code.SCHEDULER_ERROR, f"{detail} Correct the claim, and create the pod again.")]
+    if verdict.is_error:
+        code = Code.SCHEDULER_ERROR if verdict.is_about_dra else Code.NOT_DRA
+        return [Cause(code, f"The scheduler gives up on the pod: {verdict.text}")]
+    if without_holders.allocations:
+        return _waits(nodes, verdict, list(without_holders.allocations))
+    if without_holders.undecided:
+        return [_only_the_verdict(verdict, next(iter(without_holders.undecided.values())))]
+    mended = placement.on(nodes.eligible, When.WITHOUT_HOLDERS_OR_FAULTS).allocations
+    fault = faults(placement, mended) or _only_the_verdict(verdict, "the devices that it needs are not in their slices")
+    return list(dict.fromkeys([*_before_devices(verdict), fault]))
 
 
-def _wish(request: DeviceRequest) -> str:
-    amount = "all devices" if request.count is None else f"{request.count} device{'s' * (request.count != 1)}"
-    return f"{amount} of class {request.device_class}" + (
-        f" where {' && '.join(request.selectors)}" * bool(request.selectors)
-    )
+def _fits_no_eligible_node(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
+    placement = nodes.placement
+    paused, silent = silent_nodes(nodes)
+    if others := [node for node in nodes.excluded if placement.could_fit([node])]:
+        return [*paused, nodes.why_not(others), *silent]
+    if not nodes.eligible and nodes.excluded:
+        first = [nodes.why_not(list(nodes.excluded))]
+    else:
+        first = list(_before_devices(verdict))
+    if not placement.requests:
+        return first or [_only_the_verdict(verdict, "there is no node")]
+    mismatch = never_fits(placement, [*nodes.eligible, *nodes.excluded])
+    if mismatch.code == Code.DRIVER_MISSING and (paused or silent):
+        return [*first, *paused, *silent]
+    return [*first, *paused, mismatch, *silent]
 
 
-def _lacking(candidates: list[Candidate], request: DeviceRequest) -> int:
-    free = sum(candidate.obstacle is None for candidate in candidates)
-    return max(0, (request.count or sum(candidate.surely_matches for candidate in candidates)) - free)
+def _waits(nodes: NodeChoice, verdict: Verdict, fitting: list[str]) -> list[Cause]:
+    """The devices of these nodes would do, at the latest once their holders have gone."""
+    placement = nodes.placement
+    now = placement.on(fitting, When.NOW)
+    roomy = [node for node in fitting if node not in nodes.crowded]
+    # The scheduler has turned this many nodes away for a reason that we do not evaluate, and does not say which.
+    unexplained = len(nodes.eligible) - len(nodes.crowded) - verdict.nodes_that_lacked_devices
+    free = [node for node in roomy if node in now.allocations]
+    if now.undecided:
+        return [_only_the_verdict(verdict, next(iter(now.undecided.values())))]
+    if len(free) > max(unexplained, 0):
+        if not nodes.context.snapshot.knows("resourceclaims"):
+            detail = f"It asks for {wish(placement.requests)}. Claims that you may not list hold them. Wait for those."
+            return [Cause(Code.NO_FREE_DEVICE, detail)]
+        return [
+            _only_the_verdict(verdict, f"by its own rules it fits on {some(free)}, unless that has only just changed")
+        ]
+    causes = [_turned_away(verdict, free)] if free else []
+    if crowded := [node for node in fitting if node in nodes.crowded and node in now.allocations]:
+        causes.append(nodes.why_not(crowded))
+    full = [node for node in fitting if node not in now.allocations]
+    sure = [node for node in full if node not in nodes.crowded] if len(roomy) > unexplained else []
+    if found := nearest_allocation(placement, sure) or nearest_allocation(placement, full, nodes.has_room_without):
+        return [*causes, held(placement, *found)]
+    if causes:
+        return causes
+    if not roomy:
+        return [nodes.why_not(fitting)]
+    return [_only_the_verdict(verdict, f"its devices on {some(roomy)} are held, but may not be all that keeps it away")]
 
 
-def _held(candidates: list[Candidate]) -> int:
-    return sum(candidate.obstacle == Code.NO_FREE_DEVICE for candidate in candidates)
-
-
-def _why_not_on(context: PodContext, name: str) -> str | None:
-    if (node := context.snapshot.node.get(name)) is None:
-        return None
-    spec = context.pod["spec"]
-    if not is_ready(node):
-        return "is down"
-    if not (spec.get("nodeSelector") or {}).items() <= labels_of(node).items():
-        return "does not match its nodeSelector"
-    if taints := blocking(node["spec"].get("taints") or [], spec.get("tolerations") or []):
-        return f"has the taint {taints[0]['key']}"
-    return None
-
-
-def _none_match(context: PodContext, request: DeviceRequest) -> Cause:
-    snapshot = context.snapshot
-    named = _DRIVER.search(" ".join(expressions(snapshot.device_class[request.device_class]["spec"])))
-    if named and not any(found["spec"]["driver"] == named[1] for found in snapshot.slices):
-        detail = f"No node publishes any device of {named[1]}"
-        if named[1] in snapshot.our_drivers:
-            return Cause(Code.DRIVER_MISSING, f"{detail}. See what its pods lack:", draplugin("doctor", named[1]))
-        return Cause(Code.DRIVER_MISSING, f"{detail}. Install that driver, or see to its pods:", "kubectl get ds -A")
-    detail = f"It asks for {_wish(request)}, and no device matches. Correct the claim after comparing it with:"
-    return Cause(Code.NO_MATCHING_DEVICE, detail, "kubectl describe resourceslices")
-
-
-def _obstacle(context: PodContext, request: DeviceRequest, candidates: list[Candidate], lacking: int) -> Cause:
-    """Why the best node has too few devices. It blames a fault only if freeing all held devices would not do."""
-    held = [candidate for candidate in candidates if candidate.obstacle == Code.NO_FREE_DEVICE]
-    faulty = [candidate for candidate in candidates if candidate.obstacle not in (None, Code.NO_FREE_DEVICE)]
-    faulty.sort(key=lambda candidate: (not candidate.surely_matches, candidate.obstacle != Code.GPU_UNHEALTHY))
-    asks = f"It asks for {_wish(request)}, and too few are free."
-    faults = some(map(_fault, faulty), "; ")
-    if len(held) >= lacking:
-        holders = some((f"{c.device} is held by {some(map(str, c.holders))}" for c in held), "; ")
-        driver = held[0].device.driver
-        fix = draplugin("status", driver) if driver in context.snapshot.our_drivers else "kubectl get resourceclaims -A"
-        detail = (
-            f"{asks} {holders}{f'; {faults}' if faults else ''}. Wait, or delete one of the holders that this lists:"
+def _before_devices(verdict: Verdict) -> Iterator[Cause]:
+    if not verdict.is_about_dra:
+        yield Cause(
+            Code.NOT_DRA,
+            f"Something other than its claims keeps it from every node. The scheduler says: {verdict.text}",
         )
-        return Cause(Code.NO_FREE_DEVICE, detail, fix)
-    device = faulty[0].device
-    where = f"{device.parent or device.name} --node {device.node}"
-    match faulty[0].obstacle:
-        case Code.GPU_UNHEALTHY:
-            detail = f"{asks} {faults}. A repaired GPU returns by itself; to have it back with no repair:"
-            return Cause(Code.GPU_UNHEALTHY, detail, draplugin(f"gpu clear {where}", device.driver))
-        case Code.GPU_CORDONED:
-            detail = f"{asks} {faults}. End the cordon:"
-            return Cause(Code.GPU_CORDONED, detail, draplugin(f"gpu uncordon {where}", device.driver))
-    if _is_withheld(device):
-        return Cause(
-            Code.DEVICE_TAINTED, f"{asks} {faults}. Its state is shown by:", draplugin("status", device.driver)
-        )
-    detail = f"{asks} {faults}. Remove the taint's cause, or tolerate it in the claim; it is shown by:"
-    return Cause(Code.DEVICE_TAINTED, detail, "kubectl describe resourceslices")
 
 
-def _fault(candidate: Candidate) -> str:
-    device = candidate.device
-    name = f"{device}{'' if candidate.surely_matches else ', which may match,'}"
-    match candidate.obstacle:
-        case Code.GPU_UNHEALTHY:
-            return f"{name} is unhealthy ({device.reason})"
-        case Code.GPU_CORDONED:
-            return f"{name} is cordoned ({device.cordon or 'no reason given'})"
-    if _is_withheld(device):
-        return f"{name} is withheld ({device.reason})"
-    return f"{name} has the taint {some(t['key'] for t in device.taints)}" if device.taints else f"{name} is withdrawn"
+def _turned_away(verdict: Verdict, free: list[str]) -> Cause:
+    if not verdict.nodes_that_lacked_devices:
+        return _only_the_verdict(verdict, f"by its own rules it fits on {some(free)}")
+    return Cause(Code.NOT_DRA, f"No claim keeps it off {some(free)}. The scheduler says: {verdict.text}")
 
 
-def _is_withheld(device: Device) -> bool:
-    """Whether our driver keeps the device back and says why, as for a GPU that has not joined its fabric."""
-    is_passing = any(taint["key"].endswith(("/starting", "/resetting")) for taint in device.taints)
-    return bool(device.reason) and (not device.published or is_passing)
+def _only_the_verdict(verdict: Verdict, doubt: str) -> Cause:
+    if verdict.is_about_dra:
+        return Cause(Code.UNKNOWN, f"The cause is not known: {doubt}. The scheduler says: {verdict.text}")
+    return next(_before_devices(verdict))

@@ -1,15 +1,29 @@
 """What a pod still asks the scheduler for, in one shape for all API versions and for extended resources."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from draplugin.cluster.quantity import quantity
-from draplugin.cluster.types import ClaimRequest, HasSelectors, Pod, Toleration
+from draplugin.cluster.types import ClaimDevices, ClaimRequest, DeviceClass, HasSelectors, Pod, Toleration
 from draplugin.ops.view.objects import moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.context import PodContext
 
-_IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
+IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
+_DRIVER = re.compile(r"""device\.driver\s*==\s*["']([a-z0-9][a-z0-9.-]*)["']""")
+
+
+@dataclass(frozen=True)
+class Constraint:
+    # Tells two constraints on one attribute apart: its claim's place in the pod, and its own in the claim.
+    place: tuple[int, int]
+    attribute: str
+    # distinctAttribute, and not matchAttribute.
+    is_distinct: bool = False
+
+    def __str__(self) -> str:
+        return f"{'distinctAttribute' if self.is_distinct else 'matchAttribute'} {self.attribute}"
 
 
 @dataclass(frozen=True)
@@ -20,52 +34,80 @@ class DeviceRequest:
     selectors: tuple[str, ...] = ()
     admin_access: bool = False
     tolerations: list[Toleration] = field(default_factory=list)
-    # How much it takes of a device that claims share.
+    # How much it takes of a device that claims share, and the least that any other device must have.
     capacity: Mapping[str, str] = field(default_factory=dict)
+    # Its claim's place among the pod's; -1 for the one that is made for extended resources.
+    claim: int = -1
+    constraints: tuple[Constraint, ...] = ()
+
+    def __str__(self) -> str:
+        amount = "all devices" if self.count is None else f"{self.count} device{'s' * (self.count != 1)}"
+        capacity = " and ".join(f"{name} {value}" for name, value in self.capacity.items())
+        where = " and where ".join(" ".join(selector.split()) for selector in self.selectors)
+        return f"{amount} of class {self.device_class}{capacity and f' with {capacity}'}{where and f' where {where}'}"
 
 
 def requests_of(context: PodContext) -> list[list[DeviceRequest]]:
-    """For each request, its alternatives. Equal requests are added up, since they compete for the same devices."""
-    merged: list[list[DeviceRequest]] = []
-    for choices in _requests(context):
-        same = next((other for other in merged if len(other) == len(choices) == 1 and _compete(*other, *choices)), None)
-        if same:
-            same[0] = replace(same[0], count=(same[0].count or 0) + (choices[0].count or 0))
-        else:
-            merged.append(choices)
-    return merged
+    """For each request, its alternatives."""
+    unallocated = (claim for claim in context.claims if not status_of(claim).get("allocation"))
+    requests = [
+        each for n, claim in enumerate(unallocated) for each in _requests(claim["spec"].get("devices") or {}, n)
+    ]
+    # The scheduler makes their claim only once it has found a node.
+    if not status_of(context.pod).get("extendedResourceClaimStatus"):
+        requests += ([request] for request in extended_requests(context.pod, extended_resources(context.snapshot)))
+    return requests
+
+
+def wish(requests: list[list[DeviceRequest]]) -> str:
+    return " + ".join(", or else ".join(map(str, choices)) for choices in requests)
 
 
 def expressions(spec: HasSelectors) -> tuple[str, ...]:
     return tuple(each["cel"]["expression"] for each in spec.get("selectors") or [] if each.get("cel"))
 
 
+def driver_of(device_class: DeviceClass) -> str | None:
+    """The driver that it names, if it does so in the usual way."""
+    return next(iter(_DRIVER.findall(" ".join(expressions(device_class["spec"])))), None)
+
+
 def extended_resources(snapshot: ClusterSnapshot) -> dict[str, str]:
     """DeviceClasses by the resource that a container can ask for them with. Of two, the newer counts."""
     oldest_first = sorted(snapshot.classes, key=lambda found: moment(found["metadata"]["creationTimestamp"]))
     explicit = {name: name_of(found) for found in oldest_first if (name := found["spec"].get("extendedResourceName"))}
-    return explicit | {_IMPLICIT_RESOURCE + name: name for name in snapshot.device_class}
+    return explicit | {IMPLICIT_RESOURCE + name: name for name in snapshot.device_class}
 
 
 def extended_requests(pod: Pod, resources: Mapping[str, str]) -> Iterator[DeviceRequest]:
-    for container in pod["spec"]["containers"]:
-        for resource, amount in ((container.get("resources") or {}).get("limits") or {}).items():
-            if resource in resources and (count := int(quantity(amount))):
-                yield DeviceRequest(resources[resource], count)
+    return (DeviceRequest(resources[name], count) for name, count in extended_limits(pod) if name in resources)
 
 
-def _requests(context: PodContext) -> Iterator[list[DeviceRequest]]:
-    for claim in context.claims:
-        if not status_of(claim).get("allocation"):
-            for request in (claim["spec"].get("devices") or {}).get("requests") or []:
-                # In v1beta1 the fields are in the request itself.
-                yield list(map(_device_request, request.get("firstAvailable") or [request.get("exactly") or request]))
-    # The scheduler makes their claim only once it has found a node.
-    if not status_of(context.pod).get("extendedResourceClaimStatus"):
-        yield from ([request] for request in extended_requests(context.pod, extended_resources(context.snapshot)))
+def extended_limits(pod: Pod) -> Iterator[tuple[str, int]]:
+    """Each extended resource that a container asks for, and how many."""
+    for container in (*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]):
+        for name, amount in ((container.get("resources") or {}).get("limits") or {}).items():
+            if "/" in name and (count := int(quantity(amount))):
+                yield name, count
 
 
-def _device_request(request: ClaimRequest) -> DeviceRequest:
+def _requests(devices: ClaimDevices, claim: int) -> Iterator[list[DeviceRequest]]:
+    def constraints(*names: str) -> tuple[Constraint, ...]:
+        return tuple(
+            Constraint((claim, n), each.get("matchAttribute") or each.get("distinctAttribute", ""), is_distinct)
+            for n, each in enumerate(devices.get("constraints") or [])
+            if not each.get("requests") or not set(names).isdisjoint(each["requests"])
+            for is_distinct in ["matchAttribute" not in each]
+        )
+
+    for request in devices.get("requests") or []:
+        name = request.get("name", "")
+        # In v1beta1 the fields are in the request itself.
+        choices = request.get("firstAvailable") or [request.get("exactly") or request]
+        yield [_device_request(each, claim, constraints(name, f"{name}/{each.get('name')}")) for each in choices]
+
+
+def _device_request(request: ClaimRequest, claim: int, constraints: tuple[Constraint, ...]) -> DeviceRequest:
     return DeviceRequest(
         request.get("deviceClassName", ""),
         None if request.get("allocationMode") == "All" else request.get("count", 1),
@@ -73,8 +115,6 @@ def _device_request(request: ClaimRequest) -> DeviceRequest:
         bool(request.get("adminAccess")),
         request.get("tolerations") or [],
         (request.get("capacity") or {}).get("requests") or {},
+        claim,
+        constraints,
     )
-
-
-def _compete(one: DeviceRequest, other: DeviceRequest) -> bool:
-    return None not in (one.count, other.count) and replace(one, count=0) == replace(other, count=0)

@@ -57,6 +57,8 @@ def failing_containers(context: PodContext) -> Iterator[Cause]:
             elif "CDI" in waiting.get("message", ""):
                 advice = "The runtime must read CDI specs from where the driver writes them:"
                 yield Cause(Code.CDI_FAILED, f"{detail} {advice}", "draplugin doctor")
+            elif waiting["reason"] == "CrashLoopBackOff" and (unhealthy := list(unhealthy_gpus(context))):
+                yield from unhealthy
             else:
                 yield Cause(Code.NOT_DRA, f"{detail} No claim is in the way:", context.kubectl("describe"))
 

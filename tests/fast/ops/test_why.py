@@ -83,7 +83,7 @@ def test_free_gpus_count_only_on_one_node_that_the_pod_may_use():
 def test_a_mig_device_takes_its_gpu_and_leaves_its_sibling():
     half = o.holding("gpu-0-mig-3g40gb-9-0", "half", by="other")
     (cause,) = why(pending(), claims=[o.wanting(), half], slices=o.partitioned()).causes
-    assert "gpu-0 on n1 is held by team/other" in cause.detail
+    assert "gpu-0-mig-3g40gb-9-0 on n1, which it would overlap, is held by team/other" in cause.detail
     other_half = o.wanting({"exactly": o.request(device_class="mig.nvidia.com")})
     assert codes(why(pending(), claims=[other_half, half], slices=o.partitioned())) == ["unknown"]
 

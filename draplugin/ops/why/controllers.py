@@ -1,0 +1,51 @@
+"""Why a Job, a Deployment or their like has fewer pods than it wants."""
+
+from collections.abc import Iterator
+from typing import cast
+
+from draplugin.cluster.types import ApiObject, JsonObject
+from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.snapshot import ClusterSnapshot
+from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.targets import Found
+
+
+def missing_pods(found: Found, snapshot: ClusterSnapshot) -> Iterator[Cause]:
+    metadata = found.object["metadata"]
+    describe = f"kubectl describe -n {metadata['namespace']} {found.kind.lower()}/{metadata['name']}"
+    if found.object["spec"].get("suspend") and not has_ended(found.object):
+        yield Cause(
+            Code.NOT_DRA, "It is suspended, by hand or by a queue such as Kueue, and so makes no pods:", describe
+        )
+        return
+    active = [pod for pod in found.pods if status_of(pod).get("phase") not in ("Succeeded", "Failed")]
+    if len(active) >= (wanted := sum(map(_wanted, found.controllers))):
+        return
+    events = (event for each in found.controllers for event in snapshot.events_of(cast(ApiObject, each)))
+    refusals = [
+        *(each.get("message") for each in _conditions(found.object, "ReplicaFailure")),
+        *(event.get("message") for event in events if event.get("reason") == "FailedCreate"),
+    ]
+    if refusals:
+        yield Cause(
+            Code.NOT_DRA, f"It has {len(active)} of {wanted} pods, and cannot make more: {refusals[0]}", describe
+        )
+    elif not active:
+        yield Cause(Code.IN_PROGRESS, f"It has none of its {wanted} pods at present, and no Event says why:", describe)
+
+
+def has_ended(job: JsonObject) -> bool:
+    return bool(_conditions(job, "Complete") or _conditions(job, "Failed"))
+
+
+def _wanted(controller: JsonObject) -> int:
+    spec, status = controller["spec"], controller.get("status") or {}
+    if "parallelism" in spec:
+        left = spec.get("completions", spec["parallelism"]) - status.get("succeeded", 0)
+        return 0 if has_ended(controller) or spec.get("suspend") else int(min(spec["parallelism"], left))
+    return int(spec.get("replicas", status.get("desiredNumberScheduled", 0)))
+
+
+def _conditions(found: JsonObject, kind: str) -> list[JsonObject]:
+    conditions = (found.get("status") or {}).get("conditions") or []
+    return [each for each in conditions if (each["type"], each["status"]) == (kind, "True")]

@@ -1,0 +1,84 @@
+"""Pods that ask for a GPU as an extended resource, such as nvidia.com/gpu, in a cluster where nothing serves it."""
+
+from collections.abc import Iterator
+
+from draplugin.cluster.types import Pod
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.text import some
+from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.snapshot import ClusterSnapshot
+from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.context import PodContext
+from draplugin.ops.why.requests import IMPLICIT_RESOURCE, extended_limits, extended_resources
+from draplugin.ops.why.scheduler.usage import amount
+from draplugin.ops.why.scheduler.verdict import Verdict
+
+_GPU, _MIG = "nvidia.com/gpu", "nvidia.com/mig-"
+_GATE = "the feature gate DRAExtendedResource"
+_OLDER_APIS: dict[tuple[int, ...], str] = {(1, 32): "v1beta1", (1, 33): "v1beta2"}
+_EXAMPLE = """\
+apiVersion: resource.k8s.io/{version}
+kind: ResourceClaimTemplate
+metadata: {{name: gpus}}
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          {request}
+# In the pod's spec:
+#   resourceClaims: [{{name: gpus, resourceClaimTemplateName: gpus}}]
+# In its container, in place of the limit on {resource}:
+#   resources: {{claims: [{{name: gpus}}]}}
+"""
+
+
+def asks_for_gpus(pod: Pod) -> bool:
+    return any(_is_for_gpus(name) for name, _ in extended_limits(pod))
+
+
+def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]:
+    snapshot, by_resource = context.snapshot, extended_resources(context.snapshot)
+    named = [name for name in by_resource if not name.startswith(IMPLICIT_RESOURCE)]
+    for resource, count in dict(extended_limits(context.pod)).items():
+        is_ours = resource in by_resource or (_is_for_gpus(resource) and snapshot.classes)
+        is_unserved = resource not in by_resource or verdict.lacks(resource)
+        if not (is_ours and is_unserved and snapshot.knows("nodes")) or _a_node_has(snapshot, resource):
+            continue
+        if resource in named:
+            why = f"DeviceClass {by_resource[resource]} would, but {_GATE} is off in the scheduler"
+        elif named:
+            why = f"no DeviceClass has that extendedResourceName; they have {some(named)}"
+        elif () < snapshot.server_version < (1, 34):
+            why = f"DRA can only with {_GATE}, which came with Kubernetes 1.34"
+        else:
+            why = f"DRA can only if {_GATE} is on, as it is by default from 1.36, and a DeviceClass names the resource"
+        detail = f"It asks for {resource}: {count}. No device plugin serves that, and {why}. Write this claim instead:"
+        example = _example(snapshot, resource, count, by_resource.get(resource))
+        yield Cause(Code.EXTENDED_RESOURCE_OFF, detail, example=example)
+
+
+def _is_for_gpus(resource: str) -> bool:
+    return resource == _GPU or resource.startswith((_MIG, IMPLICIT_RESOURCE))
+
+
+def _a_node_has(snapshot: ClusterSnapshot, resource: str) -> bool:
+    return any(amount((status_of(node).get("allocatable") or {}).get(resource, "0")) for node in snapshot.nodes)
+
+
+def _example(snapshot: ClusterSnapshot, resource: str, count: int, device_class: str | None) -> str:
+    driver, selectors = (
+        min(snapshot.our_drivers or [DEFAULT_DRIVER_NAME], key=lambda name: (name != DEFAULT_DRIVER_NAME, name)),
+        "",
+    )
+    if device_class is None and resource.startswith(_MIG):
+        device_class = "mig.nvidia.com" if driver == DEFAULT_DRIVER_NAME else f"mig.{driver}"
+        # The device plugin writes the profile 1g.10gb+me as 1g.10gb.me.
+        size, _, extras = resource.removeprefix(_MIG).partition("gb")
+        expression = f"device.attributes['{driver}'].profile == '{size}gb{extras.replace('.', '+', 1)}'"
+        selectors = f', selectors: [{{cel: {{expression: "{expression}"}}}}]'
+    request = f"deviceClassName: {device_class or driver}, count: {count}{selectors}"
+    version = _OLDER_APIS.get(snapshot.server_version[:2], "v1")
+    # In v1beta1 the fields are in the request itself.
+    request = request.replace(", ", "\n          ") if version == "v1beta1" else f"exactly: {{{request}}}"
+    return _EXAMPLE.format(version=version, request=request, resource=resource)

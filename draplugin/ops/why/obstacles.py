@@ -1,0 +1,139 @@
+"""What to say of devices that would satisfy a pod, but are held or have a fault."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+
+from draplugin.cluster.quantity import quantity_text
+from draplugin.ops.text import some
+from draplugin.ops.view.devices import Device, Holder, Key, key_of
+from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.availability import Candidate
+from draplugin.ops.why.context import draplugin
+from draplugin.ops.why.requests import wish
+from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
+from draplugin.ops.why.scheduler.placement import Placement, When
+
+_MOST_NODES_COMPARED = 20
+
+
+def nearest_allocation(
+    placement: Placement, nodes: list[str], is_enough: Callable[[str, Sequence[Holder]], bool] = lambda *_: True
+) -> tuple[str, list[Pick], list[Holder]] | None:
+    """The node on which the fewest holders must go, what the pod would get there, and those holders."""
+    allocations = placement.on(nodes, When.WITHOUT_HOLDERS).allocations
+    likeliest = sorted(allocations.items(), key=lambda item: sum(len(pick.candidate.holders) for pick in item[1]))
+    found = ((node, picks, placement.holders_in_the_way(picks)) for node, picks in likeliest)
+    enough = (each for each in found if each[2] and is_enough(each[0], each[2]))
+    return min(islice(enough, _MOST_NODES_COMPARED), key=lambda each: len(each[2]), default=None)
+
+
+def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder]) -> Cause:
+    snapshot, driver = placement.availability.snapshot, holders[0].result["driver"]
+    fix = draplugin("status", driver) if driver in snapshot.our_drivers else "kubectl get resourceclaims -A"
+    count = len({str(holder) for holder in holders})
+    advice = "Wait for that holder, or delete it." if count == 1 else f"Wait for those {count} holders, or delete them."
+    detail = (
+        f"It asks for {wish(placement.requests)}, and {_what_is_left(placement, node, picks)}. "
+        f"{_who_holds(placement, picks, holders)}. {advice} Every holder is listed by:"
+    )
+    return Cause(Code.NO_FREE_DEVICE, detail, fix)
+
+
+def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause | None:
+    """For allocations that need a faulty device. None if there is no such allocation, or if a selector is in doubt."""
+
+    def faulty(picks: list[Pick]) -> list[Candidate]:
+        candidates = (replace(p.candidate, surely_matches=False) if is_in_doubt(p) else p.candidate for p in picks)
+        return [candidate for candidate in candidates if candidate.is_faulty]
+
+    def is_sure(picks: list[Pick]) -> bool:
+        return all(pick.candidate.surely_matches or not pick.candidate.device.published for pick in picks)
+
+    def doubts_and_faults(picks: list[Pick]) -> tuple[int, int]:
+        return sum(not each.surely_matches for each in faulty(picks)), len(faulty(picks))
+
+    usable = (picks for picks in allocations.values() if faulty(picks) and is_sure(picks))
+    picks = min(usable, key=doubts_and_faults, default=[])
+    if not (needed := sorted(faulty(picks), key=lambda candidate: candidate.obstacle != Code.GPU_UNHEALTHY)):
+        return None
+    named = some((_fault(placement, candidate) for candidate in needed), "; ")
+    detail = f"It asks for {wish(placement.requests)}, and too few can be had: {named}."
+    if holders := placement.holders_in_the_way([pick for pick in picks if not pick.candidate.is_faulty]):
+        detail += f" Besides, {_who_holds(placement, picks, holders)}, but freeing devices is not enough."
+    device = needed[0].device
+    where = f"{device.parent or device.name} --node {device.node}"
+    match needed[0].obstacle:
+        case Code.GPU_UNHEALTHY:
+            advice = "A repaired GPU returns by itself; to have it back with no repair:"
+            return Cause(Code.GPU_UNHEALTHY, f"{detail} {advice}", draplugin(f"gpu clear {where}", device.driver))
+        case Code.GPU_CORDONED:
+            fix = draplugin(f"gpu uncordon {where}", device.driver)
+            return Cause(Code.GPU_CORDONED, f"{detail} End the cordon:", fix)
+    if _is_withheld(device):
+        return Cause(Code.DEVICE_TAINTED, f"{detail} Its state is shown by:", draplugin("status", device.driver))
+    has_rules = placement.availability.snapshot.taint_rules
+    fix = "kubectl get devicetaintrules -o yaml" if has_rules else f"kubectl describe resourceslices{_of_node(device)}"
+    return Cause(Code.DEVICE_TAINTED, f"{detail} Remove the taint's cause, or tolerate it in the claim; see:", fix)
+
+
+def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
+    usage, bookings = placement.availability.usage, [pick.candidate.booking for pick in picks]
+    for budget in (budget for booking in bookings for budget in booking.capacity):
+        if (needed := sum(booking.capacity.get(budget, 0) for booking in bookings)) > (
+            left := max(usage.left(budget), 0)
+        ):
+            amounts = f"{quantity_text(left)} of {quantity_text(budget.limit)} {budget.name}"
+            return f"needs {quantity_text(needed)} where {budget.owner[2]} on {node} has {amounts} left"
+    if any(booking.counters or booking.is_share for booking in bookings):
+        return "too few are free"
+    candidates = {each.booking.device: each for pick in picks for each in placement.candidates(pick.request, node)}
+    free = sum(candidate.obstacle is None for candidate in candidates.values())
+    if len(picks) == 1:
+        return "none is free"
+    if free >= len(picks):
+        return f"the {free} that are free on {node} do not satisfy all of that together"
+    counts = " + ".join(str(len(list(each))) for _, each in groupby(picks, key=lambda pick: id(pick.request)))
+    total = f"{counts} = {len(picks)}" if "+" in counts else counts
+    return f"needs {total} on one node. The nearest is {node}, with {free} of {len(candidates)} free"
+
+
+def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -> str:
+    wanted = {pick.candidate.booking.device for pick in picks}
+    by_holder: dict[tuple[str, bool], list[Key]] = {}
+    for holder in holders:
+        by_holder.setdefault((str(holder), key_of(holder.result) in wanted), []).append(key_of(holder.result))
+
+    def held_by(name: str, is_wanted: bool, keys: list[Key]) -> str:
+        last = placement.availability.snapshot.devices[keys[-1]]
+        devices = f"{some(key[2] for key in keys)} on {last.node or last.pool}"
+        verb = "is" if len(set(keys)) == 1 else "are"
+        return f"{devices}{'' if is_wanted else ', which it would overlap,'} {verb} held by {name}"
+
+    return some((held_by(*who, keys) for who, keys in by_holder.items()), "; ")
+
+
+def _fault(placement: Placement, candidate: Candidate) -> str:
+    device, name = candidate.device, str(candidate.device)
+    gpu = placement.availability.snapshot.devices.get((device.driver, device.pool, device.parent or ""))
+    if gpu and (gpu.reason or gpu.cordon is not None) and (gpu.reason, gpu.cordon) == (device.reason, device.cordon):
+        name = f"{gpu}, the GPU of its MIG devices,"
+    name = name if candidate.surely_matches else f"{name.removesuffix(',')}, which may match,"
+    match candidate.obstacle:
+        case Code.GPU_UNHEALTHY:
+            return f"{name} is unhealthy ({device.reason})"
+        case Code.GPU_CORDONED:
+            return f"{name} is cordoned ({device.cordon or 'no reason given'})"
+    if _is_withheld(device):
+        return f"{name} is withheld ({device.reason})"
+    return f"{name} has the taint {some(t['key'] for t in device.taints)}" if device.taints else f"{name} is withdrawn"
+
+
+def _is_withheld(device: Device) -> bool:
+    """Whether our driver keeps the device back and says why, as for a GPU that has not joined its fabric."""
+    is_passing = any(taint["key"].endswith(("/starting", "/resetting")) for taint in device.taints)
+    return bool(device.reason) and (not device.published or is_passing)
+
+
+def _of_node(device: Device) -> str:
+    return f" --field-selector spec.nodeName={device.node}" if device.node else ""

@@ -1,0 +1,52 @@
+"""What is wrong with the claims of a pod that runs."""
+
+from collections.abc import Iterator
+
+from draplugin.cluster.claims import results_of
+from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.ops.text import some
+from draplugin.ops.view.devices import key_of
+from draplugin.ops.view.objects import status_of
+from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
+from draplugin.ops.why.starting import failing_containers
+
+
+def trouble_while_running(context: PodContext) -> list[Cause]:
+    failing = list(failing_containers(context))
+    return [*node_down(context, context.node), *failing, *unhealthy_gpus(context), *unused_claims(context)]
+
+
+def unused_claims(context: PodContext) -> Iterator[Cause]:
+    """Only for GPUs: other drivers, such as those for networks, serve the pod as a whole."""
+    spec, snapshot = context.pod["spec"], context.snapshot
+    containers = (*(spec.get("initContainers") or []), *spec["containers"])
+    named = {
+        (each["name"], each.get("request"))
+        for container in containers
+        for each in (container.get("resources") or {}).get("claims") or []
+    }
+    made = {
+        each["name"]: each.get("resourceClaimName")
+        for each in status_of(context.pod).get("resourceClaimStatuses") or []
+    }
+    by_claim: dict[str | None, list[str]] = {}
+    for entry in spec.get("resourceClaims") or []:
+        by_claim.setdefault(entry.get("resourceClaimName") or made.get(entry["name"]), []).append(entry["name"])
+    for claim_name, names in by_claim.items():
+        claim = snapshot.claim.get(f"{context.namespace}/{claim_name}")
+        unseen = [
+            snapshot.devices[key_of(result)]
+            for result in (results_of(claim) if claim else ())
+            if result["driver"] in {DEFAULT_DRIVER_NAME, *snapshot.our_drivers}
+            and named.isdisjoint(
+                (name, each) for name in names for each in (None, result.get("request", "").partition("/")[0])
+            )
+        ]
+        if unseen:
+            detail = (
+                f"It holds {some(map(str, unseen))}, which none of its containers can see: they get a claim's devices "
+                f"only if they name it. Create it again with `resources: {{claims: [{{name: {names[0]}}}]}}` in a "
+                "container, after:"
+            )
+            yield Cause(Code.CLAIM_UNUSED, detail, context.kubectl("delete"))
