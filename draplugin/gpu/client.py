@@ -85,9 +85,11 @@ class NvmlClient:
             return msgspec.convert(answer, Inventory)
         raise Problem("the search for GPUs was called off")
 
-    def watch(self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted) -> Iterator[Evidence]:
+    def watch(
+        self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted, *, with_usage: bool = True
+    ) -> Iterator[Evidence]:
         """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
-        task = _about(list(gpus)) | {"seconds": seconds}
+        task = _about(list(gpus)) | {"seconds": seconds, "usage": with_usage}
         with closing(self._answers(task, library, seconds, wanted)) as answers:
             for answer in answers:
                 if "flushed" in answer:
@@ -98,7 +100,7 @@ class NvmlClient:
                     readings = {uuid: _reading(fields) for uuid, fields in answer["readings"].items()}
                     yield readings
                     # The worker is still in a call for the usage, and would hang as it shuts NVML down.
-                    if not seconds and not all(each.usage or each.failure for each in readings.values()):
+                    if with_usage and not seconds and not all(each.usage or each.failure for each in readings.values()):
                         return
 
     def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: int) -> tuple[MigState, int]:

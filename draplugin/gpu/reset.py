@@ -49,7 +49,7 @@ class GpuReset:
         return self.machine.worker(f"reset {self.gpu.uuid}")
 
     def read(self) -> Reading:
-        for evidence in list(self._worker.watch(self.scan.library, [self.gpu], 0, lambda: True)):
+        for evidence in list(self._worker.watch(self.scan.library, [self.gpu], 0, lambda: True, with_usage=False)):
             if isinstance(reading := evidence[self.gpu.uuid], Reading):
                 return reading
         return Reading(failure=Failure.NOT_LISTED)

@@ -11,6 +11,7 @@ from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.load import set_load
 from tests.chart.prometheus import free_ports, running, scrape_config
+from tests.harness.tools import REPO
 from tests.waiting import eventually
 
 
@@ -114,6 +115,11 @@ def test_each_panel_shows_what_happened(prometheus, dashboard):
         "Resets": {"ok": 0, "error": 0},
         "GPUs beyond a reset": {"reboot": 0, "replace": 0},
     }
+
+
+def test_the_manuals_query_gives_each_pod_its_use(prometheus):
+    (query,) = re.findall(r"```promql\n(.*?)```", (REPO / "docs/usage.md").read_text(), re.DOTALL)
+    assert {labels["workload_pod"]: use for labels, use in prometheus.query(query)} == {"train": 0.5, "notebook": 0}
 
 
 def test_the_node_variable_lists_the_nodes_and_narrows_every_panel(prometheus, dashboard):

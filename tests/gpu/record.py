@@ -12,7 +12,6 @@ from unittest import mock
 
 import pynvml
 
-from draplugin.gpu.worker import usage
 from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.watch import watch
 
@@ -22,7 +21,7 @@ def ask(nvml):
     gpus = {gpu.uuid: gpu.pci_bus_id for gpu in inventory.gpus}
     messages = watch(nvml, gpus, 60)
     # A recording must have every call, however slow.
-    with mock.patch.object(usage, "_WAIT_SECONDS", 60):
+    with mock.patch("draplugin.gpu.worker.watch._LISTENERS_USAGE_SECONDS", 60):
         readings = next(messages)["readings"]
     messages.close()
     return inventory, readings

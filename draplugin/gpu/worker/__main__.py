@@ -111,7 +111,7 @@ def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[M
         elif "compute_mode" in task:
             yield _compute_mode(nvml, task, mask())
         else:
-            yield from watch(nvml, task["gpus"], task["seconds"], mask(), backlog)
+            yield from watch(nvml, task["gpus"], task["seconds"], mask(), backlog, with_usage=task["usage"])
     except Problem as problem:
         yield {"problem": str(problem)}
 

@@ -11,9 +11,6 @@ import pynvml
 from draplugin.gpu.model import InstanceMemory, Usage
 from draplugin.gpu.worker import mig
 
-# The longest that a poll waits for these figures. Any that come later go out with the next poll.
-_WAIT_SECONDS = 0.25
-
 
 class OpenGpu(NamedTuple):
     handle: object
@@ -23,8 +20,9 @@ class OpenGpu(NamedTuple):
 class UsageReader:
     """Its calls run in a thread of their own, so that one that is slow or hangs holds up no reading and no event."""
 
-    def __init__(self, nvml: Any) -> None:
+    def __init__(self, nvml: Any, wait_seconds: float) -> None:
         self._nvml = nvml
+        self._wait_seconds = wait_seconds
         # Each poll skips the GPUs for which an earlier poll's thread is still waiting.
         self._being_read: set[str] = set()
         self._unsent: dict[str, dict[str, Any]] = {}
@@ -32,10 +30,10 @@ class UsageReader:
         self._newest_sample: dict[str, int] = {}
 
     def read(self, gpus: Mapping[str, OpenGpu]) -> dict[str, dict[str, Any]]:
-        """By UUID, the fields of each `Usage` that is ready."""
+        """By UUID, the fields of each `Usage` that is ready in time. One that is late comes with the next call."""
         thread = threading.Thread(target=self._read_all, args=[gpus], daemon=True)
         thread.start()
-        thread.join(_WAIT_SECONDS)
+        thread.join(self._wait_seconds)
         return {uuid: self._unsent.pop(uuid) for uuid in gpus if uuid in self._unsent}
 
     def _read_all(self, gpus: Mapping[str, OpenGpu]) -> None:

@@ -31,6 +31,9 @@ _FAILURES = {
 } | dict.fromkeys(SET_UP_ERRORS, Failure.NO_ACCESS)
 # After an event, the next poll comes this soon: promptly, but once for a burst.
 _AFTER_EVENT_SECONDS = 0.5
+# How long a poll waits for the usage. A listener has events to pass on, and sends late figures with its next poll.
+_LISTENERS_USAGE_SECONDS = 0.25
+_CHECKERS_USAGE_SECONDS = 2
 _THREAD_SWITCH_SECONDS = 0.002
 _WHOLE_GPU = 0xFFFFFFFF
 
@@ -62,14 +65,17 @@ def watch(
     seconds: float,
     mask: AbstractContextManager[object] | None = None,
     backlog: Backlog | None = None,
+    *,
+    with_usage: bool = True,
 ) -> Iterator[Message]:
     """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once."""
     with initialised_for(nvml, bus_ids, mask or nullcontext()):
         gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
         backlog = backlog or Backlog()
         backlog.gpus = gpus
+        usage = UsageReader(nvml, _LISTENERS_USAGE_SECONDS if seconds else _CHECKERS_USAGE_SECONDS)
         while True:
-            yield {"readings": gpus.poll()}
+            yield {"readings": gpus.poll(usage if with_usage else None)}
             if not seconds:
                 return
             next_poll = time.monotonic() + seconds
@@ -86,17 +92,15 @@ class _Gpus:
         self._event_set = event_set
         self._handles: dict[str, Any] = {}
         self._registered: set[str] = set()
-        self._usage = UsageReader(nvml)
 
-    def poll(self) -> dict[str, Message]:
+    def poll(self, usage_reader: UsageReader | None) -> dict[str, Message]:
         readings = {uuid: self.read(uuid) for uuid in self._bus_ids}
-        usage = self._usage.read(
-            {
-                uuid: OpenGpu(self._handles[uuid], is_in_mig_mode=reading.mig_instances is not None)
-                for uuid, reading in readings.items()
-                if reading.failure is None
-            }
-        )
+        answering = {
+            uuid: OpenGpu(self._handles[uuid], is_in_mig_mode=reading.mig_instances is not None)
+            for uuid, reading in readings.items()
+            if reading.failure is None
+        }
+        usage = usage_reader.read(answering) if usage_reader else {}
         return {uuid: vars(reading) | {"usage": usage.get(uuid)} for uuid, reading in readings.items()}
 
     def read(self, uuid: str) -> Reading:

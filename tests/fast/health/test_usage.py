@@ -137,3 +137,8 @@ def test_figures_are_not_current_once_the_next_poll_is_overdue():
     for uuid, age in (("fresh", 1), ("stale", 16)):
         tracker.note(uuid, Usage(time.monotonic() - age, utilization=50), valid_for=15, has_failed=False)
     assert (tracker.current("fresh").usage.utilization, tracker.current("stale")) == (50, None)
+
+
+def test_a_resets_reading_makes_no_call_for_the_usage(machine):
+    (poll,) = machine.client.watch(Path(), machine.gpus, 0, lambda: True, with_usage=False)
+    assert [(each.failure, each.usage) for each in poll.values()] == [(None, None)] * 2

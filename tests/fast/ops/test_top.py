@@ -5,12 +5,15 @@ import re
 import sys
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 import pytest
 import yaml
 
 from draplugin.cli import main
+from draplugin.cli.common import watch
 from draplugin.cluster.api import MOST_CONNECTIONS
 from draplugin.demo.node import StandInNode
 from draplugin.driver.usage import DeviceUsage, HolderUsage, NodeUsage
@@ -185,6 +188,21 @@ def test_a_missing_right_is_named(office, forbidden, flags, code, said):
     office.forbidden = forbidden
     actual, *printed = office.top(*flags)
     assert (actual, said in "".join(printed)) == (code, True), printed
+
+
+def test_watching_prints_again_when_a_figure_changes_and_not_as_a_holder_ages(fleet, monkeypatch):
+    holder = fleet.holder("a", "ml/train", 60, 0)
+    states = iter([(60, 7), (62, 7), (64, 8)])
+
+    def go_on(_seconds=None):
+        if not (state := next(states, None)):
+            raise KeyboardInterrupt
+        fleet.pod("a", NodeUsage((gpu(0, replace(holder, held_seconds=state[0]), use=state[1]),)))
+
+    go_on()
+    monkeypatch.setattr(watch, "watch", partial(watch.watch, sleep=go_on))
+    code, output, _ = fleet.top("-w")
+    assert (code, re.findall(r"\d+%", output)) == (130, ["7%", "8%"])
 
 
 def test_of_a_rollouts_two_drivers_the_active_one_is_heard(fleet):
