@@ -14,7 +14,7 @@ from draplugin.ops.status.since import allocated_at
 from draplugin.ops.view.devices import Key, key_of
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 
-_ATTRIBUTES = ("uuid", "parentUUID", "productName", "profile")
+_ATTRIBUTES = ("type", "uuid", "parentUUID", "productName", "profile")
 
 
 def read_status(api: Api, driver_name: str, namespace: str | None, selector: str | None = None) -> list[NodeStatus]:

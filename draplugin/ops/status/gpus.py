@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draplugin.cluster.quantity import quantity
 from draplugin.health.model import Health
@@ -37,6 +37,8 @@ def gpu_statuses(gpu: Device, children: Sequence[Device], limits: NodeLimits) ->
     """The GPU, and then those of its MIG devices and monitor that are worth a row."""
     instances = [each for each in children if not _is_monitor(each)]
     has_dynamic_mig = len(instances) < len(children) or any(map(_takes_counters, instances))
+    if not has_dynamic_mig:
+        children = instances = [*children, *_withdrawn_instances(gpu, children)]
     # A GPU in MIG mode, and one that has left its slice, has no attributes of its own.
     products = (each.attribute("productName") for each in (gpu, *children))
     noted = gpu.note.get("product")
@@ -46,6 +48,19 @@ def gpu_statuses(gpu: Device, children: Sequence[Device], limits: NodeLimits) ->
     shown = [(each, kind) for each, kind in kinds if _is_worth_a_row(each, kind, gpu)]
     for each, kind in sorted(shown, key=lambda pair: naturally(pair[0].name)):
         yield _status(each, (), kind, product, limits)
+
+
+def _withdrawn_instances(gpu: Device, known: Sequence[Device]) -> Iterator[Device]:
+    """The static instances that have left their slice with their GPU, and that no claim tells of."""
+    inherited = {key: value for key, value in gpu.note.items() if key != "uuid"}
+    for name in _withdrawn(gpu).keys() - {each.name for each in (gpu, *known)}:
+        yield replace(gpu, name=name, published=None, note=inherited, parent=gpu.name, holders=())
+
+
+def _withdrawn(device: Device) -> dict[str, str]:
+    """The profiles of the MIG devices of its GPU that are in no slice, by name."""
+    noted = device.note.get("withdrawn")
+    return {name: each for name, each in noted.items() if isinstance(each, str)} if isinstance(noted, dict) else {}
 
 
 def _is_worth_a_row(device: Device, kind: Kind, gpu: Device) -> bool:
@@ -82,7 +97,7 @@ def _status(
         offered=_is_offered(device),
         holders=list(map(_holder, device.holders)),
         kind=kind,
-        profile=device.attribute("profile") or _profile_in(device.name),
+        profile=device.attribute("profile") or _withdrawn(device).get(device.name) or _profile_in(device.name),
         state=standing.state,
         state_reason=standing.reason,
         state_since=standing.since,
@@ -149,7 +164,7 @@ def _users(device: Device) -> list[Holder]:
 
 
 def _profile_in(name: str) -> str | None:
-    """For an instance that has left its slice."""
+    """For an instance of which no slice tells."""
     found = _PROFILE_IN_NAME.search(name)
     return ".".join(filter(None, found.groups())) if found else None
 

@@ -12,6 +12,7 @@ from draplugin.cli import status as command
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.features import Feature
 from draplugin.driver.devices import Sharing
+from draplugin.driver.publish.padding import padded
 from draplugin.driver.publish.slices import SliceBuilder
 from draplugin.driver.taints import Taints
 from draplugin.health.model import unhealthy
@@ -45,7 +46,7 @@ def published(snapshot, *, dynamic=False, shares=None, taints=True, on="n1", **c
     pool = SliceBuilder(replace(snapshot, gpus=gpus), Sharing(dynamic, shares), Taints(o.DRIVER, False), has).offer()
     return [
         o.resource_slice(*each.get("devices", ()), on=on, notes=None if index else json.loads(pool.note))
-        for index, each in enumerate(pool.contents)
+        for index, each in enumerate(padded(pool).contents)
     ]
 
 
@@ -110,6 +111,8 @@ def test_static_instances_are_counted_beside_their_gpu(static):
     }
     failed = published(static, gpu_0=FAILED)
     assert counted(slices=failed)["1g.10gb"] == {"failed": 2}
+    left = status(slices=published(static, taints=False, gpu_0=FAILED)).gpus
+    assert sorted(gpu.profile for gpu in left if gpu.parent and gpu.state == "Failed") == ["1g.10gb"] * 2 + ["3g.40gb"]
     assert status(slices=failed).troubles == ["gpu-0 is Unhealthy"]
 
 
