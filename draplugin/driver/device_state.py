@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import NotRequired, Self, TypedDict
 
 from draplugin.claims.model import DeviceHealth
@@ -56,12 +57,21 @@ class GpuNote(TypedDict):
     notOffered: NotRequired[str]
     # Its devices that are in no slice at present, each with its MIG profile if it has one.
     withdrawn: NotRequired[dict[str, str | None]]
+    # A GPU that has left its slice has no attribute to tell it.
+    product: NotRequired[str]
+    # Since when it has had this health, and its cordon. See publish/since.py.
+    since: NotRequired[str]
+    cordonSince: NotRequired[str]
 
 
 def for_the_slice(gpu: DeviceState) -> GpuNote:
     note = GpuNote(uuid=gpu.uuid, health=gpu.verdict.health, reason=gpu.reason, cordon=gpu.cordon)
     if gpu.not_offered:
         note["notOffered"] = gpu.not_offered
+    if product := GpuRow.of(gpu).product:
+        note["product"] = product
+    if gpu.outage:
+        note["since"] = datetime.fromtimestamp(gpu.outage.since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return note
 
 

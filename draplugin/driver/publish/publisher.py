@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from draplugin.cluster.features import Features
@@ -13,6 +14,7 @@ from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.publish.offer_cache import OfferCache
 from draplugin.driver.publish.padding import needs_padding, padded
+from draplugin.driver.publish.since import NoteTimes
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
@@ -47,6 +49,7 @@ class Publisher:
         self._sharing = sharing
         self._taints = taints
         self._offers = OfferCache(taints)
+        self._times = NoteTimes()
         self._names = names
         self._runtime = runtime
         self._writer = SliceWriter(cache.api, self._driver_name, settings.node_name)
@@ -130,7 +133,8 @@ class Publisher:
         if offer.missing_features != self._observer.missing_features:
             self._observer.missing_features = offer.missing_features
             self.loop.wake()  # They bear on why a GPU is not offered.
-        return padded(offer.pool) if needs_padding(node) else offer.pool
+        pool = replace(offer.pool, note=self._times.added_to(offer.pool.note, self._slices_under_our_name()))
+        return padded(pool) if needs_padding(node) else pool
 
     def _offering_none(self, why: str | None, level: int, reason: Reason | None = None) -> None:
         self.why_none = why
