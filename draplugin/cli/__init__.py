@@ -21,7 +21,7 @@ FOR_PEOPLE = {
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",
     "undo": "after an uninstall, undo what unprepared claims have changed on the GPUs",
-    "fake": "break, mend and partition fake GPUs",
+    "fake": "break, mend, partition and load fake GPUs",
     "demo": "tell the story of one claim, with no root, cluster or GPU",
     "completion": "print the script that completes commands in bash or zsh",
 }
