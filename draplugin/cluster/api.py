@@ -4,14 +4,16 @@ The `kubernetes` client supplies configuration, credentials and connections. We 
 differ between the three API versions and drop the fields that they do not know.
 """
 
+import copy
 import json
 import logging
 import random
+import re
 import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
@@ -152,20 +154,24 @@ class Api:
                 response.close()
                 response.release_conn()
 
-    def execute(self, namespace: str, pod: str, container: str, command: list[str]) -> tuple[int, str, str]:
+    def execute(
+        self, namespace: str, pod: str, container: str, command: list[str], seconds: float | None = None
+    ) -> tuple[int, str, str]:
         """As `kubectl exec`: the command's status, output and errors."""
         from kubernetes import client, stream
 
-        with self._as_api_errors():
-            call = client.CoreV1Api(self.load()).connect_get_namespaced_pod_exec
-            options = {"container": container, "command": command, "stdout": True, "stderr": True}
-            session = stream.stream(call, pod, namespace, _preload_content=False, **options)
-            session.run_forever()
-            output, errors = session.read_stdout(0), session.read_stderr(0)
-            try:
-                return int(session.returncode), output, errors
-            except (TypeError, LookupError) as error:
-                raise ApiError(f"the connection to pod {namespace}/{pod} ended before the command did") from error
+        # For each call, `stream` replaces a method of the client that it is given, which other threads may be using.
+        call = client.CoreV1Api(copy.copy(self.load())).connect_get_namespaced_pod_exec
+        options = {"container": container, "command": command, "stdout": True, "stderr": True}
+        try:
+            with closing(stream.stream(call, pod, namespace, _preload_content=False, **options)) as session:
+                session.run_forever(seconds)
+                output, errors = session.read_stdout(0), session.read_stderr(0)
+                with suppress(TypeError, LookupError):
+                    return int(session.returncode), output, errors
+        except Exception as error:  # The websocket client raises whatever its socket and its parsers do.
+            raise ApiError(f"cannot exec in pod {namespace}/{pod} ({_exec_refusal(error)})") from error
+        raise ApiError(f"the connection to pod {namespace}/{pod} ended before the command did")
 
     def _send(
         self,
@@ -248,3 +254,10 @@ def _message(response: urllib3.BaseHTTPResponse) -> str:
         return str(json.loads(response.data)["message"])
     except (ValueError, LookupError, TypeError):
         return response.reason or "no reason given"
+
+
+def _exec_refusal(error: Exception) -> str:
+    """Of a refused handshake, the server's message without the headers that the client quotes too."""
+    text = str(getattr(error, "reason", None) or error)
+    message = re.search(r'"message": ?"(.*?)(?<!\\)"', text)
+    return message[1].replace("\\", "") if message else text.partition(" -+-+- ")[0]

@@ -1,15 +1,12 @@
 """Asks one node for its pods' logs, and for its state and journal."""
 
-import copy
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.api import Api
 from draplugin.cluster.types import Node, Pod
 from draplugin.errors import Problem
 from draplugin.ops.bundle.model import File, Gap, Part, Scope
@@ -75,8 +72,10 @@ class NodeReader:
         failures = []
         for index, pod in enumerate(candidates):
             seconds = deadline.remaining() / (len(candidates) - index)
+            where = pod["metadata"]["namespace"], name_of(pod), _component(pod)
             try:
-                output, errors = _within(seconds, partial(_execute, self.api, pod, command, seconds))
+                # The exec is given longer, so that a timeout is not taken for an answer that was cut off.
+                _, output, errors = _within(seconds, partial(self.api.execute, *where, command, seconds + 1))
                 return list(self._state_files(("nodes", node, driver), output, errors))
             except Problem as error:
                 failures.append(f"through the {_component(pod)}, {error}")
@@ -112,27 +111,3 @@ def _within(seconds: float, call: Callable[[], T]) -> T:
         return start(call).result(seconds)
     except TimeoutError:
         raise Problem(f"there was no answer in {seconds:.0f} s (see --timeout)") from None
-
-
-def _execute(api: Api, pod: Pod, command: list[str], seconds: float) -> tuple[str, str]:
-    """As `Api.execute`, but beside other requests, and with an end to the wait. It gives the output and the errors."""
-    from kubernetes import client, stream
-
-    # For each call, `stream` replaces a method of the client that it is given.
-    call = client.CoreV1Api(copy.copy(api.load())).connect_get_namespaced_pod_exec
-    options = {"container": _component(pod), "command": command, "stdout": True, "stderr": True}
-    try:
-        session = stream.stream(call, name_of(pod), pod["metadata"]["namespace"], _preload_content=False, **options)
-        with closing(session):
-            # Longer than the caller waits, which then knows a timeout from an answer that was cut off.
-            session.run_forever(seconds + 1)
-            return session.read_stdout(0), session.read_stderr(0)
-    except Exception as error:  # The websocket client raises whatever its socket and its parsers do.
-        raise ApiError(f"exec failed: {_refusal(error)}") from error
-
-
-def _refusal(error: Exception) -> str:
-    """Of a refused handshake, the server's message without the headers that the client quotes too."""
-    text = str(getattr(error, "reason", None) or error)
-    message = re.search(r'"message": ?"(.*?)(?<!\\)"', text)
-    return message[1].replace("\\", "") if message else text.partition(" -+-+- ")[0]

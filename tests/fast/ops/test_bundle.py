@@ -15,7 +15,7 @@ import pytest
 from draplugin.cli import main, serve
 from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
-from draplugin.ops.bundle import allowed, collect, nodes
+from draplugin.ops.bundle import allowed, collect
 from draplugin.ops.bundle.archive import write_archive
 from draplugin.ops.bundle.collect import Collector
 from draplugin.ops.bundle.model import File, Scope
@@ -128,13 +128,12 @@ class Fleet:
     def text(self, path, query):
         return f"the log at {path}"
 
-    def execute(self, pod):
-        return json.dumps({"mode": "Normal", "journal": [{"message": pod["metadata"]["name"]}]}), ""
+    def execute(self, namespace, pod, *_):
+        return 0, json.dumps({"mode": "Normal", "journal": [{"message": pod}]}), ""
 
 
 @pytest.fixture
 def collected(monkeypatch):
-    monkeypatch.setattr(nodes, "_execute", lambda api, pod, *_: api.execute(pod))
     monkeypatch.setattr(collect, "run_command", lambda *_: [])
 
     def run(fleet, **scope):
@@ -147,7 +146,7 @@ def collected(monkeypatch):
 def test_nodes_are_asked_at_once(collected):
     fleet, together = Fleet(32), threading.Barrier(16)
     execute = fleet.execute
-    fleet.execute = lambda pod: (together.wait(30), execute(pod))[1]
+    fleet.execute = lambda *call: (together.wait(30), execute(*call))[1]
     files, gaps = collected(fleet)
     assert (sum(name.endswith("journal.jsonl") for name in files), gaps) == (32, [])
 
@@ -158,7 +157,7 @@ def test_a_node_that_is_down_dead_or_hung_costs_only_its_own_part(collected):
     fleet.objects["pods"][2:4] = [o.our_pod(each, "n1", "CrashLoopBackOff") for each in ("driver", "shim")]
     execute = fleet.execute
     hung = ("driver-n2", "driver-n3", "shim-n3")
-    fleet.execute = lambda pod: (pod["metadata"]["name"] in hung and never.wait(), execute(pod))[1]
+    fleet.execute = lambda *call: (call[1] in hung and never.wait(), execute(*call))[1]
     files, gaps = collected(fleet, seconds=2)
     never.set()
     assert sorted(gap.partition(";")[0] for gap in gaps) == [
