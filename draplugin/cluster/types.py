@@ -127,6 +127,7 @@ class PodSpec(TypedDict, total=False):
     schedulerName: str
     schedulingGates: list[dict[str, str]]
     priorityClassName: str
+    priority: int
     serviceAccountName: str
     imagePullSecrets: list[dict[str, str]]
     restartPolicy: str

@@ -96,6 +96,7 @@ def test_tab_completes(shell, shells, environment):
         (["--context", ""], ["demo"]),
         (["why", "-n", "r"], ["research"]),
         (["-n", "research", "why", "t"], ["trainer-0"]),
+        (["-n", "research", "why", "po/t"], ["po/trainer-0"]),
         (["why", "--context", "typo", "t"], []),
     ],
 )

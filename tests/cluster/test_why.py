@@ -174,6 +174,8 @@ def test_workloads_by_name(cluster, install, workloads):
     for words, code, message in (
         (["svc/a"], 2, "'svc' is not one of"),
         (["job/absent"], 1, "there is no job absent"),
+        (["jobs"], 1, "write KIND/NAME"),
+        (["-n", "absent"], 1, "there is no namespace absent"),
         (["-l", "a b"], 1, "is not a label selector"),
         (["-A", "job/train"], 2, "together with -l or -A"),
     ):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from itertools import count, islice
 from random import Random
 
 import pytest
@@ -43,14 +44,14 @@ def holders(random, has_gates):
         return exactly(MIG, f"{ATTRIBUTES}.profile == '{random.choice(profiles)}'")
 
     wanted = [
-        *(("full", exactly(count=count)) for count in (4, 2, 1, 1)),
+        *(("full", exactly(count=gpus)) for gpus in (4, 2, 1, 1)),
         ("failing", exactly()),
         ("reserved", exactly(count=3)),
         *(("static", mig("1g.5gb", "2g.10gb", "3g.20gb")) for _ in range(3)),
     ]
     if has_gates:
         wanted += [("dynamic", mig("1g.18gb", "2g.35gb", "3g.71gb")) for _ in range(5)]
-        wanted += [("shares", exactly(capacity={"requests": {"shares": count}})) for count in ("3", "2", "1")]
+        wanted += [("shares", exactly(capacity={"requests": {"shares": part}})) for part in ("3", "2", "1")]
         wanted += [("memory", exactly(capacity={"requests": {"memory": size}})) for size in ("15Gi", "8Gi", "2Gi")]
     for number, (pool, request) in enumerate(wanted):
         spec = on(pool) | {"tolerations": [{"operator": "Exists"}]}
@@ -73,8 +74,8 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
                 held[case.name] = (case, pod, [found], labels)
             else:
                 scheduler.remove(case, case.name)
-        cases = (any_case(f"case{number}", random, cluster, fleet.machines) for number in range(CASES))
-        pending = [case for case in cases if not scheduler.places(case)]
+        cases = (any_case(f"case{number}", random, cluster, fleet.machines) for number in count())
+        pending = [case for case in islice(filter(scheduler.is_valid, cases), CASES) if not scheduler.places(case)]
         answers = answers_for(pending, cluster, scheduler)
         wrong = []
 

@@ -96,7 +96,7 @@ def add_node_arguments(parser: ArgumentParser) -> None:
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
     add_path_arguments(parser)
     option(parser, "--kubeconfig", path, None, "needed outside a pod")
-    option(parser, "--probe-port", between(1, 65535), None, "serve /healthz, /readyz and a driver's /usage; off unless set")
+    option(parser, "--probe-port", between(1, 65535), None, "serve /healthz, /readyz and /usage; off unless set")
     option(parser, "--metrics-port", between(1, 65535), None, "serve /metrics; off unless set")
     add_log_arguments(parser)
     option(parser, "--patience", between(0, 3600), "20", "seconds after which an absent plugin counts as gone")

@@ -24,7 +24,8 @@ def values_in(selectors: Sequence[str], entries: list[Entry]) -> str:
             if (name := qualified.partition("/")[2]) in words:
                 values.setdefault(name, set()).add(_literal(typed))
     listed = "; ".join(f"{name} is {_any_of(sorted(each, key=naturally))}" for name, each in values.items())
-    return listed and f". Among that class's devices, {listed}"
+    as_text = "semver(" in listed and words.isdisjoint({"semver", "major", "minor", "patch"})
+    return listed and f". Among that class's devices, {listed}" + " (a version equals no string or number)" * as_text
 
 
 def absent(availability: Availability, device_class: str, name: str, entries: list[Entry]) -> str | None:
@@ -77,6 +78,7 @@ def _spelled(qualified: str, known: dict[str, str], like: str) -> str:
 
 def _literal(typed: JsonObject) -> str:
     if "value" in typed:
-        return f"quantity('{quantity_text(amount(typed['value']))}')"
+        exact, rounded = str(typed["value"]), quantity_text(amount(typed["value"]))
+        return f"quantity('{exact}')" + f" ({rounded})" * (rounded != exact)
     kind, value = next(iter(typed.items()), ("", None))
     return f"semver('{value}')" if kind == "version" else repr(value) if kind == "string" else str(value).lower()

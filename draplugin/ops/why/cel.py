@@ -14,7 +14,7 @@ from draplugin.ops.why.scheduler.cel_library import KUBERNETES, to_quantity, to_
 _EXTENSIONS = ("bindings", "lists", "optional", "sets", "strings", "two-var-comprehensions")
 _NO_SUCH_KEY = re.compile(r'Key not found in map : "(.*)"')
 _EQUALS_LITERAL = re.compile(r"""(\b(?P<name>\w+)(?:['"]\])?\s*)==(?=\s*['"\d])""")
-_ON_BYTES = re.compile(r"No matching overloads.*\bbytes\b")
+_ON_OPAQUE = re.compile(r"No matching overloads.*\bstruct\b")
 _NEEDS_A_METHOD = "a version or quantity is no string or number; write .compareTo(semver('9.0.0')) >= 0, or the like"
 # Such an expression would notice a domain that we add.
 _LISTS_DOMAINS = re.compile(r"\bin\s+device\.\w+\s*(?![\w\[\s])|device\.(attributes|capacity)\.\w+\(")
@@ -101,7 +101,7 @@ def _run(program: cel.Expression, device: JsonObject, *, may_add_domains: bool) 
     if result.type() != cel.Type.ERROR:
         return Failure(f"its result is of type {result.type().name().lower()}, and not true or false")
     if not (missing := _NO_SUCH_KEY.search(value)):
-        return Failure(_NEEDS_A_METHOD if _ON_BYTES.search(value) else re.sub(r"^[A-Z_]+: ", "", value))
+        return Failure(_NEEDS_A_METHOD if _ON_OPAQUE.search(value) else re.sub(r"^[A-Z_]+: ", "", value))
     # In Kubernetes, a domain that the device does not have reads as an empty map.
     if (key := missing[1]) not in device["attributes"] or key not in device["capacity"]:
         with_it = device | {table: {key: {}} | device[table] for table in ("attributes", "capacity")}

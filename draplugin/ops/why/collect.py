@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from draplugin.cluster.api import Api, unless_gone
+from draplugin.cluster.api import Api, ApiError, unless_gone
 from draplugin.cluster.types import DeviceClass, DeviceTaintRule, Pod
+from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log
 from draplugin.ops.view.objects import status_of, version
@@ -67,9 +69,17 @@ def explain_cluster(api: Api, namespace: str | None, labels: str | None = None) 
     # Pods come first: a claim that is read after its pod is at least as far along.
     listed = api.items(collection("api/v1", "pods", namespace), {"labelSelector": labels} if labels else None)
     pods = [slim(pod) for pod in listed if uses_dra(pod)]
+    if namespace and not pods and _is_absent(api, namespace):
+        raise Problem(f"there is no namespace {namespace}: check -n")
     snapshot = _snapshot(lister, namespace, classes, pods, {"involvedObject.kind": "Pod"})
     claims = (claim for claim in snapshot.claims if not labels and namespace in (None, claim["metadata"]["namespace"]))
     return explain_all(pods, claims, snapshot), snapshot.forbidden
+
+
+def _is_absent(api: Api, namespace: str) -> bool:
+    with suppress(ApiError):  # A tenant may not read namespaces.
+        return api.find(f"/api/v1/namespaces/{namespace}") is None
+    return False
 
 
 def _snapshot(

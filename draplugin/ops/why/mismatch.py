@@ -67,6 +67,9 @@ def _why_not(placement: Placement, request: DeviceRequest, nodes: Sequence[str])
     if not availability.candidates(request):
         return _lacking_capacity(request, selected.entries)
     most = max((len(placement.candidates(request, node)) for node in nodes), default=0)
+    if not most:
+        devices = some(str(each.device) for found in availability.candidates(request).values() for each in found)
+        return f"what matches ({devices}) is on no node of the cluster, or its slice's nodeSelector selects none"
     alone = replace(placement, requests=[[request]])
     aborted = alone.on(nodes, When.WITHOUT_HOLDERS_OR_FAULTS).aborted
     if most < (request.count or 1) or not (aborted or replace(alone, ignores_counters=True).could_fit(nodes)):

@@ -59,7 +59,7 @@ class NodeChoice:
         leaving = {pod["uid"] for holder in holders for pod in consumers_of(holder.claim)}
         staying = (requests for uid, requests in self._pods_on(node).items() if uid not in leaving)
         is_in_doubt = has_rules_that_are_not_evaluated(self.context.pod)
-        return node in self.crowded and not (is_in_doubt or self._shortage(node, staying))
+        return not (is_in_doubt or self._shortage(node, staying))
 
     def why_not(self, nodes: list[str]) -> Cause:
         """Of these excluded or crowded nodes, it tells of those that come nearest."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 
 from draplugin.cluster.quantity import quantity_text
 from draplugin.ops.text import some
@@ -12,7 +12,7 @@ from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.context import draplugin
 from draplugin.ops.why.requests import wish
 from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
-from draplugin.ops.why.scheduler.placement import Placement, When
+from draplugin.ops.why.scheduler.placement import Placement, When, devices_held
 
 _MOST_NODES_COMPARED = 20
 
@@ -22,17 +22,19 @@ def nearest_allocation(
 ) -> tuple[str, list[Pick], list[Holder]] | None:
     """The node on which the fewest holders must go, what the pod would get there, and those holders."""
     allocations = placement.on(nodes, When.WITHOUT_HOLDERS).allocations
-    likeliest = sorted(allocations.items(), key=lambda item: sum(len(pick.candidate.holders) for pick in item[1]))
-    found = ((node, picks, placement.holders_in_the_way(picks)) for node, picks in likeliest)
+    costs = {node: devices_held(h for p in picks for h in p.candidate.holders) for node, picks in allocations.items()}
+    compared = sorted(allocations.items(), key=lambda item: costs[item[0]])[:_MOST_NODES_COMPARED]
+    found = ((node, *placement.without_fewest_holders(node, picks)) for node, picks in compared)
     enough = (each for each in found if each[2] and is_enough(each[0], each[2]))
-    return min(islice(enough, _MOST_NODES_COMPARED), key=lambda each: len(each[2]), default=None)
+    return min(enough, key=lambda each: devices_held(each[2]), default=None)
 
 
-def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder]) -> Cause:
+def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder], *, has_priority: bool) -> Cause:
     snapshot, driver = placement.availability.snapshot, holders[0].result["driver"]
     fix = draplugin("status", driver) if driver in snapshot.our_drivers else "kubectl get resourceclaims -A"
     count = len({str(holder) for holder in holders})
     advice = "Wait for that holder, or delete it." if count == 1 else f"Wait for those {count} holders, or delete them."
+    advice += " Its priority does not help, since the scheduler does not preempt for devices." * has_priority
     detail = (
         f"It asks for {wish(placement.requests)}, and {_what_is_left(placement, node, picks)}. "
         f"{_who_holds(placement, picks, holders)}. {advice} Every holder is listed by:"
@@ -53,14 +55,14 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
     def doubts_and_faults(picks: list[Pick]) -> tuple[int, int]:
         return sum(not each.surely_matches for each in faulty(picks)), len(faulty(picks))
 
-    usable = (picks for picks in allocations.values() if faulty(picks) and is_sure(picks))
-    picks = min(usable, key=doubts_and_faults, default=[])
-    if not (needed := sorted(faulty(picks), key=lambda candidate: candidate.obstacle != Code.GPU_UNHEALTHY)):
+    if not (usable := [picks for picks in allocations.values() if faulty(picks) and is_sure(picks)]):
         return None
+    picks = min(usable, key=doubts_and_faults)
+    needed = sorted(faulty(picks), key=lambda candidate: candidate.obstacle != Code.GPU_UNHEALTHY)
     named = some((_fault(placement, candidate) for candidate in needed), "; ")
     detail = f"It asks for {wish(placement.requests)}, and too few can be had: {named}."
-    if holders := placement.holders_in_the_way([pick for pick in picks if not pick.candidate.is_faulty]):
-        detail += f" Besides, {_who_holds(placement, picks, holders)}, but freeing devices is not enough."
+    if any(pick.candidate.holders for pick in picks):
+        detail += " Some that it needs are held too, but freeing them is not enough."
     device = needed[0].device
     where = f"{device.parent or device.name} --node {device.node}"
     match needed[0].obstacle:
@@ -106,7 +108,7 @@ def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -
 
     def held_by(name: str, is_wanted: bool, keys: list[Key]) -> str:
         last = placement.availability.snapshot.devices[keys[-1]]
-        devices = f"{some(key[2] for key in keys)} on {last.node or last.pool}"
+        devices = f"{some(key[2] for key in keys)} {f'on {last.node}' if last.node else f'in pool {last.pool}'}"
         verb = "is" if len(set(keys)) == 1 else "are"
         return f"{devices}{'' if is_wanted else ', which it would overlap,'} {verb} held by {name}"
 

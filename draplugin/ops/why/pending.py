@@ -53,7 +53,7 @@ def why_pending(context: PodContext, availability: Availability, seconds: float)
 def _all_that_matters(context: PodContext, placement: Placement, verdict: Verdict) -> str:
     """Pods with the same key have the same causes. So a cause must not name its pod, and is given its fix later."""
     spec = context.pod["spec"]
-    places = [spec.get(name) for name in ("nodeSelector", "affinity", "tolerations")]
+    places = [spec.get(name) for name in ("nodeSelector", "affinity", "tolerations", "priority")]
     claims = list(map(full_name, placement.own_claims))
     said, rules = [verdict.is_error, verdict.text], has_rules_that_are_not_evaluated(context.pod)
     return json.dumps([repr(placement.requests), places, requests_of_pod(context.pod), claims, said, rules])
@@ -135,8 +135,10 @@ def _waits(nodes: NodeChoice, verdict: Verdict, fitting: list[str]) -> list[Caus
         causes.append(nodes.why_not(crowded))
     full = [node for node in fitting if node not in now.allocations]
     sure = [node for node in full if node not in nodes.crowded] if len(roomy) > unexplained else []
-    if found := nearest_allocation(placement, sure) or nearest_allocation(placement, full, nodes.has_room_without):
-        return [*causes, held(placement, *found)]
+    lacking_both = [node for node in full if node in nodes.crowded]
+    found = nearest_allocation(placement, sure) or nearest_allocation(placement, lacking_both, nodes.has_room_without)
+    if found:
+        return [*causes, held(placement, *found, has_priority=nodes.context.pod["spec"].get("priority", 0) > 0)]
     if causes:
         return causes
     if not roomy:

@@ -1,6 +1,7 @@
 """What `why` can be asked about by name, and the pods that belong to each."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 from draplugin.cluster.api import Api
@@ -55,14 +56,19 @@ def kind_named(word: str) -> str | None:
     )
 
 
-def find_target(api: Api, namespace: str, target: Target) -> Found:
-    def path(kind: str) -> str:
-        return collection(KINDS[kind].api or f"apis/{api.resource_api()}", _plural(kind), namespace)
+def path_of(api: Api, kind: str, namespace: str) -> str:
+    return collection(KINDS[kind].api or f"apis/{api.resource_api()}", _plural(kind), namespace)
 
+
+def find_target(api: Api, namespace: str, target: Target) -> Found:
+    path = partial(path_of, api, namespace=namespace)
     if (found := api.find(f"{path(target.kind)}/{target.name}")) is None:
-        raise Problem(
-            f"there is no {target.kind.lower()} {target.name} in namespace {namespace}: check the name, or give -n"
+        advice = (
+            "write KIND/NAME, or nothing for every stuck pod"
+            if kind_named(target.name)
+            else "check the name, or give -n"
         )
+        raise Problem(f"there is no {target.kind.lower()} {target.name} in namespace {namespace}: {advice}")
     if target.kind == "Pod":
         return Found(target.kind, found, [found])
     if target.kind == "ResourceClaim":

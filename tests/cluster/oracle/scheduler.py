@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tests.cluster.workloads import PODS
+from tests.harness.cluster import ApiFailure
 from tests.waiting import eventually
 
 
@@ -19,13 +20,19 @@ class Scheduler:
         self.remove(case, name)
         return is_placed
 
+    def is_valid(self, case):
+        """Older API servers lack some CEL functions, or find them too costly."""
+        try:
+            self._create_claims(case, "trial", "?dryRun=All")
+        except ApiFailure as error:
+            if "cel.expression" not in str(error):
+                raise
+            return False
+        return True
+
     def create(self, case, name, labels=None):
         """The claims come first, and the scheduler sees claims in order: so it has seen every earlier one go."""
-        for number, devices in enumerate(case.claims):
-            if self._cluster.minor == 32:
-                devices = devices | {"requests": [{"name": r["name"]} | r["exactly"] for r in devices["requests"]]}
-            body = {"metadata": {"name": f"{name}-{number}"}, "spec": {"devices": devices}}
-            self._cluster.request("POST", self._claims, body)
+        self._create_claims(case, name)
         claims = [{"name": f"c{n}", "resourceClaimName": f"{name}-{n}"} for n in range(len(case.claims))]
         resources = {"requests": case.resources, "claims": [{"name": each["name"]} for each in claims]}
         container = {"name": "main", "image": "none", "resources": resources}
@@ -54,3 +61,10 @@ class Scheduler:
         for claim in claims:
             status = claim["status"] | {"reservedFor": [{"resource": "pods", "name": name, "uid": uid}]}
             self._cluster.request("PATCH", f"{self._claims}/{claim['metadata']['name']}/status", {"status": status})
+
+    def _create_claims(self, case, name, query=""):
+        for number, devices in enumerate(case.claims):
+            if self._cluster.minor == 32:
+                devices = devices | {"requests": [{"name": r["name"]} | r["exactly"] for r in devices["requests"]]}
+            body = {"metadata": {"name": f"{name}-{number}"}, "spec": {"devices": devices}}
+            self._cluster.request("POST", self._claims + query, body)

@@ -1,5 +1,6 @@
 """What `why` says of Pending pods. Whether its causes are right is for tests/cluster/test_why_oracle.py to judge."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -58,6 +59,18 @@ def test_it_names_just_the_holders_that_must_go():
     (cause,) = why(pending(), slices=[gpus(8)], claims=claims).causes
     assert "3 + 3 = 6 on one node. The nearest is n1, with 4 of 8 free" in cause.detail
     assert cause.detail.count("is held by") == 2
+
+
+@pytest.mark.parametrize(("count", "named"), [(1, {"small"}), (2, {"large"}), (8, {"small", "large"})])
+def test_it_spares_the_largest_holders_that_it_can(count, named):
+    large = o.holding("gpu-0", "large", "large")
+    large["status"]["allocation"]["devices"]["results"] += [
+        {"driver": o.DRIVER, "pool": "n1", "device": f"gpu-{n}"} for n in range(1, 7)
+    ]
+    claims = [asking(o.request(count=count)), large, o.holding("gpu-7", "small", "small")]
+    (cause,) = why(pending(priority=1000), slices=[gpus(8)], claims=claims).causes
+    assert set(re.findall(r"held by team/(\w+)", cause.detail)) == named
+    assert "does not preempt" in cause.detail
 
 
 def test_its_own_claim_is_no_holder_that_could_go():

@@ -1,7 +1,7 @@
 """The functions that Kubernetes adds to CEL: for quantities, semantic versions, lists and regular expressions.
 
-The CEL library cannot carry a Python object, so a quantity or a version travels as bytes, which no device attribute
-is. Equal values have equal bytes. A function that raises makes the selector fail, as it would in the scheduler.
+The CEL library cannot carry a Python object, so a quantity or a version travels as a protobuf message, on which none
+of CEL's own operators work but equality. A function that raises makes the selector fail, as it would in the scheduler.
 """
 
 import re
@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from cel_expr_python import cel
+from google.protobuf.source_context_pb2 import SourceContext
 
 from draplugin.cluster.quantity import quantity
 
@@ -23,20 +24,22 @@ _SEMVER = re.compile(
 _PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\]|(?P<group>\((?:\?P?<\w+>|(?!\?)))")
 _LARGEST_INT = 2**63 - 1
 
-_BOOL, _BYTES, _DYN, _INT = cel.Type.BOOL, cel.Type.BYTES, cel.Type.DYN, cel.Type.INT
+# Any message with one string will do. The string is the kind and the value, and equal values have equal strings.
+Opaque = SourceContext
+_BOOL, _OPAQUE, _DYN, _INT = cel.Type.BOOL, cel.Type(Opaque.DESCRIPTOR.full_name), cel.Type.DYN, cel.Type.INT
 _LIST, _STRING = cel.Type.LIST, cel.Type.STRING
 
 
-def to_quantity(text: str) -> bytes:
+def to_quantity(text: str) -> Opaque:
     if not _QUANTITY.fullmatch(text):
         raise ValueError(f"{text!r} is not a quantity, such as 80Gi or 80G")
     return _from_amount(quantity(text))
 
 
-def to_semver(text: str, normalize: bool = False) -> bytes:
+def to_semver(text: str, normalize: bool = False) -> Opaque:
     if not (parts := _SEMVER.fullmatch(_normalized(text) if normalize else text)):
         raise ValueError(f"{text!r} is not a version with three numbers, such as 9.0.0")
-    return f"semver {parts['version']}".encode()
+    return Opaque(file_name=f"semver {parts['version']}")
 
 
 def _normalized(text: str) -> str:
@@ -45,30 +48,30 @@ def _normalized(text: str) -> str:
     return ".".join([*numbers, "0", "0"][:3])
 
 
-def _from_amount(amount: Fraction) -> bytes:
-    return f"quantity {amount}".encode()
+def _from_amount(amount: Fraction) -> Opaque:
+    return Opaque(file_name=f"quantity {amount}")
 
 
-def _text(value: bytes, kind: str) -> str:
-    found, _, text = value.decode().partition(" ")
+def _text(value: Opaque, kind: str) -> str:
+    found, _, text = value.file_name.partition(" ")
     if found != kind:
         raise ValueError(f"a {found} stands where a {kind} is needed")
     return text
 
 
-def _amount(value: bytes | int) -> Fraction:
+def _amount(value: Opaque | int) -> Fraction:
     return Fraction(value if isinstance(value, int) else _text(value, "quantity"))
 
 
-def _precedence(value: bytes) -> tuple[list[int], bool, list[tuple[bool, int, str]]]:
+def _precedence(value: Opaque) -> tuple[list[int], bool, list[tuple[bool, int, str]]]:
     """A pre-release comes before its release, and its numeric parts before those with letters."""
     numbers, _, pre_release = _text(value, "semver").partition("-")
     parts = [(False, int(each), "") if each.isdecimal() else (True, 0, each) for each in pre_release.split(".")]
     return list(map(int, numbers.split("."))), not pre_release, parts
 
 
-def _compare(one: bytes, other: bytes) -> int:
-    key: Callable[[bytes], Any] = _precedence if one.startswith(b"semver") else _amount
+def _compare(one: Opaque, other: Opaque) -> int:
+    key: Callable[[Opaque], Any] = _precedence if one.file_name.startswith("semver") else _amount
     return _sign(key(one), key(other))
 
 
@@ -76,11 +79,11 @@ def _sign(one: Any, other: Any) -> int:
     return int(one > other) - int(one < other)
 
 
-def _is_integer(value: bytes) -> bool:
+def _is_integer(value: Opaque) -> bool:
     return _amount(value).denominator == 1 and abs(_amount(value)) <= _LARGEST_INT
 
 
-def _as_integer(value: bytes) -> int:
+def _as_integer(value: Opaque) -> int:
     if not _is_integer(value):
         raise ValueError("the quantity is not an integer")
     return int(_amount(value))
@@ -114,28 +117,28 @@ def _function(name: str, result: cel.Type, body: Callable[..., Any], *forms: lis
 
 
 _FUNCTIONS = [
-    _function(".compareTo", _INT, _compare, [_BYTES, _BYTES]),
-    _function(".isGreaterThan", _BOOL, lambda one, other: _compare(one, other) > 0, [_BYTES, _BYTES]),
-    _function(".isLessThan", _BOOL, lambda one, other: _compare(one, other) < 0, [_BYTES, _BYTES]),
-    _function("quantity", _BYTES, to_quantity, [_STRING]),
+    _function(".compareTo", _INT, _compare, [_OPAQUE, _OPAQUE]),
+    _function(".isGreaterThan", _BOOL, lambda one, other: _compare(one, other) > 0, [_OPAQUE, _OPAQUE]),
+    _function(".isLessThan", _BOOL, lambda one, other: _compare(one, other) < 0, [_OPAQUE, _OPAQUE]),
+    _function("quantity", _OPAQUE, to_quantity, [_STRING]),
     _function("isQuantity", _BOOL, lambda text: bool(_QUANTITY.fullmatch(text)), [_STRING]),
-    _function("sign", _INT, lambda value: _sign(_amount(value), 0), [_BYTES]),
-    _function(".isInteger", _BOOL, _is_integer, [_BYTES]),
-    _function(".asInteger", _INT, _as_integer, [_BYTES]),
-    _function(".asApproximateFloat", cel.Type.DOUBLE, lambda value: float(_amount(value)), [_BYTES]),
-    _function(".add", _BYTES, lambda a, b: _from_amount(_amount(a) + _amount(b)), [_BYTES, _BYTES], [_BYTES, _INT]),
-    _function(".sub", _BYTES, lambda a, b: _from_amount(_amount(a) - _amount(b)), [_BYTES, _BYTES], [_BYTES, _INT]),
-    _function("semver", _BYTES, to_semver, [_STRING], [_STRING, _BOOL]),
+    _function("sign", _INT, lambda value: _sign(_amount(value), 0), [_OPAQUE]),
+    _function(".isInteger", _BOOL, _is_integer, [_OPAQUE]),
+    _function(".asInteger", _INT, _as_integer, [_OPAQUE]),
+    _function(".asApproximateFloat", cel.Type.DOUBLE, lambda value: float(_amount(value)), [_OPAQUE]),
+    _function(".add", _OPAQUE, lambda a, b: _from_amount(_amount(a) + _amount(b)), [_OPAQUE, _OPAQUE], [_OPAQUE, _INT]),
+    _function(".sub", _OPAQUE, lambda a, b: _from_amount(_amount(a) - _amount(b)), [_OPAQUE, _OPAQUE], [_OPAQUE, _INT]),
+    _function("semver", _OPAQUE, to_semver, [_STRING], [_STRING, _BOOL]),
     _function("isSemver", _BOOL, _is_semver, [_STRING], [_STRING, _BOOL]),
-    _function(".major", _INT, lambda value: _precedence(value)[0][0], [_BYTES]),
-    _function(".minor", _INT, lambda value: _precedence(value)[0][1], [_BYTES]),
-    _function(".patch", _INT, lambda value: _precedence(value)[0][2], [_BYTES]),
+    _function(".major", _INT, lambda value: _precedence(value)[0][0], [_OPAQUE]),
+    _function(".minor", _INT, lambda value: _precedence(value)[0][1], [_OPAQUE]),
+    _function(".patch", _INT, lambda value: _precedence(value)[0][2], [_OPAQUE]),
     _function(".isSorted", _BOOL, lambda items: items == sorted(items), [_LIST]),
     _function(".sum", _DYN, sum, [_LIST]),
     _function(".min", _DYN, min, [_LIST]),
     _function(".max", _DYN, max, [_LIST]),
     *(
-        _function(name, _INT, body, [_LIST, _STRING], [_LIST, _INT], [_LIST, _BOOL], [_LIST, _BYTES])
+        _function(name, _INT, body, [_LIST, _STRING], [_LIST, _INT], [_LIST, _BOOL], [_LIST, _OPAQUE])
         for name, body in {
             ".indexOf": lambda items, item: min((n for n, each in enumerate(items) if each == item), default=-1),
             ".lastIndexOf": lambda items, item: max((n for n, each in enumerate(items) if each == item), default=-1),

@@ -1,10 +1,13 @@
 """Tries a pod's requests on a node: as things are, once the holders have gone, and once every fault is mended."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
+from draplugin.cluster.claims import results_of
 from draplugin.cluster.selectors import selects_node
 from draplugin.cluster.types import ResourceClaim
 from draplugin.ops.view.devices import Holder
@@ -12,7 +15,7 @@ from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
 from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
 from draplugin.ops.why.scheduler.inventory import Entry
-from draplugin.ops.why.scheduler.usage import Usage
+from draplugin.ops.why.scheduler.usage import Booking, Usage
 
 # Each costs the search's whole budget, and one is as telling as a thousand.
 _MOST_UNDECIDED_NODES = 5
@@ -42,11 +45,10 @@ class Placement:
     ignores_counters: bool = False
 
     def on(self, nodes: Sequence[str], when: When, *, stop_at_first: bool = False) -> Outcome:
-        outcome, usage = Outcome(), self.availability.usage if when == When.NOW else self._own_usage
+        outcome, usage = Outcome(), self.availability.usage if when == When.NOW else Usage(self._own_bookings)
         for node in nodes:
             try:
-                options = [[self._option(request, node, when) for request in choices] for choices in self.requests]
-                picks = allocate(options, usage, self.availability.snapshot.server_version)
+                picks = allocate(self._options(node, when), usage, self.availability.snapshot.server_version)
             except Undecided as doubt:
                 outcome.undecided[node] = str(doubt)
             except Aborted as error:
@@ -72,23 +74,38 @@ class Placement:
         found = self.availability.snapshot.node.get(node)
         return not (entry.node_selector and found) or selects_node(entry.node_selector, found)
 
-    def holders_in_the_way(self, picks: list[Pick]) -> list[Holder]:
-        """Just those that must go for the pod to have these devices."""
-        near = {id(each): each for pick in picks for each in self.availability.holdings_near(pick.candidate.booking)}
-        staying = [booking for holder, booking in near.values() if holder.claim in self.own_claims]
-        leaving = [holder for pick in picks if not pick.candidate.device.published for holder in pick.candidate.holders]
-        for holder, booking in near.values():
+    def without_fewest_holders(self, node: str, picks: list[Pick]) -> tuple[list[Pick], list[Holder]]:
+        """Improves on an allocation from `on`: it lets each claim stay that can, and the largest ones first."""
+        requests = self._options(node, When.WITHOUT_HOLDERS)
+        staying, leaving = self._own_bookings, []
+        for holdings in self._other_claims_near(requests):
+            with_it = [*staying, *(booking for _, booking in holdings)]
+            with suppress(Undecided, Aborted):
+                if other := allocate(requests, Usage(with_it), self.availability.snapshot.server_version):
+                    picks, staying = other, with_it
+                    continue
+            leaving += [holder for holder, _ in holdings]
+        # These keep a device out of its slice.
+        sharers = (holder for pick in picks if not pick.candidate.device.published for holder in pick.candidate.holders)
+        return picks, list({id(holder): holder for holder in (*leaving, *sharers)}.values())
+
+    def _other_claims_near(self, requests: list[list[Option]]) -> list[list[tuple[Holder, Booking]]]:
+        """What each of them holds that bears on these requests. The claim with the most devices comes first."""
+        bookings = (each.booking for options in requests for option in options for each in option.candidates)
+        near = {id(each): each for booking in bookings for each in self.availability.holdings_near(booking)}
+        by_claim = defaultdict(list)
+        for holder, booking in sorted(near.values(), key=lambda each: -_size(each[0])):
             if holder.claim not in self.own_claims:
-                if _all_fit(picks, Usage([*staying, booking])):
-                    staying.append(booking)
-                else:
-                    leaving.append(holder)
-        return list({id(holder): holder for holder in leaving}.values())
+                by_claim[id(holder.claim)].append((holder, booking))
+        return list(by_claim.values())
 
     @cached_property
-    def _own_usage(self) -> Usage:
+    def _own_bookings(self) -> list[Booking]:
         holdings = self.availability.holdings if self.own_claims else ()
-        return Usage(booking for holder, booking in holdings if holder.claim in self.own_claims)
+        return [booking for holder, booking in holdings if holder.claim in self.own_claims]
+
+    def _options(self, node: str, when: When) -> list[list[Option]]:
+        return [[self._option(request, node, when) for request in choices] for choices in self.requests]
 
     def _option(self, request: DeviceRequest, node: str, when: When) -> Option:
         found = self.candidates(request, node)
@@ -106,9 +123,10 @@ class Placement:
         return Option(request, [c for c in (found if is_alone else published) if c.surely_matches and not c.is_faulty])
 
 
-def _all_fit(picks: list[Pick], usage: Usage) -> bool:
-    for pick in picks:
-        if not usage.admits(pick.candidate.booking):
-            return False
-        usage.add(pick.candidate.booking)
-    return True
+def devices_held(holders: Iterable[Holder]) -> int:
+    """All that their claims have, as a measure of what it costs to delete them."""
+    return sum(map(_size, {id(holder.claim): holder for holder in holders}.values()))
+
+
+def _size(holder: Holder) -> int:
+    return len(results_of(holder.claim))
