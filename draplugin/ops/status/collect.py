@@ -5,12 +5,14 @@ from typing import cast
 
 from draplugin.cluster.api import Api
 from draplugin.cluster.claims import results_of
-from draplugin.cluster.types import JsonObject, ResourceClaim
+from draplugin.cluster.types import JsonObject, Pod, ResourceClaim
 from draplugin.driver.devices import gpu_of
 from draplugin.errors import Problem
 from draplugin.ops.status.model import NodeStatus
 from draplugin.ops.status.nodes import node_statuses
 from draplugin.ops.status.since import allocated_at
+from draplugin.ops.uninstall.helm import driver_name_of
+from draplugin.ops.view.components import is_component
 from draplugin.ops.view.devices import Key, key_of
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 
@@ -28,7 +30,23 @@ def read_status(api: Api, driver_name: str, namespace: str | None, selector: str
     if lister.forbidden:
         hint = "; for pods, -n with the driver's namespace is enough" if "pods" in lister.forbidden else ""
         raise Problem(f"you may not list {', '.join(sorted(lister.forbidden))}: ask for that permission{hint}")
+    if namespace and not _namespaces_of(snapshot.our_pods, driver_name):
+        _refuse_if_elsewhere(api, driver_name, namespace)
     return [node for node in node_statuses(snapshot, driver_name) if not selector or node.name in snapshot.node]
+
+
+def _refuse_if_elsewhere(api: Api, driver_name: str, namespace: str) -> None:
+    """Otherwise a wrong -n would show every node's driver as Missing."""
+    if found := _namespaces_of(Lister(api).core("pods", None, OURS), driver_name):
+        raise Problem(
+            f"-n is the driver's namespace, which is {' or '.join(found)} and not {namespace}: leave -n out, "
+            f"or see what that namespace holds with 'draplugin top -n {namespace}'"
+        )
+
+
+def _namespaces_of(pods: list[Pod], driver_name: str) -> list[str]:
+    ours = (pod for pod in pods if is_component(pod) and driver_name_of([pod]) == driver_name)
+    return sorted({pod["metadata"]["namespace"] for pod in ours})
 
 
 def _trim(held: set[Key], found: JsonObject) -> bool:

@@ -138,7 +138,11 @@ def _health_since(device: Device, instances: Sequence[Device]) -> str | None:
 
 def _shares(device: Device, users: Sequence[Holder], rest: State) -> Shares | None:
     published = device.published or {}
-    if not (published.get("allowMultipleAllocations") or any(each.result.get("shareID") for each in users)):
+    # A claim from before shares were turned on has the whole device.
+    is_shared = (
+        all(each.result.get("shareID") for each in users) if users else published.get("allowMultipleAllocations")
+    )
+    if not is_shared:
         return None
     capacity = {name: int(quantity(each["value"])) for name, each in (published.get("capacity") or {}).items()}
     consumed = [each.result.get("consumedCapacity") or {} for each in users]

@@ -6,6 +6,7 @@ import pytest
 
 from draplugin.cli.status import say_nodes
 from draplugin.cluster.api import Api
+from draplugin.errors import Problem
 from draplugin.names import GPUS_ANNOTATION
 from draplugin.ops.doctor.collect import collect_facts
 from draplugin.ops.doctor.model import Plan
@@ -81,6 +82,17 @@ class PagingApi(Api):
     def text(self, path, query=None):
         self.requests[path] += 1
         return ""
+
+
+def test_another_namespace_than_the_drivers_is_refused_and_not_taken_for_a_missing_driver():
+    class Namespaced(PagingApi):
+        def items(self, path, query=None):
+            return iter([]) if "/namespaces/team/" in path else super().items(path, query)
+
+    lists = {"nodes": [o.node()], "resourceslices": [o.resource_slice(o.gpu("gpu-0"))]}
+    with pytest.raises(Problem, match="which is draplugin and not team: leave -n out"):
+        read_status(Namespaced(**lists, pods=[o.our_pod("driver")]), o.DRIVER, "team")
+    assert [node.driver for node in read_status(Namespaced(**lists), o.DRIVER, "team")] == ["Missing"]
 
 
 def test_a_large_cluster_takes_pages_and_no_request_for_each_node_or_pod():

@@ -153,6 +153,13 @@ def test_shares_are_counted_as_the_scheduler_counts_them(whole):
     }
 
 
+def test_a_gpu_that_was_allocated_before_shares_were_on_has_none_to_spare(whole):
+    assert counted(slices=published(whole, shares=4), claims=[o.holding("gpu-0")]) == {
+        "GPUs": {"free": 3, "used": 1},
+        "shares": {"free": 12},
+    }
+
+
 def test_times_come_from_nodes_pods_taints_claims_and_notes():
     def since(seconds):
         return o.ago(seconds).replace("+00:00", "Z")
