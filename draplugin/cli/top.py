@@ -158,6 +158,8 @@ def _why_empty(top: Top, scope: Scope, idle: float | None) -> str | None:
         return f"Namespace {scope.holders_namespace} holds no GPU{where}."
     if scope.node_selector:
         return f"No node with these labels has a driver of {scope.driver_name}: check -l."
+    if scope.driver_namespace:
+        return f"Namespace {scope.driver_namespace} has no driver of {scope.driver_name}: check --driver-namespace."
     return f"No node has a driver of {scope.driver_name}: see 'draplugin doctor'."
 
 

@@ -22,10 +22,16 @@ def rows(devices: Sequence[Device], *, wide: bool) -> Iterator[Row]:
     for device in devices:
         usage = device.usage
         nobody = "(its MIG instances)" if (device.node, usage.name) in partitioned else None
-        for holder in device.holders or (None,):
+        for holder in _holders_shown(device, wide) or (None,):
             held = (_who(holder, wide), duration(holder.usage.held_seconds), _idle(holder)) if holder else None
             more = (holder and holder.claim, usage.health, usage.product, usage.uuid, usage.note) if wide else ()
             yield device.node, usage.name, *_figures(usage), *(held or (nobody, None, None)), *more
+
+
+def _holders_shown(device: Device, wide: bool) -> Sequence[Holder]:
+    """A monitor has admin access to every GPU, and would double the table."""
+    users = [each for each in device.holders if each.usage.access != "admin"]
+    return users if users and not wide else device.holders
 
 
 def _figures(usage: DeviceUsage) -> Row:

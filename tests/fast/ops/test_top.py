@@ -36,8 +36,8 @@ class Fleet:
         self.requests.append((method, path))
         if self.forbidden and re.search(self.forbidden, path):
             return 403, {"message": "it is forbidden"}
-        if claims := re.search("/namespaces/(.+)/resourceclaims", path):
-            query["fieldSelector"] = f"metadata.namespace={claims[1]}"
+        if listed := re.search("/namespaces/(.+)/(resourceclaims|pods)$", path):
+            query["fieldSelector"] = f"metadata.namespace={listed[1]}"
         if not (proxied := re.fullmatch(r"/api/v1/namespaces/draplugin/pods/(.+):8081/proxy/usage", path)):
             return self._other_paths(method, path, query, body)
         answer, seconds = self._answers[proxied[1]]
@@ -131,7 +131,6 @@ def test_the_table(office):
         ["NODE", "GPU", "USE", "MEMORY", "POWER", "TEMP", "HELD BY", "FOR", "IDLE"],
         ["a", "gpu-0", "90%", "45.0/80.0Gi", "160W", "75C", "ml/train-0 and 1 more", "2d2h", "-"],
         ["a", "gpu-1", *rest, "lab/notebook", "9h", "2h"],
-        ["a", "gpu-1", *rest, "ops/monitor (admin)", "9h", "-"],
         ["a", "gpu-2", *rest, "ml/old (share)", "4h", "at least 3h"],
         ["a", "gpu-2", *rest, "ml/new (share)", "1m", "55s"],
         ["a", "gpu-3", *rest, "ml/unwatched", "4h", "at least 10m"],
@@ -140,6 +139,9 @@ def test_the_table(office):
         ["b", "gpu-0-mig-1g10gb-19-0", *lacking * 4, "lab/small", "5h", *lacking],
     ]
     assert "ml/train-0,ml/train-1" in office.top("-o", "wide")[1]
+    assert "ops/monitor (admin)" in office.top("-o", "wide")[1]
+    assert "ops/monitor (admin)" in office.top("-n", "ops")[1]
+    assert "Namespace ml has no driver" in office.top("--driver-namespace", "ml")[1]
     assert yaml.safe_load(office.top("-o", "yaml")[1]) == json.loads(office.top("-o", "json")[1])
     assert {method for method, _ in office.requests} == {"GET"}
 
