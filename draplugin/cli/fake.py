@@ -17,7 +17,7 @@ from draplugin.cluster.quantity import quantity
 from draplugin.errors import Problem
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
-from draplugin.gpu.fake.load import set_load
+from draplugin.gpu.fake.load import instance_named, set_load
 from draplugin.ops.node.gpus import NodeGpus
 
 
@@ -30,9 +30,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     repair = actions.add_parser("repair", help="end the hang, and mend and reset one GPU or all")
     mig = actions.add_parser("mig", help="make MIG instances as an admin would; with no profile, leave MIG mode")
     load = actions.add_parser("load", help="make a GPU look busy to `top` and the metrics; 0 ends that")
-    for action in (xid, lose, fault, mig, load):
+    for action in (xid, lose, fault, mig):
         action.add_argument("gpu")
-    load.add_argument("what", metavar="PERCENT", type=percent)
+    load.add_argument("gpu", help="a GPU, or a MIG device as `status` names it")
+    load.add_argument("what", metavar="PERCENT", type=percent, help="its use, from 0 to 100")
     load.add_argument("--memory", type=memory, help="how much is in use, such as 40Gi (default: that percentage)")
     load.add_argument("--instance", type=between(0, 14), help="in MIG mode: the instance, by its ID")
     load.add_argument("--video", action="store_true", help="load the video decoder, and run no kernels")
@@ -70,7 +71,8 @@ def run(arguments: Namespace) -> int:
         fakes = {gpu.uuid for gpu in hardware.read().gpus}
     except FileNotFoundError:
         fakes = set()
-    uuid = node.find(arguments.gpu).uuid if arguments.gpu else ""
+    gpu, _, part = arguments.gpu.lower().partition("-mig-") if arguments.action == "load" else (arguments.gpu, "", "")
+    uuid = node.find(gpu).uuid if gpu else ""
     if not fakes or (uuid and uuid not in fakes):
         raise Problem("this works only on fake GPUs: install the chart with fakeGpus.count")
     match arguments.action:
@@ -83,7 +85,8 @@ def run(arguments: Namespace) -> int:
         case "mig":
             faults.partition(hardware, uuid, arguments.profiles)
         case "load":
-            set_load(hardware, uuid, arguments.what, arguments.memory, arguments.instance, is_video=arguments.video)
+            instance = instance_named(hardware, uuid, part) if part else arguments.instance
+            set_load(hardware, uuid, arguments.what, arguments.memory, instance, is_video=arguments.video)
         case "hang":
             faults.hang(hardware)
         case "repair":

@@ -153,6 +153,8 @@ def test_workloads_by_name(cluster, install, workloads):
     make("jobs", "queued", {"suspend": True}, restartPolicy="Never")
     make("deployments", "serve", {"replicas": 2})
     make("deployments", "refused", {}, serviceAccountName="absent")
+    make("jobs", "late", {"activeDeadlineSeconds": 1}, restartPolicy="Never")
+    eventually(lambda: "DeadlineExceeded" in str(ask(cluster, "why", "job/late")), "the Job to fail", interval=1)
     make("statefulsets", "db", {})
     never = ("Pod", "no-matching-device")
     eventually(lambda: causes() == [never] * 6, "every pod's verdict", interval=1)

@@ -87,7 +87,8 @@ def test_a_mig_instance_has_only_its_memory_and_is_never_called_idle(node, comma
     node.running("small", name := "gpu-0-mig-1g10gb-19-0")
     assert "give --instance" in command("fake", "load", "gpu-0", "50", exit_code=1)
     assert "room for only 9984Mi" in command("fake", "load", "gpu-0", "5", "--instance=1", "--memory=10Gi", exit_code=1)
-    command("fake", "load", "gpu-0", "0", "--instance=1", "--memory=2Gi")
+    assert "has no MIG instance" in command("fake", "load", "gpu-0-mig-7g80gb-0-0", "5", exit_code=1)
+    command("fake", "load", name, "0", "--memory=2Gi")
     eventually(lambda: page[name]["memory_used_bytes"] == 2 << 30, "the instance's memory")
     assert [page[name][key] for key in ("parent", "utilization", "power_watts")] == ["gpu-0", None, None]
     assert (page["gpu-0"]["utilization"], page["gpu-0"]["power_watts"]) == (None, 70)

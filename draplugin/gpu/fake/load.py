@@ -51,6 +51,15 @@ def memory_of(gpu: FakeGpu, instance: int | None) -> int:
     return next(each.memory_mib for each in model.mig_profiles if each.shape.id == profile) << 20
 
 
+def instance_named(hardware: FakeHardware, uuid: str, name: str) -> int:
+    """By what follows -mig- in a device's name, which ends in its profile's ID and its first memory slice."""
+    gpu = next(each for each in hardware.read().gpus if each.uuid == uuid)
+    numbers = [int(part) for part in name.split("-") if part.isdecimal()][:2]
+    if (found := next((each.id for each in gpu.instances if [each.profile, each.start] == numbers), None)) is None:
+        raise Problem(f"this GPU has no MIG instance {name}: see 'draplugin status'")
+    return found
+
+
 def set_load(
     hardware: FakeHardware,
     uuid: str,

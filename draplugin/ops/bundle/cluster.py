@@ -70,6 +70,8 @@ def read_cluster(api: Api, scope: Scope) -> ClusterObjects:
         classes=reader.items("DeviceClasses", collection(group, "deviceclasses")) if resource_api else [],
         claims=reader.everywhere("ResourceClaims", group, "resourceclaims") if resource_api else [],
     )
+    if scope.namespace and not (cluster.daemonsets or cluster.our_pods or reader.unread):
+        reader.gaps.append(Gap("our pods' logs", f"no release is in namespace {scope.namespace}: leave out -n"))
     cluster = _narrowed(cluster, {*scope.nodes, *map(name_of, nodes)}) if scope.is_narrowed else _of_gpu_nodes(cluster)
     workloads = reader.everywhere("the pods that have claims", "api/v1", "pods", _is_workload(cluster, scope))
     cluster = replace(cluster, workloads=workloads)

@@ -79,6 +79,9 @@ def our_pods(facts: Facts) -> Iterator[Check]:
         if "shim" in facts.our_daemonsets:
             fix = f"draplugin uninstall -n {facts.namespace}"
             yield check(Result.WARN, "uninstalled, and the shim is still there", fix)
+        elif elsewhere := [each for each in facts.releases if each.driver_name == facts.plan.driver_name]:
+            detail = f"not installed here, but as release {some(map(str, elsewhere))}"
+            yield check(Result.WARN, detail, "to check that, leave out -n and --release")
         elif labelled := sum(map(has_gpu_label, facts.snapshot.nodes)):
             yield check(Result.OK, f"not installed; by default it would run on {labelled} of the nodes")
         else:
@@ -86,6 +89,7 @@ def our_pods(facts: Facts) -> Iterator[Check]:
             yield check(Result.WARN, detail, _LABEL_NODES)
         return
     name = facts.release.name
+    homeless: dict[str, list[str]] = defaultdict(list)
     for role, daemonset in facts.our_daemonsets.items():
         status = status_of(daemonset)
         wanted, made = status.get("desiredNumberScheduled", 0), status.get("currentNumberScheduled", 0)
@@ -93,9 +97,9 @@ def our_pods(facts: Facts) -> Iterator[Check]:
             fix = f"kubectl describe -n {facts.namespace} daemonset/{name_of(daemonset)}"
             yield check(Result.FAIL, f"only {made} of {wanted} {role} pods have been created", fix)
         elif not wanted:
-            yield check(
-                Result.FAIL, f"no node matches the {role}'s nodeSelector and affinity", how_to_select(daemonset)
-            )
+            homeless[how_to_select(daemonset)].append(f"the {role}'s")
+    for fix, roles in homeless.items():
+        yield check(Result.FAIL, f"no node matches {' or '.join(roles)} nodeSelector and affinity", fix)
 
     def judge(node: Node) -> Check | None:
         components = {role: facts.component(node, role) for role in sorted(facts.our_daemonsets)}

@@ -54,9 +54,14 @@ class ClusterSnapshot:
     requests_by_node: Mapping[str, Mapping[str, Counter[str]]] = field(default_factory=dict)
     # By driver and node, the latest reason in the log of a driver that offers nothing.
     why_no_slices: Mapping[tuple[str, str], Message] = field(default_factory=dict)
+    # Where the cluster's claims are forbidden, the namespace whose claims could be listed.
+    claims_namespace: str | None = None
 
     def knows(self, *resources: str) -> bool:
         return self.forbidden.isdisjoint(resources)
+
+    def knows_claims_in(self, namespace: str) -> bool:
+        return self.knows("resourceclaims") or namespace == self.claims_namespace
 
     @cached_property
     def node(self) -> Mapping[str, Node]:

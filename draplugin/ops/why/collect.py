@@ -11,7 +11,7 @@ from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log
 from draplugin.ops.view.objects import status_of, version
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, slim
+from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext
@@ -67,8 +67,12 @@ def explain_cluster(api: Api, namespace: str | None, labels: str | None = None) 
         return not pod["spec"].get("nodeName") and (asks_for_gpus(pod) or any(extended_requests(pod, resources)))
 
     # Pods come first: a claim that is read after its pod is at least as far along.
-    listed = api.items(collection("api/v1", "pods", namespace), {"labelSelector": labels} if labels else None)
-    pods = [slim(pod) for pod in listed if uses_dra(pod)]
+    pods = lister.items(
+        collection("api/v1", "pods", namespace), {"labelSelector": labels} if labels else None, uses_dra
+    )
+    if "pods" in lister.forbidden:
+        where = f"in namespace {namespace}: check -n" if namespace else "in all namespaces: give -n"
+        raise Problem(f"you may not list the pods {where}")
     if namespace and not pods and _is_absent(api, namespace):
         raise Problem(f"there is no namespace {namespace}: check -n")
     snapshot = _snapshot(lister, namespace, classes, pods, {"involvedObject.kind": "Pod"})
@@ -86,11 +90,12 @@ def _snapshot(
     lister: Lister, namespace: str | None, classes: list[DeviceClass], pods: list[Pod], events_about: dict[str, str]
 ) -> ClusterSnapshot:
     # Other namespaces' claims hold devices too.
-    claims = lister.dra("resourceclaims")
+    claims, as_tenant = lister.dra("resourceclaims"), Lister(lister.api)
     if "resourceclaims" in lister.forbidden and namespace:
-        claims = Lister(lister.api).dra("resourceclaims", namespace)
+        claims = as_tenant.dra("resourceclaims", namespace)
     snapshot = ClusterSnapshot(
         claims=claims,
+        claims_namespace=None if as_tenant.forbidden else namespace,
         classes=classes,
         templates=lister.dra("resourceclaimtemplates", namespace),
         slices=lister.dra("resourceslices"),

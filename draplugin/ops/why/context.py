@@ -99,7 +99,7 @@ def node_down(context: PodContext, name: str) -> Iterator[Cause]:
 
 def missing_claims(context: PodContext) -> Iterator[Cause]:
     snapshot, where = context.snapshot, f"namespace {context.namespace}"
-    for name in context.claim_names if snapshot.knows("resourceclaims") else ():
+    for name in context.claim_names if snapshot.knows_claims_in(context.namespace) else ():
         claim = snapshot.claim.get(f"{context.namespace}/{name}")
         if claim is None:
             detail = f"ResourceClaim {name} does not exist. Create it, or name one of those in {where}:"
@@ -114,7 +114,9 @@ def missing_claims(context: PodContext) -> Iterator[Cause]:
             detail = f"ResourceClaimTemplate {name} does not exist. Create it, or name one of those in {where}:"
             yield Cause(Code.CLAIM_MISSING, detail, f"kubectl get resourceclaimtemplates -n {context.namespace}")
         elif event := context.event("FailedResourceClaimCreation"):
-            detail = f"No claim could be made from template {name}: {event.get('message')}. See what limits {where}:"
+            # Before this comes the claim's name, which is a new one at each try.
+            refusal = event.get("message", "").split(" is forbidden: ", 1)[-1]
+            detail = f"No claim could be made from template {name}: {refusal}. See what limits {where}:"
             yield Cause(Code.CLAIM_MISSING, detail, f"kubectl describe namespace {context.namespace}")
 
 

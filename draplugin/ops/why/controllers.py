@@ -13,13 +13,20 @@ from draplugin.ops.why.targets import Found
 def missing_pods(found: Found, snapshot: ClusterSnapshot) -> Iterator[Cause]:
     metadata = found.object["metadata"]
     describe = f"kubectl describe -n {metadata['namespace']} {found.kind.lower()}/{metadata['name']}"
-    if found.object["spec"].get("suspend") and not has_ended(found.object):
+    for failed in _conditions(found.object, "Failed"):
+        detail = f"It has failed ({failed.get('reason')}: {failed.get('message')}), and makes no more pods:"
+        yield Cause(Code.NOT_DRA, detail, describe)
+    if ended_at(found.object):
+        return
+    if found.object["spec"].get("suspend"):
         yield Cause(
             Code.NOT_DRA, "It is suspended, by hand or by a queue such as Kueue, and so makes no pods:", describe
         )
         return
     active = [pod for pod in found.pods if status_of(pod).get("phase") not in ("Succeeded", "Failed")]
     if len(active) >= (wanted := sum(map(_wanted, found.controllers))):
+        if not active:
+            yield Cause(Code.IN_PROGRESS, "It has no pod, and wants none at present.")
         return
     events = (event for each in found.controllers for event in snapshot.events_of(cast(ApiObject, each)))
     refusals = [
@@ -31,18 +38,21 @@ def missing_pods(found: Found, snapshot: ClusterSnapshot) -> Iterator[Cause]:
             Code.NOT_DRA, f"It has {len(active)} of {wanted} pods, and cannot make more: {refusals[0]}", describe
         )
     elif not active:
-        yield Cause(Code.IN_PROGRESS, f"It has none of its {wanted} pods at present, and no Event says why:", describe)
+        failures = sum((each.get("status") or {}).get("failed", 0) for each in found.controllers)
+        why = f"it waits before it tries again, after {failures} failed" if failures else "no Event says why"
+        yield Cause(Code.IN_PROGRESS, f"It has no pod at present, and {why}:", describe)
 
 
-def has_ended(job: JsonObject) -> bool:
-    return bool(_conditions(job, "Complete") or _conditions(job, "Failed"))
+def ended_at(job: JsonObject) -> str | None:
+    ends = (*_conditions(job, "Complete"), *_conditions(job, "Failed"))
+    return next((each.get("lastTransitionTime") or job["metadata"]["creationTimestamp"] for each in ends), None)
 
 
 def _wanted(controller: JsonObject) -> int:
     spec, status = controller["spec"], controller.get("status") or {}
     if "parallelism" in spec:
         left = spec.get("completions", spec["parallelism"]) - status.get("succeeded", 0)
-        return 0 if has_ended(controller) or spec.get("suspend") else int(min(spec["parallelism"], left))
+        return 0 if ended_at(controller) or spec.get("suspend") else int(min(spec["parallelism"], left))
     return int(spec.get("replicas", status.get("desiredNumberScheduled", 0)))
 
 

@@ -13,7 +13,7 @@ from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Answer, Cause, Code, State
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext
-from draplugin.ops.why.controllers import has_ended, missing_pods
+from draplugin.ops.why.controllers import ended_at, missing_pods
 from draplugin.ops.why.pending import why_pending
 from draplugin.ops.why.requests import requests_of
 from draplugin.ops.why.running import trouble_while_running
@@ -76,8 +76,9 @@ def explain_subject(found: Found, of_its_pods: list[Answer], snapshot: ClusterSn
         causes = list(missing_pods(found, snapshot))
     if waiting and not causes:
         return waiting
-    state = State.PENDING if causes else State.FINISHED if has_ended(found.object) else State.RUNNING
-    since = moment(metadata["creationTimestamp"])
+    ended = ended_at(found.object)
+    state = State.FINISHED if ended else State.PENDING if causes else State.RUNNING
+    since = moment(ended or metadata["creationTimestamp"])
     seconds = max(0, int(snapshot.now - since))
     own = Answer(
         found.kind, metadata["namespace"], metadata["name"], None, state, _timestamp(since), seconds, [], causes
@@ -116,7 +117,10 @@ def _is_stuck(answer: Answer, context: PodContext) -> bool:
     codes = {cause.code for cause in answer.causes} - {Code.IN_PROGRESS}
     if answer.state == State.PENDING and not context.pod["spec"].get("schedulingGates"):
         # Whatever keeps it from a node keeps it from its devices. A scheduling gate is a queue, and so is meant.
-        return bool(codes if context.claim_names or requests_of(context) else codes - {Code.NOT_DRA})
+        may_use_dra = (
+            context.claim_names or requests_of(context) or not context.snapshot.knows("deviceclasses", "nodes")
+        )
+        return bool(codes if may_use_dra else codes - {Code.NOT_DRA})
     return bool(codes - {Code.NOT_DRA, *[Code.NODE_DOWN] * (answer.state == State.RUNNING)})
 
 

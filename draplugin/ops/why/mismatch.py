@@ -17,7 +17,7 @@ from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.placement import Placement, When
 from draplugin.ops.why.scheduler.usage import Amount, amount
 
-_ADVICE = "No holder is in the way, so correct the claim and create the pod again."
+_ADVICE = "Waiting will not help: correct the claim, and create the pod again."
 
 
 def never_fits(placement: Placement, nodes: Sequence[str]) -> Cause:

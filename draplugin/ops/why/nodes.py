@@ -43,7 +43,7 @@ class NodeChoice:
     @cached_property
     def eligible(self) -> list[str]:
         snapshot = self.context.snapshot
-        names = snapshot.node if snapshot.knows("nodes") else {d.node or "any" for d in snapshot.devices.values()}
+        names = snapshot.node if snapshot.knows("nodes") else {d.node for d in snapshot.devices.values() if d.node}
         return sorted((name for name in names if name not in self.excluded), key=naturally)
 
     @cached_property

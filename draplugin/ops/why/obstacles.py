@@ -35,6 +35,9 @@ def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holde
     count = len({str(holder) for holder in holders})
     advice = "Wait for that holder, or delete it." if count == 1 else f"Wait for those {count} holders, or delete them."
     advice += " Its priority does not help, since the scheduler does not preempt for devices." * has_priority
+    faulty = (each for pick in picks for each in placement.candidates(pick.request, node) if each.is_faulty)
+    if out := some((_fault(placement, each) for each in faulty if each.surely_matches), "; "):
+        advice += f" Besides, {out}."
     detail = (
         f"It asks for {wish(placement.requests)}, and {_what_is_left(placement, node, picks)}. "
         f"{_who_holds(placement, picks, holders)}. {advice} Every holder is listed by:"
@@ -66,6 +69,9 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
     device = needed[0].device
     where = f"{device.parent or device.name} --node {device.node}"
     match needed[0].obstacle:
+        case Code.GPU_UNHEALTHY if not (device.published or "withdrawn" in device.note):
+            advice = "It returns by itself once NVML finds it again, which may take a reboot. Its past is shown by:"
+            return Cause(Code.GPU_UNHEALTHY, f"{detail} {advice}", draplugin(f"gpu history {where}", device.driver))
         case Code.GPU_UNHEALTHY:
             advice = "A repaired GPU returns by itself; to have it back with no repair:"
             return Cause(Code.GPU_UNHEALTHY, f"{detail} {advice}", draplugin(f"gpu clear {where}", device.driver))

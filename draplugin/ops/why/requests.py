@@ -1,6 +1,7 @@
 """What a pod still asks the scheduler for, in one shape for all API versions and for extended resources."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -49,7 +50,10 @@ class DeviceRequest:
 
 def requests_of(context: PodContext) -> list[list[DeviceRequest]]:
     """For each request, its alternatives."""
-    unallocated = (claim for claim in context.claims if not status_of(claim).get("allocation"))
+    # The scheduler allocates a claim once for each time that the pod names it.
+    named = Counter(entry.get("resourceClaimName") for entry in context.pod["spec"].get("resourceClaims") or [])
+    claims = (claim for claim in context.claims for _ in range(named[name_of(claim)] or 1))
+    unallocated = (claim for claim in claims if not status_of(claim).get("allocation"))
     requests = [
         each for n, claim in enumerate(unallocated) for each in _requests(claim["spec"].get("devices") or {}, n)
     ]

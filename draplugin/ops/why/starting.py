@@ -7,7 +7,7 @@ slices, claims and our own pods.
 import re
 from collections.abc import Iterator
 
-from draplugin.cluster.claims import results_of
+from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.deprecation import accepts_old_names
 from draplugin.ops.text import duration
 from draplugin.ops.view.objects import condition, container_states, full_name, last_seen, name_of, status_of
@@ -42,7 +42,10 @@ def why_not_starting(context: PodContext, seconds: float) -> list[Cause]:
 @accepts_old_names
 def failing_containers(context: PodContext) -> Iterator[Cause]:
     for state in container_states(context.pod):
-        waiting = state.get("waiting") or {}
+        waiting, code = state.get("waiting") or {}, (state.get("terminated") or {}).get("exitCode")
+        if code and context.pod["spec"].get("restartPolicy") != "Never":
+            # The kubelet shows this only once it has next looked at the pod.
+            waiting = {"reason": "CrashLoopBackOff", "message": f"it has just exited with code {code}"}
         if waiting.get("reason") not in _ON_ITS_WAY:
             detail = f"Container {state['name']} is in {waiting['reason']}: {waiting.get('message', 'no message')}."
             if _FORGOTTEN in f"{waiting.get('message')} {(context.event('Failed') or {}).get('message')}":
@@ -126,6 +129,13 @@ def _failed_prepare(context: PodContext, message: Message, when: str) -> Cause:
     if absent and absent[1] in context.drivers and not is_ours(context, absent[1]):
         return vendor_missing(context, absent[1], f"the kubelet found it unregistered {when}")
     if message.reason == Reason.DEVICE_HELD:
+        named = (claim for claim in context.snapshot.claims if claim["metadata"]["uid"] in error)
+        if any(consumers_of(claim) for claim in named if claim not in context.claims):
+            detail = (
+                f"The scheduler has given it a device that overlaps another pod's ({when}): {error}. "
+                "Wait for that to end, or delete this pod, so that a new one gets another:"
+            )
+            return Cause(Code.GPU_HELD, detail, context.kubectl("delete"))
         detail = (
             f"Another claim holds its GPU ({when}): {error}. A pod or claim that was removed by force leaves "
             "its container running. Wait for it to end, or see the holder on the node:"
@@ -133,7 +143,10 @@ def _failed_prepare(context: PodContext, message: Message, when: str) -> Cause:
         driver = next((driver for driver in context.drivers if is_ours(context, driver)), None)
         fix = draplugin(f"status --node {context.node}", driver) if driver else context.kubectl("describe")
         return Cause(Code.GPU_HELD, detail, fix)
-    detail = f"Its prepare failed ({when}): {error}. The kubelet tries again within 90 s; once that is mended, at once:"
+    detail = f"Its prepare failed ({when}): {error}. "
+    if any("config" in (claim["spec"].get("devices") or {}) for claim in context.claims):
+        detail += "If its config is at fault, create the claim and the pod again, since that cannot be changed. "
+    detail += "The kubelet tries again within 90 s; once it is mended, at once:"
     return Cause(Code.PREPARE_FAILED, detail, _retry(context))
 
 

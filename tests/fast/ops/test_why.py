@@ -119,6 +119,21 @@ def test_the_drivers_last_word_on_a_claim_counts():
     assert codes(why(starting(), log=[refusal, "INFO prepared claim team/claim (uid-claim) with gpu-0"])) == ["unknown"]
 
 
+def test_a_live_pod_on_an_overlapping_device_is_not_taken_for_one_that_was_forced_out():
+    events = [o.event("pod", FAILED, "gpu-0 is still held by claim team/twin (uid-twin) [reason=DeviceHeld]")]
+    twin = o.holding("gpu-0-mig-1g10gb-19-0", "twin", "other")
+    assert "by force" in why(starting(), events=events).causes[0].detail
+    assert "overlaps" in why(starting(), events=events, claims=[o.holding("gpu-0"), twin]).causes[0].detail
+
+
+@pytest.mark.parametrize("state", [{"waiting": {"reason": "CrashLoopBackOff"}}, {"terminated": {"exitCode": 1}}])
+def test_a_crash_loop_is_told_at_every_moment_of_it(state):
+    crashing = starting(phase="Running", containerStatuses=[{"name": "main", "state": state}])
+    assert codes(why(crashing)) == ["not-dra", "claim-unused"]
+    sick = [o.resource_slice(notes=o.note("gpu-0", "Unhealthy", "XID 79"))]
+    assert codes(why(crashing, slices=sick))[0] == "gpu-unhealthy"
+
+
 def test_the_newest_event_counts():
     events = [o.event("pod", FAILED, "disk full", 90), o.event("pod", "FailedMount", "no secret", 10)]
     assert codes(why(starting(), events=events)) == ["not-dra"]

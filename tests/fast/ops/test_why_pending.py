@@ -7,6 +7,7 @@ import pytest
 
 from draplugin.cli.why import say_answers
 from draplugin.ops.why.explain import explain_all
+from draplugin.ops.why.groups import grouped
 from draplugin.ops.why.scheduler.resources import requests_of_pod
 from tests.fast import objects as o
 from tests.fast.ops.test_why import CANNOT, codes, pending, why
@@ -116,6 +117,37 @@ def test_holders_are_not_blamed_where_another_rule_may_be_what_keeps_it_away():
 
 def test_a_tenant_learns_that_claims_which_it_cannot_see_hold_the_devices():
     assert codes(why(pending(), forbidden=frozenset({"resourceclaims"}))) == ["no-free-device"]
+
+
+def test_a_tenant_learns_that_its_own_claim_is_missing():
+    tenant = {"claims": [], "forbidden": frozenset({"resourceclaims"}), "claims_namespace": "team"}
+    assert codes(why(pending(""), **tenant)) == ["claim-missing"]
+
+
+def test_a_claim_that_a_pod_names_twice_needs_its_devices_twice():
+    twice = pending(resourceClaims=[{"name": name, "resourceClaimName": "claim"} for name in "ab"])
+    assert codes(why(twice, claims=[o.wanting(), *holders(1)])) == ["no-matching-device"]
+
+
+def test_pods_that_a_quota_refuses_are_one_group():
+    pods = [pending("") | {"metadata": o.meta(name)} for name in ("a", "b")]
+    refusal = 'create ResourceClaim: resourceclaims "{}-c-x7{}" is forbidden: exceeded quota: gpus'
+    events = [o.event(name, "FailedResourceClaimCreation", refusal.format(name, name)) for name in ("a", "b")]
+    for pod in pods:
+        del pod["status"]["resourceClaimStatuses"]
+    snapshot = o.snapshot(events=events, templates=[{"metadata": o.meta("t")}])
+    (group,) = grouped(explain_all(pods, [], snapshot))
+    assert (len(group), "exceeded quota" in group[0].causes[0].detail) == (2, True)
+
+
+@pytest.mark.parametrize(("noted", "command"), [({"withdrawn": {"gpu-1": None}}, "clear"), ({}, "history")])
+def test_a_failed_gpu_is_named_beside_the_holders_and_a_lost_one_is_not_to_be_cleared(noted, command):
+    notes = {"gpu-1": o.note("gpu-1", "Unhealthy", "XID")["gpu-1"] | noted}
+    slices = [o.resource_slice(o.gpu("gpu-0"), notes=notes)]
+    (cause,) = why(pending(), slices=slices, claims=[o.wanting(), *holders(1)]).causes
+    assert (cause.code, "gpu-1 on n1 is unhealthy" in cause.detail) == ("no-free-device", True)
+    (cause,) = why(pending(), slices=slices, claims=[asking(o.request(count=2))]).causes
+    assert cause.fix == f"draplugin gpu {command} gpu-1 --node n1"
 
 
 def test_a_device_taint_rule_counts_although_no_slice_shows_it():
