@@ -57,8 +57,9 @@ def _drivers_by_node(api: Api, scope: Scope) -> dict[str, list[Pod]]:
             if labels_of(pod)["app.kubernetes.io/component"] == "driver":
                 pods.append(pod)
     if lister.forbidden:
-        where = f"namespace {scope.driver_namespace}" if scope.driver_namespace else "all namespaces"
-        raise Problem(f"you may not list pods in {where}: give the driver's namespace with --driver-namespace")
+        if scope.driver_namespace:
+            raise Problem(f"you may not list pods in namespace {scope.driver_namespace}: ask for that permission")
+        raise Problem("you may not list pods in all namespaces: give the driver's namespace with --driver-namespace")
     if scope.node and not drivers:
         raise Problem(f"node {scope.node} has no driver or shim of {scope.driver_name}: check --node")
     if scope.node_selector:

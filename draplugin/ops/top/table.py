@@ -21,17 +21,18 @@ def rows(devices: Sequence[Device], *, wide: bool) -> Iterator[Row]:
     partitioned = {(each.node, each.usage.parent) for each in devices if each.holders}
     for device in devices:
         usage = device.usage
-        nobody = "(its MIG instances)" if (device.node, usage.name) in partitioned else None
-        for holder in _holders_shown(device, wide) or (None,):
+        is_partitioned = (device.node, usage.name) in partitioned
+        nobody = "(its MIG instances)" if is_partitioned else None
+        for holder in _holders_shown(device, wide, is_partitioned) or (None,):
             held = (_who(holder, wide), duration(holder.usage.held_seconds), _idle(holder)) if holder else None
             more = (holder and holder.claim, usage.health, usage.product, usage.uuid, usage.note) if wide else ()
             yield device.node, usage.name, *_figures(usage), *(held or (nobody, None, None)), *more
 
 
-def _holders_shown(device: Device, wide: bool) -> Sequence[Holder]:
+def _holders_shown(device: Device, wide: bool, is_partitioned: bool) -> Sequence[Holder]:
     """A monitor has admin access to every GPU, and would double the table."""
     users = [each for each in device.holders if each.usage.access != "admin"]
-    return users if users and not wide else device.holders
+    return users if (users or is_partitioned) and not wide else device.holders
 
 
 def _figures(usage: DeviceUsage) -> Row:

@@ -114,7 +114,8 @@ def office(fleet):
         gpu(4),
     )
     fleet.pod("a", NodeUsage(devices))
-    fleet.pod("b", NodeUsage((DeviceUsage("gpu-0", "GPU-y", power_watts=80), instance)))
+    monitor = fleet.holder("b", "ops/monitor-b", 30, None, access="admin")
+    fleet.pod("b", NodeUsage((DeviceUsage("gpu-0", "GPU-y", power_watts=80, holders=(monitor,)), instance)))
     fleet.api.put("nodes", {"metadata": {"name": "b", "labels": {"mig": "yes"}}})
     return fleet
 
@@ -159,7 +160,7 @@ def test_nodes_and_namespaces_can_be_chosen_and_no_other_node_is_asked(office):
     assert office.pods_shown("-n", "ml") == ["train-0", "train-1", "old", "new", "unwatched"]
     assert office.pods_shown("--node=A", "-n", "lab") == ["notebook"]
     assert not any("driver-b" in path for _, path in office.requests)
-    assert office.pods_shown("-l", "mig=yes") == ["small"]
+    assert office.pods_shown("-l", "mig=yes") == ["monitor-b", "small"]
     assert office.pods_shown("-n", "ml", "-A", "--sort-by=held")[:5] == [
         "train-0",
         "train-1",
@@ -180,6 +181,7 @@ def test_nodes_and_namespaces_can_be_chosen_and_no_other_node_is_asked(office):
     [
         ("proxy", [], 1, "get pods/proxy in namespace draplugin"),
         ("v1/pods", [], 1, "--driver-namespace"),
+        ("draplugin/pods$", ["--driver-namespace=draplugin"], 1, "ask for that permission"),
         ("v1/pods", ["--driver-namespace=draplugin"], 0, "lab/notebook"),
         ("v1/resourceclaims", [], 0, "holders are shown by UID"),
         ("v1/resourceclaims", ["-n", "lab"], 0, "lab/notebook"),
