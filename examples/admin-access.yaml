@@ -1,4 +1,5 @@
-# A monitoring pod that sees every GPU of its node, also those that other pods hold.
+# A monitoring pod that sees every whole GPU of its node, also those that other pods hold.
+# A GPU in MIG mode is not in this class, so the pod does not see it.
 apiVersion: v1
 kind: Namespace
 metadata:
