@@ -19,8 +19,13 @@ PADDING = "padding"
 
 def devices_of(resource_slice: ResourceSlice) -> list[SliceDevice]:
     """In the shape of v1, whichever version the slice has, and without our padding."""
-    devices = (device | (device.get("basic") or {}) for device in resource_slice["spec"].get("devices") or [])
-    return [device for device in devices if (device.get("attributes") or {}).get("type") != {"string": PADDING}]
+    return [
+        each for each in _entries(resource_slice) if (each.get("attributes") or {}).get("type") != {"string": PADDING}
+    ]
+
+
+def _entries(resource_slice: ResourceSlice) -> list[SliceDevice]:
+    return [device | (device.get("basic") or {}) for device in resource_slice["spec"].get("devices") or []]
 
 
 def is_labelled_ours(resource_slice: ResourceSlice) -> bool:
@@ -144,7 +149,7 @@ class SliceWriter:
         current: dict[str, ResourceSlice],
     ) -> ResourceSlice:
         metadata: Metadata = current[name]["metadata"] if name in current else {"name": name}
-        before = {d["name"]: d.get("taints") or [] for d in devices_of(current[name])} if name in current else {}
+        before = {d["name"]: d.get("taints") or [] for d in _entries(current[name])} if name in current else {}
         devices = [_keeping_times(device, before.get(device["name"], [])) for device in content.get("devices", [])]
         owner = {"apiVersion": "v1", "kind": "Node", "name": self._node_name, "uid": node["metadata"]["uid"]}
         ours: Metadata = {

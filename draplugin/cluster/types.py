@@ -166,6 +166,7 @@ class PodStatus(TypedDict, total=False):
     phase: str
     message: str
     podIP: str
+    nominatedNodeName: str
     conditions: list[Condition]
     initContainerStatuses: list[ContainerStatus]
     containerStatuses: list[ContainerStatus]

@@ -182,14 +182,18 @@ def test_on_a_gb10_shares_of_the_hosts_memory_add_up(chart, workloads):
     assert part.run("echo $DRAPLUGIN_MEMORY_BYTES") == str(8 << 30)
 
 
-def test_shares_fill_one_gpu_after_another_and_a_monitor_starts_beside_a_tainted_one(chart, workloads):
+def test_shares_fill_one_gpu_after_another_and_a_monitor_starts_beside_a_tainted_one(cluster, chart, workloads):
     chart.install("fakeGpus.count=3", "consumableShares=2")
     chart.on_node("fake", "xid", "gpu-2", "119")
     eventually(lambda: chart.tainted() == ["gpu-2"], "the taint")
     assert sorted(pod.devices()[0] for pod in workloads.several_running(4)) == ["gpu-0", "gpu-0", "gpu-1", "gpu-1"]
     workloads.clear()
     # Without padding, the 1.34 scheduler crashes on a count beyond the length of the slice.
-    assert workloads.running(workloads.template(workloads.request(count=4))).gpu_nodes() == ["nvidia0", "nvidia1"]
+    classes = f"/apis/{cluster.resource_api}/deviceclasses"
+    cluster.request("POST", classes, {"metadata": {"name": "of-any-type"}, "spec": {}})
+    several = workloads.running(workloads.template(workloads.request(count=4, device_class="of-any-type")))
+    assert several.gpu_nodes() == ["nvidia0", "nvidia1"]
+    cluster.request("DELETE", f"{classes}/of-any-type")
     workloads.clear()
     chart.upgrade("fakeGpus.count=3")
     chart.wait_until_ready()

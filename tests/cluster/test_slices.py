@@ -46,7 +46,9 @@ def board_of(model, home):
 
 def slices(snapshot, has):
     for mode in itertools.product((False, True), (None, 4, "memory", "unlimited")):
-        for content in padded(SliceBuilder(snapshot, Sharing(*mode), Taints(DRIVER, evict=True), has).offer()).contents:
+        for content in padded(
+            SliceBuilder(snapshot, Sharing(*mode), Taints(DRIVER, evict=True), has).offer(), has
+        ).contents:
             pool = {"name": "node", "generation": 1, "resourceSliceCount": 1}
             spec = {"driver": DRIVER, "nodeName": "node", "pool": pool} | content
             yield {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "a"}, "spec": spec}

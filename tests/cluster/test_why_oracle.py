@@ -18,6 +18,9 @@ from tests.waiting import eventually
 
 SEED = int(os.environ.get("DRAPLUGIN_TEST_SEED", "1"))
 CASES = 200
+# Some pods may not run beside these.
+APART = ("holder3", "holder4")
+VOLUMES, VOLUME_CLAIMS = "/api/v1/persistentvolumes", "/api/v1/namespaces/default/persistentvolumeclaims"
 FAULTS = {"gpu-unhealthy", "gpu-cordoned", "device-tainted"}
 
 
@@ -65,10 +68,21 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
         selector = f"device.driver == '{GPU}' && {ATTRIBUTES}.type == '{kind}'"
         body = {"metadata": {"name": name}, "spec": {"selectors": [{"cel": {"expression": selector}}]}}
         cluster.request("POST", f"/apis/{cluster.resource_api}/deviceclasses", body)
+    near_full = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "pool", "operator": "In", "values": ["full"]}]}]}
+    size = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+    volume = size | {
+        "capacity": {"storage": "1Gi"},
+        "local": {"path": "/data"},
+        "nodeAffinity": {"required": near_full},
+    }
+    cluster.request("POST", VOLUMES, {"metadata": {"name": "local"}, "spec": volume})
+    wanted = size | {"resources": {"requests": {"storage": "1Gi"}}}
+    cluster.request("POST", VOLUME_CLAIMS, {"metadata": {"name": "local"}, "spec": wanted})
+    eventually(lambda: cluster.get(f"{VOLUME_CLAIMS}/local")["status"]["phase"] == "Bound", "the volume to be bound")
     with Fleet(cluster, tmp_path, list(machines(random, has_gates))).joined() as fleet:
         held = {}
         for case in holders(random, has_gates):
-            labels = {"apart": "yes"} if case.name == "holder4" else None
+            labels = {"apart": "yes"} if case.name in APART else None
             if scheduler.verdict(scheduler.create(case, case.name, labels)):
                 pod, found = cluster.get(f"{PODS}/{case.name}"), cluster.get(f"{workloads.claims_path}/{case.name}-0")
                 held[case.name] = (case, pod, [found], labels)
@@ -87,7 +101,7 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
 
         for case in (case for case in pending if "no-free-device" in answers[case.name]):
             detail = answers[case.name]["no-free-device"]
-            named = held.keys() if " more" in detail else set(re.findall(r"default/(holder\d+)", detail))
+            named = (" more" not in detail and set(re.findall(r"default/(holder\d+)", detail))) or held.keys()
             for name in named:
                 scheduler.remove(held[name][0], name)
             if not scheduler.places(case):
@@ -103,7 +117,8 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
         eventually(lambda: scheduler.places(whole), "the scheduler to see the last of the slices")
         expect(True, "without holders or faults", *FAULTS, unless="may match")
         expect(False, "without holders or faults", "no-matching-device")
-    cluster.request("DELETE", f"/apis/{cluster.resource_api}/deviceclasses")
+    for path in (f"/apis/{cluster.resource_api}/deviceclasses", VOLUME_CLAIMS, VOLUMES):
+        cluster.request("DELETE", path)
 
     counts = Counter(next(iter(answer)) for answer in answers.values())
     print(f"seed {SEED}: {len(pending)} of {CASES} pods were Pending: {dict(counts)}")

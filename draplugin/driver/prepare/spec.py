@@ -8,6 +8,7 @@ from draplugin.claims.cdi import merged
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import AllocatedDevice
 from draplugin.claims.records import Record
+from draplugin.cluster.slices import PADDING
 from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.metadata import write_metadata
@@ -72,6 +73,8 @@ class SpecBuilder:
 
 
 def _unknown_device(device: str, catalog: Catalog, scan: Scan) -> str:
+    if device.startswith(f"{PADDING}-"):
+        return f"{device!r} is padding, and no GPU: have the claim's DeviceClass select the attribute type == 'gpu'"
     if scan.troubles:
         return f"{device!r} is not usable on this node: {'; '.join(scan.troubles)}"
     existing = (name for name, each in catalog.devices.items() if not (each.is_dynamic or each.is_monitor))

@@ -2,13 +2,15 @@
 
 For the n-th device of a request, that scheduler checks the capacity of the slice's n-th entry, whichever device it has
 picked. If that entry is a full device, it finds nothing in the slice. If the slice is shorter, it crashes, and does so
-again after each restart. So such a slice starts with entries that are never full, and that no DeviceClass selects.
+again after each restart. So such a slice starts with entries that are never full, and that no claim is meant to get.
 """
 
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
+from draplugin.cluster.features import Feature
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.slices import PADDING, DesiredPool
 from draplugin.cluster.types import JsonObject, Node, SliceDevice, SliceSpec
@@ -27,7 +29,7 @@ def needs_padding(node: Node) -> bool:
     return bool(re.match(r"v1\.3[2-4]\b", ((node.get("status") or {}).get("nodeInfo") or {}).get("kubeletVersion", "")))
 
 
-def padded(pool: DesiredPool) -> DesiredPool:
+def padded(pool: DesiredPool, has: Callable[[Feature], bool]) -> DesiredPool:
     numbers = itertools.count()
 
     def with_padding(content: SliceSpec) -> SliceSpec:
@@ -36,6 +38,8 @@ def padded(pool: DesiredPool) -> DesiredPool:
             return content
         count = min(max(LEAST_PADDING, _MOST_DEVICES_PER_REQUEST - len(devices)), DEVICES_PER_SLICE - len(devices))
         entry = _entry_like(devices)
+        if has(Feature.TAINTS):  # For a DeviceClass that does not test the type.
+            entry["taints"] = [{"key": f"draplugin/{PADDING}", "effect": "NoSchedule"}]
         padding: list[SliceDevice] = [{"name": f"{PADDING}-{next(numbers)}", **entry} for _ in range(count)]
         return content | {"devices": padding + devices}
 

@@ -134,7 +134,7 @@ class Publisher:
             self._observer.missing_features = offer.missing_features
             self.loop.wake()  # They bear on why a GPU is not offered.
         pool = replace(offer.pool, note=self._times.added_to(offer.pool.note, self._slices_under_our_name()))
-        return padded(pool) if needs_padding(node) else pool
+        return padded(pool, features.has) if needs_padding(node) else pool
 
     def _offering_none(self, why: str | None, level: int, reason: Reason | None = None) -> None:
         self.why_none = why

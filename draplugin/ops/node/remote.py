@@ -22,9 +22,8 @@ def run_on_node(
         if running := [pod["metadata"] for pod in pods if driver_name_of([pod]) == driver_name and _is_running(pod)]:
             newest = max(running, key=lambda metadata: str(metadata["creationTimestamp"]))
             return api.execute(newest["namespace"], newest["name"], part, ["draplugin", *arguments])
-    raise Problem(
-        f"no {driver_name} {' or '.join(parts)} is running on node {node}: check --node, or run this on the node"
-    )
+    where = f"on node {node}" + (f" in namespace {namespace}: check -n and --node" if namespace else ": check --node")
+    raise Problem(f"no {driver_name} {' or '.join(parts)} is running {where}, or run this on the node")
 
 
 def _is_running(pod: Pod) -> bool:

@@ -54,6 +54,8 @@ class ClusterSnapshot:
     requests_by_node: Mapping[str, Mapping[str, Counter[str]]] = field(default_factory=dict)
     # By driver and node, the latest reason in the log of a driver that offers nothing.
     why_no_slices: Mapping[tuple[str, str], Message] = field(default_factory=dict)
+    # By the namespace/name of its claim, the node affinity of a bound PersistentVolume.
+    volume_selectors: Mapping[str, JsonObject] = field(default_factory=dict)
     # Where the cluster's claims are forbidden, the namespace whose claims could be listed.
     claims_namespace: str | None = None
 

@@ -1,8 +1,10 @@
 """Tells someone whose selector matches nothing which attributes and values do exist."""
 
+import bisect
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from draplugin.cluster.quantity import quantity_text
 from draplugin.cluster.types import JsonObject
@@ -11,7 +13,7 @@ from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.usage import amount
 
-_MOST_VALUES = 16
+_MOST_CHARACTERS = 160
 _OF_MIG_DEVICES = ("profile", "parentUUID")
 
 
@@ -53,8 +55,8 @@ def absent(availability: Availability, device_class: str, name: str, entries: li
 
 
 def _any_of(values: list[str]) -> str:
-    more = len(values) - _MOST_VALUES
-    return ", ".join(values[:_MOST_VALUES]) + f" and {more} more" * (more > 0)
+    shown = values[: max(1, bisect.bisect(list(accumulate(len(value) + 2 for value in values)), _MOST_CHARACTERS))]
+    return ", ".join(shown) + f" and {len(values) - len(shown)} more" * (len(shown) < len(values))
 
 
 def _names(entries: Iterable[Entry]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from draplugin.cluster.api import Api, ApiError, unless_gone
-from draplugin.cluster.types import DeviceClass, DeviceTaintRule, Pod
+from draplugin.cluster.types import DeviceClass, DeviceTaintRule, JsonObject, Pod
 from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log
@@ -14,7 +14,7 @@ from draplugin.ops.view.objects import status_of, version
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability
-from draplugin.ops.why.context import PodContext
+from draplugin.ops.why.context import PodContext, volume_claims
 from draplugin.ops.why.explain import explain, explain_all, explain_subject
 from draplugin.ops.why.extended import asks_for_gpus
 from draplugin.ops.why.requests import extended_requests, extended_resources
@@ -107,13 +107,15 @@ def _snapshot(
             for event in lister.core("events", namespace, {"fieldSelector": selector(events_about | telling)})
         ],
     )
-    if verdicts := [Verdict.of(pod) for pod in pods if not pod["spec"].get("nodeName")]:
+    if pending := [pod for pod in pods if not pod["spec"].get("nodeName")]:
+        lack_room = any(Verdict.of(pod).is_about_resources for pod in pending)
         snapshot = replace(
             snapshot,
             server_version=version((lister.api.find("/version") or {}).get("gitVersion", "")),
             taint_rules=_taint_rules(lister),
             why_no_slices=_why_no_slices(lister.api, snapshot),
-            requests_by_node=_requests_by_node(lister) if any(each.is_about_resources for each in verdicts) else {},
+            requests_by_node=_requests_by_node(lister) if lack_room else {},
+            volume_selectors=_volume_selectors(lister) if any(map(volume_claims, pending)) else {},
         )
     return replace(snapshot, forbidden=frozenset(lister.forbidden))
 
@@ -126,6 +128,15 @@ def _taint_rules(lister: Lister) -> list[DeviceTaintRule]:
             with unless_gone():
                 return lister.items(f"/apis/{served['groupVersion']}/devicetaintrules")
     return []
+
+
+def _volume_selectors(lister: Lister) -> dict[str, JsonObject]:
+    specs = (volume["spec"] for volume in lister.core("persistentvolumes") if volume["status"].get("phase") == "Bound")
+    return {
+        f"{spec['claimRef']['namespace']}/{spec['claimRef']['name']}": required
+        for spec in specs
+        if (required := (spec.get("nodeAffinity") or {}).get("required")) and spec.get("claimRef")
+    }
 
 
 def _requests_by_node(lister: Lister) -> dict[str, dict[str, Requests]]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from draplugin.cluster.claims import consumers_of, is_shared_by_name, results_of, tolerations_of
 from draplugin.cluster.tolerations import blocking
-from draplugin.cluster.types import AllocationResult, CoreEvent, Pod, ResourceClaim, Taint
+from draplugin.cluster.types import AllocationResult, CoreEvent, JsonObject, Pod, ResourceClaim, Taint
 from draplugin.health.model import Health
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.text import duration
@@ -64,6 +64,12 @@ class PodContext:
     def drivers(self) -> list[str]:
         return sorted({device.driver for _, device in self.allocated_devices})
 
+    @property
+    def volume_selectors(self) -> list[JsonObject]:
+        """For each of its bound volumes that not every node reaches, those that do."""
+        names = (f"{self.namespace}/{name}" for name in volume_claims(self.pod))
+        return [selector for name in names if (selector := self.snapshot.volume_selectors.get(name))]
+
     def event(self, *reasons: str) -> CoreEvent | None:
         """The newest Event with one of these reasons."""
         return next((event for event in self.snapshot.events_of(self.pod) if event.get("reason") in reasons), None)
@@ -73,6 +79,13 @@ class PodContext:
 
     def kubectl(self, verb: str, *more: str) -> str:
         return " ".join(["kubectl", verb, "-n", self.namespace, f"pod/{name_of(self.pod)}", *more])
+
+
+def volume_claims(pod: Pod) -> list[str]:
+    """The names of its PersistentVolumeClaims."""
+    volumes = pod["spec"].get("volumes") or []
+    named = [each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each]
+    return named + [f"{name_of(pod)}-{each['name']}" for each in volumes if "ephemeral" in each]
 
 
 def draplugin(command: str, driver: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import cast
 
 from draplugin.cluster.types import ApiObject, JsonObject
-from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.objects import last_seen, moment, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.targets import Found
@@ -28,7 +28,11 @@ def missing_pods(found: Found, snapshot: ClusterSnapshot) -> Iterator[Cause]:
         if not active:
             yield Cause(Code.IN_PROGRESS, "It has no pod, and wants none at present.")
         return
-    events = (event for each in found.controllers for event in snapshot.events_of(cast(ApiObject, each)))
+    # A refusal is over once a pod has been made since.
+    made = max((moment(pod["metadata"]["creationTimestamp"]) for pod in found.pods), default=0)
+    events = (
+        e for each in found.controllers for e in snapshot.events_of(cast(ApiObject, each)) if last_seen(e) >= made
+    )
     refusals = [
         *(each.get("message") for each in _conditions(found.object, "ReplicaFailure")),
         *(event.get("message") for event in events if event.get("reason") == "FailedCreate"),

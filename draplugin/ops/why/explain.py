@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import cast
 
-from draplugin.cluster.claims import consumers_of
+from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.cluster.types import Pod, ResourceClaim
 from draplugin.deprecation import accepts_old_names
 from draplugin.ops.text import some
@@ -71,7 +71,7 @@ def explain_subject(found: Found, of_its_pods: list[Answer], snapshot: ClusterSn
         return [_deleted_claim(cast(ResourceClaim, found.object), snapshot), *waiting]
     is_active = any(answer.state != State.FINISHED for answer in of_its_pods)
     if found.kind == "ResourceClaim":
-        causes = [] if is_active else [Cause(Code.IN_PROGRESS, "No pod uses it. It gets devices once one does.")]
+        causes = [] if is_active else [_unused_claim(cast(ResourceClaim, found.object))]
     else:
         causes = list(missing_pods(found, snapshot))
     if waiting and not causes:
@@ -126,6 +126,15 @@ def _is_stuck(answer: Answer, context: PodContext) -> bool:
 
 def _longest_first(answers: Iterable[Answer]) -> list[Answer]:
     return sorted(answers, key=lambda answer: (answer.since, answer.namespace, answer.name))
+
+
+def _unused_claim(claim: ResourceClaim) -> Cause:
+    if not (devices := [f"{result['device']} in pool {result['pool']}" for result in results_of(claim)]):
+        return Cause(Code.IN_PROGRESS, "No pod uses it. It gets devices once one does.")
+    fix = f"kubectl delete -n {claim['metadata']['namespace']} resourceclaim/{name_of(claim)}"
+    return Cause(
+        Code.CLAIM_UNUSED, f"It holds {some(devices)}, and no pod uses it. If that lasts, free them with:", fix
+    )
 
 
 def _deleted_claim(claim: ResourceClaim, snapshot: ClusterSnapshot) -> Answer:

@@ -1,5 +1,6 @@
 """Pods that ask for a GPU as an extended resource, such as nvidia.com/gpu, in a cluster where nothing serves it."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from draplugin.cluster.types import Pod
@@ -40,7 +41,10 @@ def asks_for_gpus(pod: Pod) -> bool:
 def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]:
     snapshot, by_resource = context.snapshot, extended_resources(context.snapshot)
     named = [name for name in by_resource if not name.startswith(IMPLICIT_RESOURCE)]
-    for resource, count in dict(extended_limits(context.pod)).items():
+    counts: Counter[str] = Counter()
+    for resource, count in extended_limits(context.pod):
+        counts[resource] += count
+    for resource, count in counts.items():
         is_ours = resource in by_resource or (_is_for_gpus(resource) and snapshot.classes)
         is_unserved = resource not in by_resource or verdict.lacks(resource)
         if not (is_ours and is_unserved and snapshot.knows("nodes")) or _a_node_has(snapshot, resource):
@@ -49,6 +53,7 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
             why = f"DeviceClass {by_resource[resource]} would, but {_GATE} is off in the scheduler"
         elif named:
             why = f"no DeviceClass has that extendedResourceName; they have {some(named)}"
+            why += " (for MIG, see the chart's deviceClass.migProfiles)" * resource.startswith(_MIG)
         elif () < snapshot.server_version < (1, 34):
             why = f"DRA can only with {_GATE}, which came with Kubernetes 1.34"
         else:

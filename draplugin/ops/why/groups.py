@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from draplugin.ops.why.answers import Answer, State
 
 _AGE = re.compile(r"\b\d+[dhms](\d+[hms])?\b")
+# What looks like an age in a Pending pod's cause can also be an amount, such as 500m of CPU.
+_DOWN_FOR = re.compile(rf"down for {_AGE.pattern}")
 _UID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 _GPU = re.compile(r"\bgpu-\d+[\w-]*")
 
@@ -25,5 +27,5 @@ def in_general(detail: str, answer: Answer) -> str:
         if name and name in detail:
             detail = re.sub(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", "", detail)
     if answer.state == State.PENDING:
-        return _AGE.sub("", detail)
+        return _DOWN_FOR.sub("", detail)
     return _GPU.sub("", _UID.sub("", _AGE.sub("", detail)))

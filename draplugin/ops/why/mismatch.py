@@ -20,15 +20,16 @@ from draplugin.ops.why.scheduler.usage import Amount, amount
 _ADVICE = "Waiting will not help: correct the claim, and create the pod again."
 
 
-def never_fits(placement: Placement, nodes: Sequence[str]) -> Cause:
+def never_fits(placement: Placement, nodes: Sequence[str], where: str = "") -> Cause:
+    """`where` starts the reason, if these are only some of the nodes."""
     for choices in placement.requests:
         plain = [replace(request, constraints=()) for request in choices]
         if not replace(placement, requests=[plain]).could_fit(nodes):
             if len(plain) == 1 and (cause := _driver_missing(placement, plain[0])):
                 return cause
-            reasons = (f"{request}, and {_why_not(placement, request, nodes)}." for request in plain)
+            reasons = (f"{request}, and {where}{_why_not(placement, request, nodes)}." for request in plain)
             return Cause(Code.NO_MATCHING_DEVICE, f"It asks for {' Or else it asks for '.join(reasons)} {_ADVICE}")
-    detail = f"It asks for {wish(placement.requests)}, and {_why_not_together(placement, nodes)}. {_ADVICE}"
+    detail = f"It asks for {wish(placement.requests)}, and {where}{_why_not_together(placement, nodes)}. {_ADVICE}"
     return Cause(Code.NO_MATCHING_DEVICE, detail)
 
 
@@ -67,9 +68,15 @@ def _why_not(placement: Placement, request: DeviceRequest, nodes: Sequence[str])
     if not availability.candidates(request):
         return _lacking_capacity(request, selected.entries)
     most = max((len(placement.candidates(request, node)) for node in nodes), default=0)
+    if not most and any(name in availability.snapshot.node for name in availability.candidates(request) if name):
+        names = {None, *nodes}
+        nearby = [entry for entry in in_class if entry.device.node in names]
+        return f"no device matches{values_in(request.selectors, nearby)}"
     if not most:
         devices = some(str(each.device) for found in availability.candidates(request).values() for each in found)
         return f"what matches ({devices}) is on no node of the cluster, or its slice's nodeSelector selects none"
+    if any(each.booking.is_share for node in nodes for each in placement.candidates(request, node)):
+        return "no node has room for so many shares"
     alone = replace(placement, requests=[[request]])
     aborted = alone.on(nodes, When.WITHOUT_HOLDERS_OR_FAULTS).aborted
     if most < (request.count or 1) or not (aborted or replace(alone, ignores_counters=True).could_fit(nodes)):

@@ -35,9 +35,9 @@ class NodeChoice:
     @cached_property
     def excluded(self) -> dict[str, Exclusion]:
         """Those that it could not use even if they were empty."""
-        pod, claims = self.context.pod, self.placement.own_claims
+        pod, claims, volumes = self.context.pod, self.placement.own_claims, self.context.volume_selectors
         nodes = self.context.snapshot.node.items()
-        found = {name: exclusion(pod, claims, node) or self._shortage(name, ()) for name, node in nodes}
+        found = {name: exclusion(pod, claims, volumes, node) or self._shortage(name, ()) for name, node in nodes}
         return {name: each for name, each in found.items() if each}
 
     @cached_property
@@ -79,6 +79,8 @@ class NodeChoice:
             case Filter.AFFINITY:
                 fix = "kubectl get nodes --show-labels"
                 return Cause(Code.NOT_DRA, f"{detail} {self._labels(names)} Compare:", fix)
+            case Filter.VOLUME:
+                return Cause(Code.NOT_DRA, f"{detail} Where each volume is, is shown by:", "kubectl describe pv")
             case Filter.CORDON:
                 return Cause(Code.NOT_DRA, f"{detail} When its maintenance is over:", f"kubectl uncordon {names[0]}")
         advice = {Filter.TAINT: "Tolerate it, or see why it is there:", Filter.RESOURCES: "Request less, or compare:"}

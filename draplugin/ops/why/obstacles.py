@@ -10,7 +10,7 @@ from draplugin.ops.view.devices import Device, Holder, Key, key_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.context import draplugin
-from draplugin.ops.why.requests import wish
+from draplugin.ops.why.requests import driver_of, wish
 from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
 from draplugin.ops.why.scheduler.placement import Placement, When, devices_held
 
@@ -30,9 +30,7 @@ def nearest_allocation(
 
 
 def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder], *, has_priority: bool) -> Cause:
-    snapshot, driver = placement.availability.snapshot, holders[0].result["driver"]
-    fix = draplugin("status", driver) if driver in snapshot.our_drivers else "kubectl get resourceclaims -A"
-    count = len({str(holder) for holder in holders})
+    count = len({name for holder in holders for name in holder.pods or [str(holder)]})
     advice = "Wait for that holder, or delete it." if count == 1 else f"Wait for those {count} holders, or delete them."
     advice += " Its priority does not help, since the scheduler does not preempt for devices." * has_priority
     faulty = (each for pick in picks for each in placement.candidates(pick.request, node) if each.is_faulty)
@@ -42,7 +40,23 @@ def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holde
         f"It asks for {wish(placement.requests)}, and {_what_is_left(placement, node, picks)}. "
         f"{_who_holds(placement, picks, holders)}. {advice} Every holder is listed by:"
     )
-    return Cause(Code.NO_FREE_DEVICE, detail, fix)
+    return Cause(Code.NO_FREE_DEVICE, detail, _listing(placement, holders[0].result["driver"]))
+
+
+def held_somewhere(placement: Placement, nodes: list[str], closed: int, verdict: str) -> Cause:
+    """Up to `closed` of these nodes would not take the pod anyway, and we cannot tell which."""
+    detail = (
+        f"It asks for {wish(placement.requests)}, and too few are free on {some(nodes)}. Another rule may keep it off "
+        f"{closed} of these, so wait, and delete a holder only on a node that you know it may use. "
+        f"The scheduler says: {verdict} Every holder is listed by:"
+    )
+    device_class = placement.availability.snapshot.device_class[placement.requests[0][0].device_class]
+    return Cause(Code.NO_FREE_DEVICE, detail, _listing(placement, driver_of(device_class) or ""))
+
+
+def _listing(placement: Placement, driver: str) -> str:
+    is_ours = driver in placement.availability.snapshot.our_drivers
+    return draplugin("status", driver) if is_ours else "kubectl get resourceclaims -A"
 
 
 def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause | None:
@@ -87,10 +101,8 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
 
 def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
     usage, bookings = placement.availability.usage, [pick.candidate.booking for pick in picks]
-    for budget in (budget for booking in bookings for budget in booking.capacity):
-        if (needed := sum(booking.capacity.get(budget, 0) for booking in bookings)) > (
-            left := max(usage.left(budget), 0)
-        ):
+    for budget, needed in bookings[0].capacity.items() if len(picks) == 1 else ():
+        if needed > (left := max(usage.left(budget), 0)):
             amounts = f"{quantity_text(left)} of {quantity_text(budget.limit)} {budget.name}"
             return f"needs {quantity_text(needed)} where {budget.owner[2]} on {node} has {amounts} left"
     if any(booking.counters or booking.is_share for booking in bookings):

@@ -9,17 +9,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from draplugin.deprecation import accepts_old_names
-from draplugin.ops.text import some
-from draplugin.ops.view.objects import full_name, status_of
+from draplugin.ops.text import naturally, some
+from draplugin.ops.view.objects import full_name, name_of, status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.availability import Availability
+from draplugin.ops.why.by_verdict import before_devices, only_the_verdict
 from draplugin.ops.why.context import PodContext, missing_claims, node_down, unhealthy_gpus
 from draplugin.ops.why.extended import unserved_resources
+from draplugin.ops.why.fitting import FittingNodes
 from draplugin.ops.why.mismatch import never_fits, selector_failures
 from draplugin.ops.why.nodes import NodeChoice, silent_nodes
-from draplugin.ops.why.obstacles import faults, held, nearest_allocation
-from draplugin.ops.why.requests import requests_of, wish
-from draplugin.ops.why.scheduler.node_filters import has_rules_that_are_not_evaluated
+from draplugin.ops.why.obstacles import faults
+from draplugin.ops.why.requests import requests_of
+from draplugin.ops.why.scheduler.node_filters import Filter, has_rules_that_are_not_evaluated
 from draplugin.ops.why.scheduler.placement import Placement, When
 from draplugin.ops.why.scheduler.resources import requests_of_pod
 from draplugin.ops.why.scheduler.verdict import Verdict
@@ -41,6 +43,9 @@ def why_pending(context: PodContext, availability: Availability, seconds: float)
             f"The cause is not known: {context.pod['spec'].get('schedulerName')} has given no verdict. Is it running?"
         )
         return [Cause(Code.UNKNOWN, detail, context.kubectl("describe"))]
+    if nominated := status_of(context.pod).get("nominatedNodeName"):
+        detail = f"The scheduler has chosen {nominated} for it, and waits for the pods that it has preempted there:"
+        return [Cause(Code.IN_PROGRESS, detail, f"kubectl get pods -A --field-selector spec.nodeName={nominated}")]
     if causes := list(_of_allocated_claims(context)):
         return causes
     allocated = [claim for claim in context.claims if status_of(claim).get("allocation")]
@@ -54,7 +59,7 @@ def _all_that_matters(context: PodContext, placement: Placement, verdict: Verdic
     """Pods with the same key have the same causes. So a cause must not name its pod, and is given its fix later."""
     spec = context.pod["spec"]
     places = [spec.get(name) for name in ("nodeSelector", "affinity", "tolerations", "priority")]
-    claims = list(map(full_name, placement.own_claims))
+    claims = [list(map(full_name, placement.own_claims)), context.volume_selectors]
     said, rules = [verdict.is_error, verdict.text], has_rules_that_are_not_evaluated(context.pod)
     return json.dumps([repr(placement.requests), places, requests_of_pod(context.pod), claims, said, rules])
 
@@ -69,7 +74,7 @@ def _of_allocated_claims(context: PodContext) -> Iterator[Cause]:
 def _causes(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
     placement, snapshot = nodes.placement, nodes.context.snapshot
     if not snapshot.knows("deviceclasses", "resourceslices"):
-        return [_only_the_verdict(verdict, "you may not list the devices")]
+        return [only_the_verdict(verdict, "you may not list the devices")]
     if causes := list(unserved_resources(nodes.context, verdict)):
         return causes
     for request in (request for choices in placement.requests for request in choices):
@@ -88,79 +93,41 @@ def _causes(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
         code = Code.SCHEDULER_ERROR if verdict.is_about_dra else Code.NOT_DRA
         return [Cause(code, f"The scheduler gives up on the pod: {verdict.text}")]
     if without_holders.allocations:
-        return _waits(nodes, verdict, list(without_holders.allocations))
+        return FittingNodes(nodes, verdict, list(without_holders.allocations)).causes()
     if without_holders.undecided:
-        return [_only_the_verdict(verdict, next(iter(without_holders.undecided.values())))]
+        return [only_the_verdict(verdict, next(iter(without_holders.undecided.values())))]
     mended = placement.on(nodes.eligible, When.WITHOUT_HOLDERS_OR_FAULTS).allocations
-    fault = faults(placement, mended) or _only_the_verdict(verdict, "the devices that it needs are not in their slices")
-    return list(dict.fromkeys([*_before_devices(verdict), fault]))
+    fault = faults(placement, mended) or only_the_verdict(verdict, "the devices that it needs are not in their slices")
+    return list(dict.fromkeys([*before_devices(verdict), fault]))
 
 
 def _fits_no_eligible_node(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
     placement = nodes.placement
     paused, silent = silent_nodes(nodes)
     if others := [node for node in nodes.excluded if placement.could_fit([node])]:
-        return [*paused, nodes.why_not(others), *silent]
+        return [*paused, *_on_its_own_nodes(nodes, others), *silent]
     if not nodes.eligible and nodes.excluded:
         first = [nodes.why_not(list(nodes.excluded))]
     else:
-        first = list(_before_devices(verdict))
+        first = list(before_devices(verdict))
     if not placement.requests:
-        return first or [_only_the_verdict(verdict, "there is no node")]
+        return first or [only_the_verdict(verdict, "there is no node")]
     mismatch = never_fits(placement, [*nodes.eligible, *nodes.excluded])
     if mismatch.code == Code.DRIVER_MISSING and (paused or silent):
         return [*first, *paused, *silent]
     return [*first, *paused, mismatch, *silent]
 
 
-def _waits(nodes: NodeChoice, verdict: Verdict, fitting: list[str]) -> list[Cause]:
-    """The devices of these nodes would do, at the latest once their holders have gone."""
-    placement = nodes.placement
-    now = placement.on(fitting, When.NOW)
-    roomy = [node for node in fitting if node not in nodes.crowded]
-    # The scheduler has turned this many nodes away for a reason that we do not evaluate, and does not say which.
-    unexplained = len(nodes.eligible) - len(nodes.crowded) - verdict.nodes_that_lacked_devices
-    free = [node for node in roomy if node in now.allocations]
-    if now.undecided:
-        return [_only_the_verdict(verdict, next(iter(now.undecided.values())))]
-    if len(free) > max(unexplained, 0):
-        if not nodes.context.snapshot.knows("resourceclaims"):
-            detail = f"It asks for {wish(placement.requests)}. Claims that you may not list hold them. Wait for those."
-            return [Cause(Code.NO_FREE_DEVICE, detail)]
-        return [
-            _only_the_verdict(verdict, f"by its own rules it fits on {some(free)}, unless that has only just changed")
-        ]
-    causes = [_turned_away(verdict, free)] if free else []
-    if crowded := [node for node in fitting if node in nodes.crowded and node in now.allocations]:
-        causes.append(nodes.why_not(crowded))
-    full = [node for node in fitting if node not in now.allocations]
-    sure = [node for node in full if node not in nodes.crowded] if len(roomy) > unexplained else []
-    lacking_both = [node for node in full if node in nodes.crowded]
-    found = nearest_allocation(placement, sure) or nearest_allocation(placement, lacking_both, nodes.has_room_without)
-    if found:
-        return [*causes, held(placement, *found, has_priority=nodes.context.pod["spec"].get("priority", 0) > 0)]
-    if causes:
-        return causes
-    if not roomy:
-        return [nodes.why_not(fitting)]
-    return [_only_the_verdict(verdict, f"its devices on {some(roomy)} are held, but may not be all that keeps it away")]
-
-
-def _before_devices(verdict: Verdict) -> Iterator[Cause]:
-    if not verdict.is_about_dra:
-        yield Cause(
-            Code.NOT_DRA,
-            f"Something other than its claims keeps it from every node. The scheduler says: {verdict.text}",
-        )
-
-
-def _turned_away(verdict: Verdict, free: list[str]) -> Cause:
-    if not verdict.nodes_that_lacked_devices:
-        return _only_the_verdict(verdict, f"by its own rules it fits on {some(free)}")
-    return Cause(Code.NOT_DRA, f"No claim keeps it off {some(free)}. The scheduler says: {verdict.text}")
-
-
-def _only_the_verdict(verdict: Verdict, doubt: str) -> Cause:
-    if verdict.is_about_dra:
-        return Cause(Code.UNKNOWN, f"The cause is not known: {doubt}. The scheduler says: {verdict.text}")
-    return next(_before_devices(verdict))
+def _on_its_own_nodes(nodes: NodeChoice, others: list[str]) -> list[Cause]:
+    """Those other nodes could satisfy it. That is the whole story only if they are closed to it just for now."""
+    placement, filters = nodes.placement, {nodes.excluded[node].filter for node in others}
+    classes = {request.device_class for choices in placement.requests for request in choices}
+    entries = (entry for name in classes for entry in placement.availability.in_class(name).entries)
+    with_devices = sorted({entry.device.node or "" for entry in entries}.intersection(nodes.eligible), key=naturally)
+    if filters == {Filter.ALLOCATED_CLAIM} and nodes.eligible:
+        tie = f"claim {some(map(name_of, placement.own_claims))} already has devices, and ties it to"
+        return [never_fits(placement, nodes.eligible, f"{tie} {some(nodes.eligible)}. There, ")]
+    if not with_devices or filters & {Filter.DOWN, Filter.CORDON, Filter.RESOURCES}:
+        return [nodes.why_not(others)]
+    where = f"on the nodes that it may use ({some(with_devices)}), "
+    return [never_fits(placement, nodes.eligible, where), nodes.why_not(others)]

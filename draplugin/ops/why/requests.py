@@ -40,9 +40,12 @@ class DeviceRequest:
     # Its claim's place among the pod's; -1 for the one that is made for extended resources.
     claim: int = -1
     constraints: tuple[Constraint, ...] = ()
+    # The extended resource that it stands for, if any.
+    resource: str = ""
 
     def __str__(self) -> str:
         amount = "all devices" if self.count is None else f"{self.count} device{'s' * (self.count != 1)}"
+        amount += f" (as {self.resource})" * bool(self.resource)
         capacity = " and ".join(f"{name} {value}" for name, value in self.capacity.items())
         where = " and where ".join(" ".join(selector.split()) for selector in self.selectors)
         return f"{amount} of class {self.device_class}{capacity and f' with {capacity}'}{where and f' where {where}'}"
@@ -84,7 +87,8 @@ def extended_resources(snapshot: ClusterSnapshot) -> dict[str, str]:
 
 
 def extended_requests(pod: Pod, resources: Mapping[str, str]) -> Iterator[DeviceRequest]:
-    return (DeviceRequest(resources[name], count) for name, count in extended_limits(pod) if name in resources)
+    served = ((name, count) for name, count in extended_limits(pod) if name in resources)
+    return (DeviceRequest(resources[name], count, resource=name) for name, count in served)
 
 
 def extended_limits(pod: Pod) -> Iterator[tuple[str, int]]:

@@ -113,7 +113,7 @@ def placement(random, pools):
             affinity("gpus", "Gt", "3"),
             affinity("zone", "Exists"),
             {"tolerations": [{"key": "reserved", "operator": "Exists"}]},
-            {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}]},
+            *({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": n}}]} for n in ("absent", "local")),
             {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}},
         ]
     )

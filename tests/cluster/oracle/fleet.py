@@ -101,7 +101,7 @@ class Fleet:
         def has(feature):
             return self.cluster.all_gates and feature != Feature.TAINT_EFFECT_NONE
 
-        return padded(SliceBuilder(snapshot, machine.sharing, Taints(DRIVER, evict=False), has).offer())
+        return padded(SliceBuilder(snapshot, machine.sharing, Taints(DRIVER, evict=False), has).offer(), has)
 
     def _nodes(self):
         return self.cluster.items("/api/v1/nodes?labelSelector=pool")

@@ -46,7 +46,7 @@ def published(snapshot, *, dynamic=False, shares=None, taints=True, on="n1", **c
     pool = SliceBuilder(replace(snapshot, gpus=gpus), Sharing(dynamic, shares), Taints(o.DRIVER, False), has).offer()
     return [
         o.resource_slice(*each.get("devices", ()), on=on, notes=None if index else json.loads(pool.note))
-        for index, each in enumerate(padded(pool).contents)
+        for index, each in enumerate(padded(pool, has).contents)
     ]
 
 

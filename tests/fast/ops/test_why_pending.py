@@ -71,7 +71,7 @@ def test_it_spares_the_largest_holders_that_it_can(count, named):
     claims = [asking(o.request(count=count)), large, o.holding("gpu-7", "small", "small")]
     (cause,) = why(pending(priority=1000), slices=[gpus(8)], claims=claims).causes
     assert set(re.findall(r"held by team/(\w+)", cause.detail)) == named
-    assert "does not preempt" in cause.detail
+    assert ("does not preempt" in cause.detail, "overlap" in cause.detail) == (True, False)
 
 
 def test_its_own_claim_is_no_holder_that_could_go():
@@ -112,7 +112,36 @@ def test_holders_are_not_blamed_where_another_rule_may_be_what_keeps_it_away():
     verdict = "0/2 nodes are available: 1 cannot allocate all claims, 1 node(s) had volume node affinity conflict."
     cluster = {"nodes": [o.node(), o.node("n2")], "claims": [o.wanting(), *holders(1), *holders(1, "n2")]}
     assert codes(why(pending(verdict), **cluster)) == ["unknown"]
-    assert codes(why(pending(verdict), slices=[gpus(1), gpus(1, "n2")], **cluster)) == ["no-free-device"]
+    cluster["slices"] = [gpus(1), gpus(1, "n2")]
+    (cause,) = why(pending(verdict), **cluster).causes
+    assert (cause.code, "held by" in cause.detail) == ("no-free-device", False)
+    on_n2 = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n2"]}]}]}
+    with_volume = pending(verdict, volumes=[{"persistentVolumeClaim": {"claimName": "data"}}])
+    (cause,) = why(with_volume, volume_selectors={"team/data": on_n2}, **cluster).causes
+    assert "gpu-0 on n2 is held by" in cause.detail
+
+
+def test_on_a_node_with_a_device_plugin_an_extended_resource_is_a_plain_one():
+    classes = [o.device_class() | {"spec": o.device_class()["spec"] | {"extendedResourceName": "nvidia.com/gpu"}}]
+    wants = {"nvidia.com/gpu": "3"}
+    found = pending("1 Insufficient nvidia.com/gpu.", containers=[{"resources": {"limits": wants, "requests": wants}}])
+    found["spec"]["resourceClaims"] = found["status"]["resourceClaimStatuses"] = []
+    cluster = {"nodes": [o.node(allocatable={"nvidia.com/gpu": "4", "pods": "9"})], "classes": classes, "claims": []}
+    (cause,) = why(found, requests_by_node={"n1": {"uid": Counter({"nvidia.com/gpu": 3000})}}, **cluster).causes
+    assert "n1 has 1 of 4 nvidia.com/gpu left, and it requests 3" in cause.detail
+
+
+def test_it_tells_first_of_the_nodes_that_the_pod_has_chosen():
+    cluster = {"nodes": [o.node(labels={"pool": "a"}), o.node("n2")], "slices": [gpus(2), gpus(4, "n2")]}
+    answer = why(pending(nodeSelector={"pool": "a"}), claims=[asking(o.request(count=3))], **cluster)
+    assert codes(answer) == ["no-matching-device", "not-dra"]
+    assert "on the nodes that it may use (n1), no node has more than 2" in answer.causes[0].detail
+
+
+def test_a_pod_that_has_preempted_others_is_on_its_way():
+    found = pending("1 Insufficient cpu.")
+    found["status"]["nominatedNodeName"] = "n1"
+    assert codes(why(found)) == ["in-progress"]
 
 
 def test_a_tenant_learns_that_claims_which_it_cannot_see_hold_the_devices():

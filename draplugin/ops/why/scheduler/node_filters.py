@@ -1,6 +1,7 @@
 """What keeps a pod off a node before the scheduler looks at devices.
 
-Volumes, host ports, pod affinities and topology spread are not evaluated. The scheduler's verdict tells of those.
+Host ports, pod affinities and topology spread are not evaluated, and of volumes only where a bound one is.
+The scheduler's verdict tells of those.
 """
 
 from collections.abc import Collection, Iterable
@@ -24,10 +25,11 @@ class Filter(IntEnum):
 
     ALLOCATED_CLAIM = 1
     AFFINITY = 2
-    DOWN = 3
-    CORDON = 4
-    TAINT = 5
-    RESOURCES = 6
+    VOLUME = 3
+    DOWN = 4
+    CORDON = 5
+    TAINT = 6
+    RESOURCES = 7
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,19 @@ class Exclusion:
     reason: str
 
 
-def exclusion(pod: Pod, claims: Iterable[ResourceClaim], node: Node) -> Exclusion | None:
+def exclusion(pod: Pod, claims: Iterable[ResourceClaim], volumes: Iterable[JsonObject], node: Node) -> Exclusion | None:
+    """`volumes` are the node selectors of its bound volumes."""
     spec, tolerations = pod["spec"], pod["spec"].get("tolerations") or []
     for claim in claims:
         selector = (status_of(claim).get("allocation") or {}).get("nodeSelector")
         if selector and not selects_node(selector, node):
-            return Exclusion(Filter.ALLOCATED_CLAIM, f"does not have the devices of claim {name_of(claim)}")
+            return Exclusion(Filter.ALLOCATED_CLAIM, f"lacks the devices of claim {name_of(claim)}")
     if not (spec.get("nodeSelector") or {}).items() <= labels_of(node).items():
         return Exclusion(Filter.AFFINITY, "does not match its nodeSelector")
     if (affinity := node_affinity(pod)) and not selects_node(affinity, node):
         return Exclusion(Filter.AFFINITY, "does not match its node affinity")
+    if not all(selects_node(each, node) for each in volumes):
+        return Exclusion(Filter.VOLUME, "is out of reach of one of its volumes")
     if not is_ready(node):
         return Exclusion(Filter.DOWN, "is down")
     if node["spec"].get("unschedulable") and blocking([_CORDON], tolerations):

@@ -9,13 +9,14 @@ from functools import cached_property
 
 from draplugin.cluster.claims import results_of
 from draplugin.cluster.selectors import selects_node
-from draplugin.cluster.types import ResourceClaim
+from draplugin.cluster.types import Node, ResourceClaim
 from draplugin.ops.view.devices import Holder
+from draplugin.ops.view.objects import status_of
 from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
 from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
 from draplugin.ops.why.scheduler.inventory import Entry
-from draplugin.ops.why.scheduler.usage import Booking, Usage
+from draplugin.ops.why.scheduler.usage import Booking, Usage, amount
 
 # Each costs the search's whole budget, and one is as telling as a thousand.
 _MOST_UNDECIDED_NODES = 5
@@ -48,7 +49,7 @@ class Placement:
         outcome, usage = Outcome(), self.availability.usage if when == When.NOW else Usage(self._own_bookings)
         for node in nodes:
             try:
-                picks = allocate(self._options(node, when), usage, self.availability.snapshot.server_version)
+                picks = self._allocate(self._options(node, when), usage, when)
             except Undecided as doubt:
                 outcome.undecided[node] = str(doubt)
             except Aborted as error:
@@ -81,13 +82,21 @@ class Placement:
         for holdings in self._other_claims_near(requests):
             with_it = [*staying, *(booking for _, booking in holdings)]
             with suppress(Undecided, Aborted):
-                if other := allocate(requests, Usage(with_it), self.availability.snapshot.server_version):
+                if other := self._allocate(requests, Usage(with_it), When.WITHOUT_HOLDERS):
                     picks, staying = other, with_it
                     continue
             leaving += [holder for holder, _ in holdings]
         # These keep a device out of its slice.
         sharers = (holder for pick in picks if not pick.candidate.device.published for holder in pick.candidate.holders)
-        return picks, list({id(holder): holder for holder in (*leaving, *sharers)}.values())
+        near = {id(holder) for pick in picks for holder, _ in self.availability.holdings_near(pick.candidate.booking)}
+        in_the_way = (*(holder for holder in leaving if id(holder) in near), *sharers)
+        return picks, list({id(holder): holder for holder in in_the_way}.values())
+
+    def _allocate(self, requests: list[list[Option]], usage: Usage, when: When) -> list[Pick] | None:
+        picks = allocate(requests, usage, self.availability.snapshot.server_version)
+        if picks and when == When.WITHOUT_HOLDERS and _may_overlap([pick.candidate for pick in picks]):
+            raise Undecided("the devices that it needs are withdrawn while shares of their GPUs are in use")
+        return picks
 
     def _other_claims_near(self, requests: list[list[Option]]) -> list[list[tuple[Holder, Booking]]]:
         """What each of them holds that bears on these requests. The claim with the most devices comes first."""
@@ -105,7 +114,10 @@ class Placement:
         return [booking for holder, booking in holdings if holder.claim in self.own_claims]
 
     def _options(self, node: str, when: When) -> list[list[Option]]:
-        return [[self._option(request, node, when) for request in choices] for choices in self.requests]
+        # On a node whose device plugin serves an extended resource, the scheduler asks for no device in its place.
+        plain = status_of(self.availability.snapshot.node.get(node, Node())).get("allocatable") or {}
+        needed = (choices for choices in self.requests if not amount(plain.get(choices[0].resource, "0")))
+        return [[self._option(request, node, when) for request in choices] for choices in needed]
 
     def _option(self, request: DeviceRequest, node: str, when: When) -> Option:
         found = self.candidates(request, node)
@@ -118,9 +130,18 @@ class Placement:
             raise Undecided(f"its selectors use CEL that is not evaluated here: {' && '.join(request.selectors)}")
         if request.count is None:
             return Option(request, [] if any(each.is_faulty for each in published) else published)
-        # What a withdrawn device would overlap is not known for sure, so it counts only if it is all that is needed.
-        is_alone = when == When.WITHOUT_HOLDERS and request.count == len(self.requests) == 1 and not self.own_claims
-        return Option(request, [c for c in (found if is_alone else published) if c.surely_matches and not c.is_faulty])
+        # A device that is withdrawn for a share returns when that goes, unless the share is the pod's own.
+        offered = found if when == When.WITHOUT_HOLDERS and not self.own_claims else published
+        return Option(request, [each for each in offered if each.surely_matches and not each.is_faulty])
+
+
+def _may_overlap(candidates: list[Candidate]) -> bool:
+    """Whether one is withdrawn, with no counters to go by, and another is a part of the same GPU."""
+    by_gpu = defaultdict(set)
+    for each in candidates:
+        by_gpu[each.device.pool, each.device.parent or each.device.name].add(each.device.name)
+    unsure = (each.device for each in candidates if not (each.device.published or each.booking.counters))
+    return any(len(by_gpu[device.pool, device.parent or device.name]) > 1 for device in unsure)
 
 
 def devices_held(holders: Iterable[Holder]) -> int:
