@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from draplugin import __version__, logs
-from draplugin.cli.common.leading_flags import command_first
+from draplugin.cli.common.flag_order import FlagsAmongNames, command_first
 from draplugin.errors import Problem
 
 FOR_PEOPLE = {
@@ -42,7 +42,7 @@ def build_parser(command_name: str | None) -> argparse.ArgumentParser:
         "\n".join([f"{title}:", *(f"  {name:12}{summary}" for name, summary in group.items())])
         for title, group in groups.items()
     )
-    parser = argparse.ArgumentParser(
+    parser = FlagsAmongNames(
         "draplugin",
         usage="draplugin COMMAND [FLAGS]",
         epilog="Each command has its own --help. Flags such as -n and --context may also come before the command.",

@@ -21,7 +21,7 @@ from argcomplete.shell_integration import shellcode
 from draplugin.cli import COMMANDS, build_parser
 from draplugin.cli.common.completers import add_completers
 from draplugin.cli.common.diagnostics import add_diagnostic_arguments
-from draplugin.cli.common.leading_flags import command_first
+from draplugin.cli.common.flag_order import command_first
 
 # What the last line of an answer tells kubectl, in the numbers of its library, Cobra.
 _NO_SPACE, _NO_FILES = 2, 4

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from draplugin.cli import build_parser, main
-from draplugin.cli.common.leading_flags import command_first
+from draplugin.cli.common.flag_order import command_first
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,28 @@ from draplugin.cli.common.leading_flags import command_first
 def test_flags_may_come_before_the_command(typed, expected):
     words = command_first(typed.split())
     assert expected.items() <= vars(build_parser(words[0]).parse_args(words)).items()
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("why job -n team train", {"namespace": "team", "names": ["job", "train"]}),
+        ("-n team why a -o json b -w c", {"namespace": "team", "output": "json", "names": ["a", "b", "c"]}),
+        (
+            "fake mig gpu-0 --node n1 1g.10gb 2g.20gb",
+            {"node": "n1", "gpu": "gpu-0", "profiles": ["1g.10gb", "2g.20gb"]},
+        ),
+    ],
+)
+def test_flags_may_come_among_names(typed, expected):
+    test_flags_may_come_before_the_command(typed, expected)
+
+
+@pytest.mark.parametrize(("typed", "refused"), [("status -n team extra", "extra"), ("why a -n team b --x", "--x")])
+def test_a_word_too_many_is_still_refused(typed, refused, capsys):
+    with pytest.raises(SystemExit):
+        main(typed.split())
+    assert f"unrecognized arguments: {refused}\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("typed", ["", "--version", "-h status", "gpu --help", "gpu"])

@@ -1,6 +1,9 @@
-"""kubectl takes its flags anywhere, as in `kubectl -n team get pods`. argparse wants them after the command."""
+"""kubectl takes its flags anywhere, as in `kubectl -n team get pods`. argparse is stricter."""
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
+from copy import copy
+from typing import Any
 
 _TAKE_A_VALUE = (
     *("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output", "-l", "--selector"),
@@ -8,6 +11,25 @@ _TAKE_A_VALUE = (
 )
 _FOR_THE_PARSER_ITSELF = ("-h", "--help", "--version", "--")
 _HAVE_ACTIONS = ("gpu", "fake")
+
+
+class FlagsAmongNames(ArgumentParser):
+    """Takes `why job -n team train`, where argparse would end the list of names at the flag."""
+
+    _is_retrying = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_retrying or self._subparsers:
+            return super().parse_known_args(args, namespace)
+        untouched = copy(namespace)
+        parsed, left = super().parse_known_args(args, namespace)
+        if not _starts_with_a_name(left):
+            return parsed, left
+        self._is_retrying = True  # Before Python 3.13 the call below comes back here.
+        try:
+            return self.parse_known_intermixed_args(args, untouched)
+        finally:
+            self._is_retrying = False
 
 
 def command_first(words: Sequence[str]) -> list[str]:
