@@ -19,9 +19,15 @@ PADDING = "padding"
 
 def devices_of(resource_slice: ResourceSlice) -> list[SliceDevice]:
     """In the shape of v1, whichever version the slice has, and without our padding."""
-    return [
-        each for each in _entries(resource_slice) if (each.get("attributes") or {}).get("type") != {"string": PADDING}
-    ]
+    return [each for each in _entries(resource_slice) if not _is_padding(each)]
+
+
+def has_untainted_padding(resource_slice: ResourceSlice) -> bool:
+    return any(_is_padding(each) and not each.get("taints") for each in _entries(resource_slice))
+
+
+def _is_padding(entry: SliceDevice) -> bool:
+    return (entry.get("attributes") or {}).get("type") == {"string": PADDING}
 
 
 def _entries(resource_slice: ResourceSlice) -> list[SliceDevice]:

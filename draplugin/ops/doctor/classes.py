@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from draplugin.cluster.slices import has_untainted_padding
 from draplugin.cluster.types import DeviceClass
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.model import Check, Facts, Result
@@ -13,6 +14,7 @@ from draplugin.ops.view.objects import labels_of, name_of
 
 _TEXT = r"""(?:'[^']*'|"[^"]*")"""
 _DRIVER_TEST = re.compile(rf"device\.driver\s*(?:==\s*({_TEXT})|in\s*(\[[^]]*]))|({_TEXT})\s*==\s*device\.driver")
+_TYPE = re.compile(r"\btype\b")
 _DOMAIN = re.compile(r"""device\.attributes\[\s*['"]([^'"]+)['"]\s*]\.type\s*==\s*['"](\w+)['"]""")
 
 
@@ -23,6 +25,7 @@ def device_classes(facts: Facts) -> Iterator[Check]:
         return
     expected = _expected(facts)
     found = [trouble for name, kind in expected.items() if (trouble := _judge(facts, name, kind))]
+    found += _open_to_padding(facts)
     there = [name for name in expected if name in facts.snapshot.device_class]
     yield from found or [check(Result.OK, f"the driver {driver} is selected by {some(there)}")]
 
@@ -67,6 +70,17 @@ def _judge(facts: Facts, name: str, kind: str) -> Check | None:
         detail = f"DeviceClass {name} selects the type {types[0][1]} of {types[0][0]}, not {kind} of {driver}"
         return check(Result.FAIL, detail, replace)
     return None
+
+
+def _open_to_padding(facts: Facts) -> Iterator[Check]:
+    driver = facts.plan.driver_name
+    if not any(each["spec"]["driver"] == driver and has_untainted_padding(each) for each in facts.snapshot.slices):
+        return
+    for each in facts.snapshot.classes:
+        if driver in (drivers_of(each) or {driver}) and not any(map(_TYPE.search, _expressions(each))):
+            detail = f"DeviceClass {name_of(each)} does not test `type`, so a claim may get padding in place of a GPU"
+            fix = f"add the selector device.driver == '{driver}' && device.attributes['{driver}'].type == 'gpu'"
+            yield Check("device-class", Result.WARN, detail, fix)
 
 
 def _missing(facts: Facts, name: str, kind: str, fix: str) -> Check | None:

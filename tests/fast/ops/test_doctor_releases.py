@@ -6,6 +6,8 @@ from argparse import ArgumentParser
 import pytest
 
 from draplugin.cli import serve
+from draplugin.cluster.slices import DesiredPool
+from draplugin.driver.publish.padding import padded
 from draplugin.ops.doctor.checks import check_releases
 from draplugin.ops.doctor.model import Facts, Plan
 from draplugin.ops.doctor.placement import how_to_select, selects
@@ -174,6 +176,24 @@ def device_class(*expressions, name=o.DRIVER):
 def test_a_device_class(classes, expected):
     (check,) = judged("device-class", [release()], classes=classes)
     assert (check.result, bool(check.fix)) == (expected, expected != "ok")
+
+
+@pytest.mark.parametrize(
+    ("selectors", "has_taints", "expected"),
+    [
+        (["device.driver == 'gpu.nvidia.com'"], False, "warn"),
+        ([], False, "warn"),
+        (["device.driver == 'gpu.nvidia.com'"], True, "ok"),
+        (["device.driver == 'gpu.b.io'"], False, "ok"),
+        (["device.driver == 'gpu.nvidia.com'", "device.attributes['gpu.nvidia.com'].type != 'padding'"], False, "ok"),
+    ],
+)
+def test_a_class_that_could_be_given_padding_is_named(selectors, has_taints, expected):
+    pool = DesiredPool([{"devices": [o.gpu("gpu-0") | {"allowMultipleAllocations": True}]}], "")
+    shared = o.resource_slice(*padded(pool, lambda _: has_taints).contents[0]["devices"])
+    classes = [o.device_class(), device_class(*selectors, name="mine")]
+    (check,) = judged("device-class", [release()], classes=classes, slices=[shared])
+    assert (check.result, "DeviceClass mine" in check.detail) == (expected, expected == "warn")
 
 
 def test_the_class_of_mig_devices_is_needed_once_there_are_some():
