@@ -34,6 +34,7 @@ def serve(work: Callable[[str], None]) -> None:
                     _tell(control, os.waitstatus_to_exitcode(ended[1]))
         if requests in ready:
             if not (descriptors := socket.recv_fds(requests, 1, 3)[1]):
+                signal.set_wakeup_fd(-1)  # Its socket closes now, and the workers are about to exit too.
                 return
             control, pipes = socket.socket(fileno=descriptors[0]), descriptors[1:]
             if (pid := os.fork()) == 0:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -115,6 +116,18 @@ def test_the_server_and_its_workers_die_with_the_driver(hardware):
         assert list(map(lives, pids)) == [True, True]
         driver.kill()
     eventually(lambda: not any(map(lives, pids)), "both to exit")
+
+
+def test_a_worker_that_exits_as_the_server_does_leaves_no_error_in_the_log():
+    script = (
+        "import signal; from draplugin.gpu.worker.forking import serve\n"
+        "serve(print); signal.raise_signal(signal.SIGCHLD)"
+    )
+    drivers_end, requests = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    drivers_end.close()
+    with requests:
+        server = subprocess.run([sys.executable, "-c", script], stdin=requests, capture_output=True, text=True)
+    assert (server.returncode, server.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("is_forked", [True, False])
