@@ -38,6 +38,8 @@ def machines(random, has_gates):
     yield Machine("reserved", "t4", 4, node_spec=tainted("reserved"))
     if has_gates:
         yield Machine("dynamic", "h200", 3, failed=(2,), sharing=Sharing(dynamic_mig=True))
+        # With more GPUs, and so more slices, whether some pods are placed would be chance (kubernetes#140436).
+        yield Machine("both", "h200", 1, sharing=Sharing(dynamic_mig=True, shares=2), node_spec=tainted("shared"))
         yield Machine("shares", "l4", 2, sharing=Sharing(shares=4), node_spec=tainted("shared"))
         yield Machine("memory", "l4", 2, sharing=Sharing(shares="memory"), node_spec=tainted("shared"))
 
@@ -54,6 +56,7 @@ def holders(random, has_gates):
     ]
     if has_gates:
         wanted += [("dynamic", mig("1g.18gb", "2g.35gb", "3g.71gb")) for _ in range(5)]
+        wanted += [("both", exactly(capacity={"requests": {"shares": "2"}}))]
         wanted += [("shares", exactly(capacity={"requests": {"shares": part}})) for part in ("3", "2", "1")]
         wanted += [("memory", exactly(capacity={"requests": {"memory": size}})) for size in ("15Gi", "8Gi", "2Gi")]
     for number, (pool, request) in enumerate(wanted):

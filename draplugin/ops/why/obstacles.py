@@ -12,6 +12,7 @@ from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.context import draplugin
 from draplugin.ops.why.requests import driver_of, wish
 from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
+from draplugin.ops.why.scheduler.counter_leak import ISSUE
 from draplugin.ops.why.scheduler.placement import Placement, When, devices_held
 
 _MOST_NODES_COMPARED = 20
@@ -105,6 +106,8 @@ def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
         if needed > (left := max(usage.left(budget), 0)):
             amounts = f"{quantity_text(left)} of {quantity_text(budget.limit)} {budget.name}"
             return f"needs {quantity_text(needed)} where {budget.owner[2]} on {node} has {amounts} left"
+    if placement.on([node], When.NOW).missed:
+        return f"the scheduler misses those that are free on {node} while others are in use ({ISSUE})"
     if any(booking.counters or booking.is_share for booking in bookings):
         return "too few are free"
     candidates = {each.booking.device: each for pick in picks for each in placement.candidates(pick.request, node)}
@@ -120,15 +123,17 @@ def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
 
 def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -> str:
     wanted = {pick.candidate.booking.device for pick in picks}
+    near = placement.holders_near(picks) | {id(holder) for pick in picks for holder in pick.candidate.holders}
     by_holder: dict[tuple[str, bool], list[Key]] = {}
     for holder in holders:
-        by_holder.setdefault((str(holder), key_of(holder.result) in wanted), []).append(key_of(holder.result))
+        overlaps = id(holder) in near and key_of(holder.result) not in wanted
+        by_holder.setdefault((str(holder), overlaps), []).append(key_of(holder.result))
 
-    def held_by(name: str, is_wanted: bool, keys: list[Key]) -> str:
+    def held_by(name: str, overlaps: bool, keys: list[Key]) -> str:
         last = placement.availability.snapshot.devices[keys[-1]]
         devices = f"{some(key[2] for key in keys)} {f'on {last.node}' if last.node else f'in pool {last.pool}'}"
         verb = "is" if len(set(keys)) == 1 else "are"
-        return f"{devices}{'' if is_wanted else ', which it would overlap,'} {verb} held by {name}"
+        return f"{devices}{', which it would overlap,' * overlaps} {verb} held by {name}"
 
     return some((held_by(*who, keys) for who, keys in by_holder.items()), "; ")
 

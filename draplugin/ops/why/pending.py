@@ -96,8 +96,9 @@ def _causes(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
         return FittingNodes(nodes, verdict, list(without_holders.allocations)).causes()
     if without_holders.undecided:
         return [only_the_verdict(verdict, next(iter(without_holders.undecided.values())))]
-    mended = placement.on(nodes.eligible, When.WITHOUT_HOLDERS_OR_FAULTS).allocations
-    fault = faults(placement, mended) or only_the_verdict(verdict, "the devices that it needs are not in their slices")
+    mended = placement.on(nodes.eligible, When.WITHOUT_HOLDERS_OR_FAULTS)
+    doubt = next(iter(mended.undecided.values()), "the devices that it needs are not in their slices")
+    fault = faults(placement, mended.allocations) or only_the_verdict(verdict, doubt)
     return list(dict.fromkeys([*before_devices(verdict), fault]))
 
 

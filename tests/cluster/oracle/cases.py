@@ -97,6 +97,18 @@ def shares(random):
     return claim(*(exactly(capacity={"requests": each}, **more) if each else exactly(**more) for each in asked))
 
 
+def partitions(random):
+    """Several devices that draw on the same counters, often of one GPU."""
+
+    def one():
+        profile = random.choice(["1g.18gb", "1g.18gb", "2g.35gb", "3g.71gb", "4g.71gb", None])
+        wanted = (MIG, f"{ATTRIBUTES}.profile == '{profile}'") if profile else (GPU,)
+        return exactly(*wanted, count=random.choice([1, 1, 1, 2, 3]))
+
+    constraints = random.choice([[], [{"matchAttribute": f"{GPU}/parentUUID"}]])
+    return claim(*(one() for _ in range(random.choice([1, 2, 2, 3]))), constraints=constraints)
+
+
 def placement(random, pools):
     def affinity(key, operator, *values):
         term = {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
@@ -123,6 +135,9 @@ def any_case(name, random, cluster, machines):
     shared = [machine.name for machine in machines if machine.sharing.shares]
     if shared and random.random() < 0.12:
         return Case(name, [shares(random)], on(random.choice(shared)))
+    dynamic = [machine.name for machine in machines if machine.sharing.dynamic_mig]
+    if dynamic and random.random() < 0.25:
+        return Case(name, [partitions(random)], on(random.choice(dynamic)))
     claims = [any_claim(random, cluster) for _ in range(random.choice([*[1] * 9, 2]))]
     spec = placement(random, [machine.name for machine in machines if machine.name not in shared])
     return Case(name, claims, spec, {"cpu": random.choice(["0"] * 20 + ["500m", "12", "24", "64"])})

@@ -74,6 +74,15 @@ def test_it_spares_the_largest_holders_that_it_can(count, named):
     assert ("does not preempt" in cause.detail, "overlap" in cause.detail) == (True, False)
 
 
+def test_an_alternative_that_is_reached_only_because_of_a_fault_can_still_fit():
+    devices = [o.gpu(f"gpu-{n}", attributes={"rack": rack}) for n, rack in enumerate("aab")]
+    devices[2]["taints"] = [{"key": "broken", "effect": "NoSchedule"}]
+    claim = o.wanting({"name": "r", "firstAvailable": [o.request(allocationMode="All"), o.request()]})
+    claim["spec"]["devices"]["constraints"] = [{"matchAttribute": f"{o.DRIVER}/rack"}]
+    answer = why(pending(), slices=[o.resource_slice(*devices)], claims=[claim, *holders(2)])
+    assert codes(answer) == ["no-free-device"]
+
+
 def test_its_own_claim_is_no_holder_that_could_go():
     found = pending(resourceClaims=[{"name": "a", "resourceClaimName": "claim"}, {"resourceClaimName": "own"}])
     found["spec"]["resourceClaims"][1]["name"] = "b"

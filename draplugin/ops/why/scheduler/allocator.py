@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.requests import Constraint, DeviceRequest
@@ -51,12 +51,7 @@ def allocate(requests: Sequence[Sequence[Option]], usage: Usage, version: tuple[
     possible = [[each for option in options if (each := _narrowed(option, usage))] for options in requests]
     if not all(possible) or _are_too_few(possible):
         return None
-    search = _Search(possible, usage, version)
-    try:
-        return search.picks.copy() if search.satisfy(0) else None
-    finally:
-        while search.picks:
-            search.take_back()
+    return Search(possible, usage, version).run()
 
 
 def _narrowed(option: Option, usage: Usage) -> Option | None:
@@ -76,7 +71,7 @@ def _are_too_few(requests: list[list[Option]]) -> bool:
     return sum(min(option.count for option in options) for options in exclusive) > len(devices)
 
 
-class _Search:
+class Search:
     def __init__(self, requests: list[list[Option]], usage: Usage, version: tuple[int, ...]) -> None:
         self.picks: list[Pick] = []
         self._requests, self._usage = requests, usage
@@ -86,24 +81,36 @@ class _Search:
         self._repeats_shares = version < (1, 36)
         # Before 1.35 distinctAttribute only keeps a device from being picked twice.
         self._distinct_is_by_device = () < version < (1, 35)
+        # Before 1.35 each of a pod's shares of one device is charged that device's counters.
+        self._charges_each_share = () < version < (1, 35)
 
-    def satisfy(self, index: int) -> bool:
+    def run(self) -> list[Pick] | None:
+        try:
+            return self.picks.copy() if self._satisfy(0) else None
+        finally:
+            while self.picks:
+                self._take_back()
+
+    def _satisfy(self, index: int) -> bool:
         """That request and those after it."""
         if index == len(self._requests):
             return True
-        if (state := (index, frozenset(Counter(map(_effect, self.picks)).items()))) in self._dead_ends:
+        if (state := (index, self._state())) in self._dead_ends:
             return False
         if any(self._pick(index, option, 0, option.count) for option in self._requests[index]):
             return True
         self._dead_ends.add(state)
         return False
 
-    def take_back(self) -> None:
+    def _state(self) -> object:
+        return frozenset(Counter(map(_effect, self.picks)).items())
+
+    def _take_back(self) -> None:
         self._usage.remove(self.picks.pop().candidate.booking)
 
     def _pick(self, index: int, option: Option, start: int, needed: int) -> bool:
         if not needed:
-            return self.satisfy(index + 1)
+            return self._satisfy(index + 1)
         may_repeat = self._repeats_shares and option.request.count is not None
         has_shares = may_repeat and any(candidate.booking.is_share for candidate in option.candidates)
         for at in range(start, len(option.candidates) - (0 if has_shares else needed - 1)):
@@ -111,7 +118,7 @@ class _Search:
             if self._take(Pick(option.request, candidate)):
                 if self._pick(index, option, at + (not (may_repeat and candidate.booking.is_share)), needed - 1):
                     return True
-                self.take_back()
+                self._take_back()
         return False
 
     def _take(self, pick: Pick) -> bool:
@@ -119,6 +126,10 @@ class _Search:
         if self._steps > _MOST_STEPS:
             raise Undecided("its requests can be combined in too many ways to try them all")
         booking = pick.candidate.booking
+        is_again = any(each.candidate.booking.device == booking.device for each in self.picks)
+        if is_again and booking.is_share and self._charges_each_share:
+            booking = replace(booking, capacity={**booking.capacity, **booking.counters}, counters={})
+            pick = replace(pick, candidate=replace(pick.candidate, booking=booking))
         in_its_claim = (
             each.candidate.booking.device for each in self.picks if each.request.claim == pick.request.claim
         )

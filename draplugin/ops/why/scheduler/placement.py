@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -15,6 +14,7 @@ from draplugin.ops.view.objects import status_of
 from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
 from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
+from draplugin.ops.why.scheduler.counter_leak import MayBeMissed, check_is_found
 from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.usage import Booking, Usage, amount
 
@@ -35,6 +35,8 @@ class Outcome:
     allocations: dict[str, list[Pick]] = field(default_factory=dict)
     undecided: dict[str, str] = field(default_factory=dict)
     aborted: dict[str, str] = field(default_factory=dict)
+    # Where enough devices are free, and a Pending pod shows that the scheduler has not found them.
+    missed: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Placement:
         for node in nodes:
             try:
                 picks = self._allocate(self._options(node, when), usage, when)
+            except MayBeMissed as doubt:
+                if when == When.NOW:
+                    outcome.missed.add(node)
+                else:
+                    outcome.undecided[node] = str(doubt)
             except Undecided as doubt:
                 outcome.undecided[node] = str(doubt)
             except Aborted as error:
@@ -62,8 +69,11 @@ class Placement:
 
     def could_fit(self, nodes: Sequence[str]) -> bool:
         """In doubt, it could."""
-        outcome = self.on(nodes, When.WITHOUT_HOLDERS_OR_FAULTS, stop_at_first=True)
-        return bool(outcome.allocations or outcome.undecided)
+        # A request for all devices can fail with more of them, where with fewer it or its alternative succeeds.
+        wants_all = any(request.count is None for choices in self.requests for request in choices)
+        times = list(When) if wants_all else [When.WITHOUT_HOLDERS_OR_FAULTS]
+        outcomes = (self.on(nodes, when, stop_at_first=True) for when in times)
+        return any(outcome.allocations or outcome.undecided for outcome in outcomes)
 
     def candidates(self, request: DeviceRequest, node: str) -> list[Candidate]:
         by_node = self.availability.candidates(request)
@@ -78,24 +88,35 @@ class Placement:
     def without_fewest_holders(self, node: str, picks: list[Pick]) -> tuple[list[Pick], list[Holder]]:
         """Improves on an allocation from `on`: it lets each claim stay that can, and the largest ones first."""
         requests = self._options(node, When.WITHOUT_HOLDERS)
-        staying, leaving = self._own_bookings, []
+        staying, leaving, in_doubt = self._own_bookings, [], []
         for holdings in self._other_claims_near(requests):
             with_it = [*staying, *(booking for _, booking in holdings)]
-            with suppress(Undecided, Aborted):
-                if other := self._allocate(requests, Usage(with_it), When.WITHOUT_HOLDERS):
-                    picks, staying = other, with_it
-                    continue
-            leaving += [holder for holder, _ in holdings]
+            try:
+                other = self._allocate(requests, Usage(with_it), When.WITHOUT_HOLDERS)
+            except (Undecided, Aborted):
+                in_doubt += [holder for holder, _ in holdings]
+                continue
+            if other:
+                picks, staying = other, with_it
+            else:
+                leaving += [holder for holder, _ in holdings]
         # These keep a device out of its slice.
         sharers = (holder for pick in picks if not pick.candidate.device.published for holder in pick.candidate.holders)
-        near = {id(holder) for pick in picks for holder, _ in self.availability.holdings_near(pick.candidate.booking)}
-        in_the_way = (*(holder for holder in leaving if id(holder) in near), *sharers)
+        near = self.holders_near(picks)
+        in_the_way = (*(holder for holder in leaving if id(holder) in near), *sharers, *in_doubt)
         return picks, list({id(holder): holder for holder in in_the_way}.values())
 
+    def holders_near(self, picks: list[Pick]) -> set[int]:
+        """The `id` of each that has one of these devices, or draws on the same counters."""
+        return {id(holder) for pick in picks for holder, _ in self.availability.holdings_near(pick.candidate.booking)}
+
     def _allocate(self, requests: list[list[Option]], usage: Usage, when: When) -> list[Pick] | None:
-        picks = allocate(requests, usage, self.availability.snapshot.server_version)
+        version = self.availability.snapshot.server_version
+        picks = allocate(requests, usage, version)
         if picks and when == When.WITHOUT_HOLDERS and _may_overlap([pick.candidate for pick in picks]):
             raise Undecided("the devices that it needs are withdrawn while shares of their GPUs are in use")
+        if picks:
+            check_is_found(requests, usage, version)
         return picks
 
     def _other_claims_near(self, requests: list[list[Option]]) -> list[list[tuple[Holder, Booking]]]:

@@ -87,7 +87,7 @@ def _modelled(
         budget._replace(owner=(gpu.driver, gpu.pool, budget.owner[2].replace(_gpu_of(like.device), gpu.name, 1))): cost
         for budget, cost in like.counters.items()
     }
-    return Entry(device, Subject(device.driver, entry, True, unknown), counters)
+    return Entry(device, Subject(device.driver, entry, True, unknown), counters, slice_name=gpu.name, index=like.index)
 
 
 def _some(entry: Entry | None, names: Sequence[str]) -> dict[str, JsonObject]:
