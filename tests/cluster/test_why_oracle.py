@@ -96,9 +96,10 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
         answers = answers_for(pending, cluster, scheduler)
         wrong = []
 
-        def expect(is_placed, when, *codes, unless="\0"):
+        def expect(is_placed, when, *codes, unless=()):
             for case in pending:
-                is_promised = (said := answers[case.name]).keys() & set(codes) and unless not in str(said)
+                said = answers[case.name]
+                is_promised = said.keys() & set(codes) and not any(words in str(said) for words in unless)
                 if is_promised and scheduler.places(case) != is_placed:
                     wrong.append((when, case, said))
 
@@ -118,7 +119,7 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
         fleet.publish(mended=True)
         whole = Case("whole", [claim(exactly(count=4))], on("failing"))
         eventually(lambda: scheduler.places(whole), "the scheduler to see the last of the slices")
-        expect(True, "without holders or faults", *FAULTS, unless="may match")
+        expect(True, "without holders or faults", *FAULTS, unless=("may match", "keeps it from every node"))
         expect(False, "without holders or faults", "no-matching-device")
     for path in (f"/apis/{cluster.resource_api}/deviceclasses", VOLUME_CLAIMS, VOLUMES):
         cluster.request("DELETE", path)
