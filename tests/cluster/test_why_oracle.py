@@ -119,7 +119,7 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
         fleet.publish(mended=True)
         whole = Case("whole", [claim(exactly(count=4))], on("failing"))
         eventually(lambda: scheduler.places(whole), "the scheduler to see the last of the slices")
-        expect(True, "without holders or faults", *FAULTS, unless=("may match", "keeps it from every node"))
+        expect(True, "without holders or faults", *FAULTS, unless=("may match", 'persistentvolumeclaim "absent"'))
         expect(False, "without holders or faults", "no-matching-device")
     for path in (f"/apis/{cluster.resource_api}/deviceclasses", VOLUME_CLAIMS, VOLUMES):
         cluster.request("DELETE", path)

@@ -12,7 +12,7 @@ from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.context import draplugin
 from draplugin.ops.why.requests import driver_of, wish
 from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
-from draplugin.ops.why.scheduler.counter_leak import ISSUE
+from draplugin.ops.why.scheduler.counter_leak import COUNTER_LEAK
 from draplugin.ops.why.scheduler.placement import Placement, When, devices_held
 
 _MOST_NODES_COMPARED = 20
@@ -107,7 +107,7 @@ def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
             amounts = f"{quantity_text(left)} of {quantity_text(budget.limit)} {budget.name}"
             return f"needs {quantity_text(needed)} where {budget.owner[2]} on {node} has {amounts} left"
     if placement.on([node], When.NOW).missed:
-        return f"the scheduler misses those that are free on {node} while others are in use ({ISSUE})"
+        return f"the scheduler misses those that are free on {node} while others are in use ({COUNTER_LEAK})"
     if any(booking.counters or booking.is_share for booking in bookings):
         return "too few are free"
     candidates = {each.booking.device: each for pick in picks for each in placement.candidates(pick.request, node)}

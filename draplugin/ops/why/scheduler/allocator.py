@@ -112,8 +112,7 @@ class Search:
         if not needed:
             return self._satisfy(index + 1)
         may_repeat = self._repeats_shares and option.request.count is not None
-        has_shares = may_repeat and any(candidate.booking.is_share for candidate in option.candidates)
-        for at in range(start, len(option.candidates) - (0 if has_shares else needed - 1)):
+        for at in self._positions_to_try(option, start, needed, may_repeat):
             candidate = option.candidates[at]
             if self._take(Pick(option.request, candidate)):
                 if self._pick(index, option, at + (not (may_repeat and candidate.booking.is_share)), needed - 1):
@@ -121,13 +120,19 @@ class Search:
                 self._take_back()
         return False
 
+    def _positions_to_try(self, option: Option, start: int, needed: int, may_repeat: bool) -> range:
+        """Only candidates after the last pick, and only while enough are left for the rest of the request."""
+        has_shares = may_repeat and any(candidate.booking.is_share for candidate in option.candidates)
+        return range(start, len(option.candidates) - (0 if has_shares else needed - 1))
+
     def _take(self, pick: Pick) -> bool:
         self._steps += 1
         if self._steps > _MOST_STEPS:
             raise Undecided("its requests can be combined in too many ways to try them all")
         booking = pick.candidate.booking
-        is_again = any(each.candidate.booking.device == booking.device for each in self.picks)
-        if is_again and booking.is_share and self._charges_each_share:
+        picked = (each.candidate.booking.device for each in self.picks)
+        if booking.is_share and self._charges_each_share and booking.device in picked:
+            # Usage charges counters once for a device, and capacity for every share.
             booking = replace(booking, capacity={**booking.capacity, **booking.counters}, counters={})
             pick = replace(pick, candidate=replace(pick.candidate, booking=booking))
         in_its_claim = (

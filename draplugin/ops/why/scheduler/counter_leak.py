@@ -12,14 +12,15 @@ from draplugin.ops.why.requests import Constraint
 from draplugin.ops.why.scheduler.allocator import Option, Pick, Search, Undecided
 from draplugin.ops.why.scheduler.usage import Booking, Usage
 
-ISSUE = "kubernetes#140436"
+COUNTER_LEAK = "kubernetes#140436"
 
 
 class MayBeMissed(Undecided):
     """There is an allocation, and the scheduler may not find it."""
 
 
-def check_is_found(requests: Sequence[Sequence[Option]], usage: Usage, version: tuple[int, ...]) -> None:
+def check_scheduler_finds_it(requests: Sequence[Sequence[Option]], usage: Usage, version: tuple[int, ...]) -> None:
+    """For requests that have an allocation. Raises MayBeMissed unless the scheduler finds one too."""
     options = [option for choices in requests for option in choices]
     if version >= (1, 37) or sum(option.count for option in options) < 2 or not any(map(_can_leak, options)):
         return
@@ -29,7 +30,7 @@ def check_is_found(requests: Sequence[Sequence[Option]], usage: Usage, version: 
     for order in {*turns, *(each[::-1] for each in turns)} if version < (1, 36) else [names]:
         ordered = [[_in_order(option, order) for option in choices] for choices in requests]
         if _LeakingSearch(ordered, usage, version).run() is None:
-            raise MayBeMissed(f"the scheduler can miss this combination of devices before 1.37 ({ISSUE})")
+            raise MayBeMissed(f"the scheduler can miss this combination of devices before 1.37 ({COUNTER_LEAK})")
 
 
 def _can_leak(option: Option) -> bool:
@@ -48,7 +49,8 @@ class _LeakingSearch(Search):
     def __init__(self, requests: list[list[Option]], usage: Usage, version: tuple[int, ...]) -> None:
         super().__init__(requests, usage, version)
         self._leaks: list[Booking] = []
-        self._tries_every_order = version < (1, 36)
+        # Before 1.36 the search for each device of a request starts again at the first candidate.
+        self._starts_over = version < (1, 36)
 
     def run(self) -> list[Pick] | None:
         try:
@@ -60,9 +62,10 @@ class _LeakingSearch(Search):
     def _state(self) -> object:
         return super()._state(), len(self._leaks)
 
-    def _pick(self, index: int, option: Option, start: int, needed: int) -> bool:
-        starts_over = self._tries_every_order and option.request.count is not None
-        return super()._pick(index, option, 0 if starts_over else start, needed)
+    def _positions_to_try(self, option: Option, start: int, needed: int, may_repeat: bool) -> range:
+        if option.request.count is None:
+            return super()._positions_to_try(option, start, needed, may_repeat)
+        return range(0 if self._starts_over else start, len(option.candidates))
 
     def _keeps(self, constraint: Constraint, pick: Pick) -> bool:
         if not (is_kept := super()._keeps(constraint, pick)):

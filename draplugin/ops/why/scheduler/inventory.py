@@ -20,7 +20,7 @@ class Entry:
     counters: Mapping[Budget, Amount] = field(default_factory=dict)
     # For a device that belongs to no one node, the nodes that reach it; None for all.
     node_selector: JsonObject | None = None
-    # Where the scheduler comes across it.
+    # Its slice and its position there, which set the order in which the scheduler tries devices.
     slice_name: str = ""
     index: int = 0
 

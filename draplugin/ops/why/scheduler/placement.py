@@ -14,7 +14,7 @@ from draplugin.ops.view.objects import status_of
 from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
 from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
-from draplugin.ops.why.scheduler.counter_leak import MayBeMissed, check_is_found
+from draplugin.ops.why.scheduler.counter_leak import MayBeMissed, check_scheduler_finds_it
 from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.usage import Booking, Usage, amount
 
@@ -69,10 +69,10 @@ class Placement:
 
     def could_fit(self, nodes: Sequence[str]) -> bool:
         """In doubt, it could."""
-        # A request for all devices can fail with more of them, where with fewer it or its alternative succeeds.
+        # With allocationMode All, a held or failed device can help: the scheduler then goes on to the next alternative.
         wants_all = any(request.count is None for choices in self.requests for request in choices)
-        times = list(When) if wants_all else [When.WITHOUT_HOLDERS_OR_FAULTS]
-        outcomes = (self.on(nodes, when, stop_at_first=True) for when in times)
+        scenarios = list(When) if wants_all else [When.WITHOUT_HOLDERS_OR_FAULTS]
+        outcomes = (self.on(nodes, when, stop_at_first=True) for when in scenarios)
         return any(outcome.allocations or outcome.undecided for outcome in outcomes)
 
     def candidates(self, request: DeviceRequest, node: str) -> list[Candidate]:
@@ -116,7 +116,7 @@ class Placement:
         if picks and when == When.WITHOUT_HOLDERS and _may_overlap([pick.candidate for pick in picks]):
             raise Undecided("the devices that it needs are withdrawn while shares of their GPUs are in use")
         if picks:
-            check_is_found(requests, usage, version)
+            check_scheduler_finds_it(requests, usage, version)
         return picks
 
     def _other_claims_near(self, requests: list[list[Option]]) -> list[list[tuple[Holder, Booking]]]:
