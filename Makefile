@@ -48,7 +48,8 @@ test: check
 
 test-cluster: .venv/dev.stamp
 	@if $(BIN)/python -m tests.harness.host; then \
-		$(BIN)/pytest -q -n $(CLUSTERS) --dist worksteal --k8s $(K8S) --containerd $(CONTAINERD) tests/cluster; \
+		$(BIN)/pytest -q -n $(CLUSTERS) --dist worksteal --k8s "$(K8S)" --kubelets "$(KUBELETS)" \
+			--containerd "$(CONTAINERD)" $(TESTS) tests/cluster; \
 	else test -z "$(REQUIRE_CLUSTER)"; fi
 
 test-matrix:

@@ -25,5 +25,6 @@ def command(node, capsys):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--k8s", default="1.34.3", help="the Kubernetes version of the tests on a real cluster")
+    parser.addoption("--k8s", default="1.34.3", help="the real cluster's Kubernetes: a version, or a directory")
+    parser.addoption("--kubelets", default="", help="the same for its kubelets, if they are to be older")
     parser.addoption("--containerd", default="1", help="its containerd: 1, 2, or a directory with the programs")

@@ -2,12 +2,14 @@
 
 import shutil
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.install import NAMESPACE, Install
 from tests.cluster.workloads import Workloads
+from tests.harness import tools
 from tests.harness.cluster import Cluster
 from tests.waiting import eventually
 
@@ -15,19 +17,17 @@ FAILED = pytest.StashKey[bool]()
 
 
 class Stage:
-    def __init__(self, version, containerd):
-        self._version = version
-        self._containerd = containerd
+    def __init__(self, new_cluster):
+        self._new_cluster = new_cluster
         self._stack = ExitStack()
         self.cluster = None
 
-    def set_up(self, all_gates):
-        if self.cluster and self.cluster.all_gates != all_gates:
+    def set_up(self, gates):
+        wanted = self._new_cluster(gates=gates)
+        if self.cluster and self.cluster.all_gates != wanted.all_gates:
             self.tear_down()
         if self.cluster is None:
-            self.cluster = self._stack.enter_context(
-                Cluster(self._version, all_gates=all_gates, containerd=self._containerd)
-            )
+            self.cluster = self._stack.enter_context(wanted)
             self.install, self.workloads = Install(self.cluster), Workloads(self.cluster)
             self.has_plain_install = False
 
@@ -47,9 +47,15 @@ class Stage:
         self.cluster = None
 
 
+def gates_for(item):
+    if item.get_closest_marker("no_gates"):
+        return False
+    return True if item.get_closest_marker("gates") else None
+
+
 def pytest_collection_modifyitems(items):
     """Tests that need other gates need another cluster, so they come together."""
-    items.sort(key=lambda item: item.get_closest_marker("gates") is not None)
+    items.sort(key=lambda item: (False, None, True).index(gates_for(item)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,8 +66,14 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session")
-def _stage(pytestconfig):
-    stage = Stage(pytestconfig.getoption("--k8s"), pytestconfig.getoption("--containerd"))
+def new_cluster(pytestconfig):
+    k8s, kubelets, containerd = map(pytestconfig.getoption, ("--k8s", "--kubelets", "--containerd"))
+    return partial(Cluster, k8s, kubelets=kubelets, containerd=containerd)
+
+
+@pytest.fixture(scope="session")
+def _stage(new_cluster):
+    stage = Stage(new_cluster)
     yield stage
     stage.tear_down()
 
@@ -77,9 +89,9 @@ def never_rebooted(_stage):
 @pytest.fixture
 def stage(_stage, request):
     gates = request.node.get_closest_marker("gates")
-    if gates and int(request.config.getoption("--k8s").split(".")[1]) < gates.kwargs["since"]:
+    if gates and tools.control_plane(request.config.getoption("--k8s")).minor < gates.kwargs["since"]:
         pytest.skip(f"this came with Kubernetes 1.{gates.kwargs['since']}")
-    _stage.set_up(all_gates=bool(gates))
+    _stage.set_up(gates_for(request.node))
     yield _stage
     try:
         if request.node.stash[FAILED]:

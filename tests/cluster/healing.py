@@ -47,7 +47,3 @@ def place_of(pod):
     """Its node and its device."""
     (device,) = pod.devices()
     return pod.get()["spec"]["nodeName"], device
-
-
-def is_in_service(install, device):
-    return device in install.offered() and device not in install.tainted()

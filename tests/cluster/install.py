@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from draplugin.cluster.slices import devices_of
+from draplugin.cluster.tolerations import blocking
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import install
 from draplugin.storage.safe_dir import SafeDir
@@ -79,7 +80,7 @@ class Install:
                 and self.pids(part)
             )
 
-        eventually(lambda: all(map(rolled_out, self.daemonsets())) and self.offered(), "the install to be ready")
+        eventually(lambda: all(map(rolled_out, self.daemonsets())) and self.devices(), "the install to be ready")
         if self.pods("shim"):
             eventually(lambda: self.in_front() == "shim", "the shim to be in front")
 
@@ -144,7 +145,8 @@ class Install:
         return {d["name"]: d for s in self.slices() if s["spec"]["driver"] == "gpu.nvidia.com" for d in devices_of(s)}
 
     def offered(self):
-        return list(self.devices())
+        """Those that an ordinary claim can get: a failed GPU is tainted or leaves its slice, as the gates allow."""
+        return [name for name, device in self.devices().items() if not blocking(device.get("taints", []), [])]
 
     def tainted(self):
         return [name for name, device in self.devices().items() if device.get("taints")]

@@ -6,14 +6,13 @@ import pytest
 
 from tests.cluster.install import NAMESPACE, Install, is_ready
 from tests.cluster.workloads import Workloads
-from tests.harness.cluster import Cluster
 from tests.waiting import eventually
 
 MICROK8S = "/var/snap/microk8s/common/var/lib/kubelet"
 
 
-def test_helm_3_installs_it_under_microk8s_kubelet_directory(pytestconfig):
-    with Cluster(pytestconfig.getoption("--k8s"), kubelet_dir=MICROK8S) as cluster:
+def test_helm_3_installs_it_under_microk8s_kubelet_directory(new_cluster):
+    with new_cluster(kubelet_dir=MICROK8S) as cluster:
         chart = Install(cluster)
         assert "with 8 FAKE GPUs on each node" in chart.install(major=3)
         pod = Workloads(cluster).running()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.cluster.asking import ask, checks, with_result
 from tests.cluster.install import NAMESPACE
 from tests.harness import tools
@@ -19,7 +21,8 @@ def test_before_an_install_it_finds_what_would_refuse_one(cluster, chart):
     status, found = checks(cluster, "-n", "not-yet")
     assert (status, with_result(found, "unknown")) == (0, {"cdi", "kubelet-dir", "driver-root"})
     assert {"gate/DynamicResourceAllocation", "kubelet-gates", "pod-security", "rivals"} <= with_result(found, "ok")
-    assert "off, so an unhealthy GPU leaves the slice" in found["gate/DRADeviceTaints"]["detail"]
+    taints = "on in the API server" if cluster.all_gates else "off, so an unhealthy GPU leaves the slice"
+    assert taints in found["gate/DRADeviceTaints"]["detail"]
     assert {found[name]["result"] for name in ("api", "kubelet-version")} == {"ok" if cluster.minor >= 34 else "warn"}
     assert cluster.get("/api/v1/namespaces/not-yet") is None
 
@@ -58,6 +61,7 @@ def test_after_an_install_it_names_the_wrong_directory(cluster, chart):
     eventually(lambda: not chart.pods(), "our pods to go")
 
 
+@pytest.mark.no_gates
 def test_each_release_is_judged_by_its_own_values_and_needs_its_classes(cluster, install):
     def failures(*flags):
         status, body = ask(cluster, "doctor", *flags)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.healing import HEALING, JOBS, is_in_service, place_of, running_pods, start_deployment, start_job
+from tests.cluster.healing import HEALING, JOBS, place_of, running_pods, start_deployment, start_job
 from tests.cluster.install import NAMESPACE, Install
 from tests.cluster.test_node_trouble import SLOW_TO_STOP
 from tests.cluster.workloads import PODS, on
@@ -12,7 +12,7 @@ from tests.harness.cluster import ApiFailure
 from tests.waiting import eventually
 
 WITH_AND_WITHOUT_GATES = pytest.mark.parametrize(
-    "gates", ["off", pytest.param("on", marks=pytest.mark.gates(since=33))]
+    "gates", [pytest.param("off", marks=pytest.mark.no_gates), pytest.param("on", marks=pytest.mark.gates(since=33))]
 )
 
 
@@ -54,7 +54,7 @@ def test_a_job_and_a_shared_claim_move_and_their_gpus_return_while_others_run_on
         assert "Evicted, since" in str(first.events())
         assert not cluster.get(f"{JOBS}/training")["status"].get("failed")
         install.hardware.change_gpu(install.hardware.read().gpus[int(gpu[4:])].uuid, lambda _: {"faults": ()})
-        eventually(lambda: is_in_service(install, gpu), "the GPU to return")
+        eventually(lambda: gpu in install.offered(), "the GPU to return")
         shown = cluster.run("draplugin", "gpu", "history", gpu, f"--node={node}", "-o=json")
         entries = {entry["event"]: entry["pods"] for entry in json.loads(shown)["history"]}
         assert entries["Unhealthy"] == entries["Evicted"] == [f"default/{first.name}"]

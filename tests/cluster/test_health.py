@@ -24,11 +24,12 @@ def is_unschedulable(pod):
     return "cannot allocate all claims" in str(pod.events())
 
 
+@pytest.mark.no_gates
 def test_with_the_gates_off_a_failed_gpu_leaves_the_slice_and_returns(cluster, chart, workloads):
     chart.install(*QUICK, "health.nodeCondition=true")
     victim = workloads.running(workloads.only("gpu-2"))
     chart.on_node("fake", "xid", "gpu-2", "79")
-    eventually(lambda: "gpu-2" not in chart.offered(), "the GPU to leave")
+    eventually(lambda: "gpu-2" not in chart.devices(), "the GPU to leave")
     assert len(chart.offered()) == 7
     eventually(lambda: "is Unhealthy: XID 79: fell off the bus; reboot" in str(victim.events()), "the pod's Event")
     eventually(lambda: "XID 79" in cluster.run("kubectl", "events", "--for=node/node1"), "the node's Event")

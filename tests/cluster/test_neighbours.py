@@ -50,9 +50,10 @@ def define(cluster, kind):
     eventually(lambda: cluster.attempt("kubectl", "get", "--raw", f"/apis/karpenter.sh/v1/{plural}")[0] == 0, plural)
 
 
+@pytest.mark.no_gates
 def test_doctor_finds_each_neighbours_trap_and_is_content_with_the_recipes(cluster, install):
-    if cluster.minor not in (34, 35):
-        pytest.skip("only these versions know extendedResourceName and drop it")
+    if cluster.minor < 34:
+        pytest.skip("extendedResourceName came with Kubernetes 1.34")
 
     def results():
         found = checks(cluster)[1]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import kubernetes_validate
@@ -25,6 +26,7 @@ from draplugin.health.monitor import HealthSnapshot
 from draplugin.health.overrides import Overrides
 from draplugin.paths import NodePaths
 from draplugin.storage.safe_dir import SafeDir
+from tests.cluster.oracle.fleet import has_feature
 
 pytestmark = pytest.mark.gates(since=34)
 DRIVER = "gpu.nvidia.com"
@@ -59,7 +61,7 @@ def test_each_models_slices(cluster, tmp_path):
         (home := tmp_path / model).mkdir()
         snapshot = board_of(model, home)
         assert len(snapshot.gpus) == 2 + len(MODELS[model].mig_profiles)
-        for sent in slices(snapshot, lambda _: True):
+        for sent in slices(snapshot, partial(has_feature, cluster)):
             path = f"/apis/{cluster.resource_api}/resourceslices?dryRun=All&fieldValidation=Strict"
             assert optional_fields(json.loads(cluster.request("POST", path, sent))["spec"]) == optional_fields(
                 sent["spec"]

@@ -89,6 +89,7 @@ def test_pods_that_get_no_gpu_and_what_status_and_doctor_say_meanwhile(cluster, 
     broken.wait_until_running()
 
 
+@pytest.mark.no_gates
 def test_causes_that_no_holder_would_end(cluster, chart, workloads):
     chart.install(*QUICK, "fakeGpus.count=2")
     blind_spec = workloads.spec(workloads.only("gpu-0"))

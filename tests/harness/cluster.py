@@ -5,7 +5,7 @@ import socket
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 
-from tests.harness import config
+from tests.harness import config, tools
 from tests.harness.node import Node
 from tests.waiting import eventually
 
@@ -15,21 +15,37 @@ class ApiFailure(Exception):
 
 
 class Cluster(Node):
-    def __init__(self, version, kubelet_dir="/var/lib/kubelet", all_gates=False, containerd="1"):
-        self.version = version
-        self.minor = int(version.split(".")[1])
+    def __init__(self, k8s, *, kubelets=None, gates=None, containerd="1", kubelet_dir="/var/lib/kubelet"):
+        """`k8s` and `kubelets` are each a version or a directory of programs. `gates` is as for `config.gate_flags`."""
+        self.control_plane = tools.control_plane(k8s)
+        self.version, self.minor = self.control_plane.version, self.control_plane.minor
         self.kubelet_dir = kubelet_dir
         self.resource_api = "resource.k8s.io/" + {32: "v1beta1", 33: "v1beta2"}.get(self.minor, "v1")
-        self.all_gates = all_gates
-        self.gates = config.gates(self.minor, all_gates)
+        self.gates = gates
         self.containerd = containerd
         self.nodes = [self]
-        super().__init__(self, 1)
+        kubelet = tools.kubelet(kubelets or k8s)
+        # Nobody has to set a gate for this control plane, so nobody has set one on an older kubelet.
+        super().__init__(self, 1, kubelet, None if gates and self.minor >= config.ALL_GATES_BY_DEFAULT else gates)
+
+    @property
+    def all_gates(self):
+        """Whether the control plane has them on."""
+        return self.minor >= config.ALL_GATES_BY_DEFAULT if self.gates is None else self.gates
+
+    def restart_control_plane(self, gates):
+        self.gates = gates
+        config.write_daemons(self)
+        for daemon in (daemons := ("apiserver", "scheduler", "controllers")):
+            self.stop(daemon)
+        for daemon in daemons:
+            self.start(daemon)
 
     @contextmanager
-    def another_node(self):
-        """It is a part of the cluster until the block ends."""
-        with Node(self, len(self.nodes) + 1) as node:
+    def another_node(self, **changes):
+        """It is a part of the cluster until the block ends. Its kubelet is like the first node's, but for `changes`."""
+        settings = {"kubelet": self.kubelet, "kubelet_gates": self.kubelet_gates} | changes
+        with Node(self, len(self.nodes) + 1, **settings) as node:
             self.nodes.append(node)
             try:
                 yield node

@@ -12,16 +12,20 @@ _ON_EVERY_NODE = ("containerd", "kubelet")
 # The handler of a RuntimeClass that runs pods with runc 1.1.
 OLD_RUNC = "old-runc"
 
-# Off by default in the versions that are tested, with the minor version that brought each.
+# The optional gates, each with the minor version that brought it and the one that turned it on.
 _GATES = {
-    "DRAAdminAccess": 32,
-    "DRAResourceClaimDeviceStatus": 32,
-    "DRADeviceTaints": 33,
-    "DRAPartitionableDevices": 33,
-    "DRAConsumableCapacity": 34,
-    "DRAExtendedResource": 34,
-    "ResourceHealthStatus": 34,
+    "DRAAdminAccess": (32, 34),
+    "DRAResourceClaimDeviceStatus": (32, 33),
+    "DRAPrioritizedList": (33, 34),
+    "DRADeviceTaints": (33, 36),
+    "DRAPartitionableDevices": (33, 36),
+    "DRAConsumableCapacity": (34, 36),
+    "DRAExtendedResource": (34, 36),
+    "ResourceHealthStatus": (34, 36),
 }
+ALL_GATES_BY_DEFAULT = 36
+# From 1.36 a component refuses to start with these on and the gates that they depend on off.
+_DEPENDENT_GATES = ("ResourceHealthStatusMessage",)
 
 
 def node_name(number):
@@ -36,13 +40,19 @@ def pod_subnet(number):
     return f"10.78.{4 * (number - 1)}.0/22"
 
 
-def gates(minor, everything):
-    usual = ["DRAPrioritizedList"] if minor == 33 else []
-    return usual + [gate for gate, since in _GATES.items() if everything and minor >= since]
+def gate_flags(minor, gates):
+    """`gates` is True for all of them, False for those of a stock 1.34, and None for this version's own."""
+    changes = {"DynamicResourceAllocation": True} if minor < 34 else {}
+    for gate, (since, by_default) in _GATES.items():
+        if since <= minor < by_default and (gates or gate == "DRAPrioritizedList"):
+            changes[gate] = True
+        elif gates is False and 34 < by_default <= minor:
+            changes |= dict.fromkeys((gate, *_DEPENDENT_GATES), False)
+    return [f"--feature-gates={gate}={str(is_on).lower()}" for gate, is_on in changes.items()]
 
 
-def write(home, number, control_plane, kubelet_dir, gates):
-    """`control_plane` is the home of the first node."""
+def write(node):
+    home, number = node.home, node.number
     (home / "var").mkdir()
     (home / "var/run").symlink_to("/run")
     if number == 1:
@@ -58,6 +68,7 @@ def write(home, number, control_plane, kubelet_dir, gates):
         cgroupsPerQOS=False,
         enforceNodeAllocatable=[],
         evictionHard={"memory.available": "100Mi"},
+        failCgroupV1=False,
         failSwapOn=False,
         imageGCHighThresholdPercent=100,
         makeIPTablesUtilChains=False,
@@ -71,8 +82,15 @@ def write(home, number, control_plane, kubelet_dir, gates):
     claims = {"group": "resource.k8s.io", "resources": ["resourceclaims"]}
     baseline = rule | {"users": ["admin"], "verbs": ["get"], "resources": [claims]}
     _json(home / "audit.json", apiVersion="audit.k8s.io/v1", kind="Policy", rules=[rule, baseline])
-    daemons = _daemons(number, control_plane, kubelet_dir, gates)
-    _json(home / "daemons.json", **{name: daemons[name] for name in (daemons if number == 1 else _ON_EVERY_NODE)})
+    write_daemons(node)
+
+
+def write_daemons(node):
+    """A daemon takes it up when it is next started."""
+    daemons = _daemons(node)
+    names = daemons if node.number == 1 else _ON_EVERY_NODE
+    _json(node.home / "daemons.new", **{name: daemons[name] for name in names})
+    (node.home / "daemons.new").replace(node.home / "daemons.json")
 
 
 def _json(path, **body):
@@ -129,8 +147,9 @@ runc.runtime_type = "io.containerd.runc.v2"
 """)
 
 
-def _daemons(number, control_plane, kubelet_dir, gates):
-    features = "--feature-gates=" + ",".join(f"{gate}=true" for gate in ("DynamicResourceAllocation", *gates))
+def _daemons(node):
+    number, cluster = node.number, node.cluster
+    features = gate_flags(cluster.minor, cluster.gates)
     # Each of these gives up if the API server is not there yet; waiting for it is cheaper than restarting.
     after_api = [
         "sh",
@@ -138,13 +157,13 @@ def _daemons(number, control_plane, kubelet_dir, gates):
         'until kubectl get --raw /readyz >/dev/null 2>&1; do sleep 0.5; done; exec "$@"',
         "-",
     ]
-    controller = [features, "--kubeconfig=admin.conf", "--leader-elect=false", "--secure-port=0"]
+    controller = [*features, "--kubeconfig=admin.conf", "--leader-elect=false", "--secure-port=0"]
     return {
         "etcd": ["etcd", "--data-dir=etcd", "--unsafe-no-fsync", "--log-level=warn"],
         "containerd": ["containerd", "--config=containerd.toml"],
         "apiserver": [
             "kube-apiserver",
-            features,
+            *features,
             "--runtime-config=api/all=true",
             "--etcd-servers=http://127.0.0.1:2379",
             f"--advertise-address={address(1)}",
@@ -175,11 +194,11 @@ def _daemons(number, control_plane, kubelet_dir, gates):
         ],
         "kubelet": [
             *after_api,
-            "kubelet",
-            features,
+            str(node.kubelet.directory / "kubelet"),
+            *gate_flags(node.kubelet.minor, node.kubelet_gates),
             "--config=kubelet.json",
-            f"--kubeconfig={control_plane}/{node_name(number)}.conf",
-            f"--root-dir={kubelet_dir}",
+            f"--kubeconfig={cluster.home}/{node_name(number)}.conf",
+            f"--root-dir={node.kubelet_dir}",
             f"--node-ip={address(number)}",
             "-v=2",
         ],

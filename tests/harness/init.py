@@ -22,6 +22,7 @@ SYSCTLS = (
     "kernel/keys/root_maxkeys",
     "kernel/keys/root_maxbytes",
 )
+DEVICES = "null zero full random urandom tty ptmx kmsg net/tun fd stdin stdout stderr".split()  # noqa: SIM905
 
 
 def sh(line, *paths):
@@ -33,7 +34,7 @@ def wall_in(home, name):
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     sh("ip link set lo up")
     sh("mount -t tmpfs tmpfs /run")
-    sh("mount -t tmpfs tmpfs /dev/shm")
+    mount_dev()
     sh("mount --bind", home / "var", "/var")
     mount_cgroups()
     for sysctl in SYSCTLS:
@@ -45,6 +46,17 @@ def wall_in(home, name):
     if (modprobe := Path("/sbin/modprobe")).exists():
         sh("mount --bind /bin/false", modprobe)
     sh("mount --make-rshared /")
+
+
+def mount_dev():
+    """One of its own, so that a device node that is made on the node does not appear on the machine."""
+    (new := Path("/run/dev")).mkdir()
+    sh("mount -t tmpfs -o mode=755 tmpfs", new)
+    sh("cp --archive --parents", *filter(os.path.lexists, (f"/dev/{name}" for name in DEVICES)), new.parent)
+    sh("mkdir", new / "pts", new / "shm")
+    sh("mount --move", new, "/dev")
+    sh("mount -t devpts -o newinstance,ptmxmode=666 devpts /dev/pts")
+    sh("mount -t tmpfs tmpfs /dev/shm")
 
 
 def mount_cgroups():
@@ -68,10 +80,11 @@ def mount_cgroups():
 
 def supervise(home):
     """Start each daemon that is not running, unless a test has switched it off. Reap every orphan."""
-    commands, running = json.loads((home / "daemons.json").read_text()), {}
+    names, running = list(json.loads((home / "daemons.json").read_text())), {}
     while True:
-        for name, command in commands.items():
+        for name in names:
             if name not in running.values() and not (home / f"{name}.off").exists():
+                command = json.loads((home / "daemons.json").read_text())[name]
                 log = (
                     os.POSIX_SPAWN_OPEN,
                     1,

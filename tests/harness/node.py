@@ -19,8 +19,9 @@ _ENTER_CGROUPS = 'while [ "$1" != -- ]; do echo 0 >"$1/cgroup.procs"; shift; don
 
 
 class Node:
-    def __init__(self, cluster, number):
+    def __init__(self, cluster, number, kubelet, kubelet_gates):
         self.cluster = cluster
+        self.kubelet, self.kubelet_gates = kubelet, kubelet_gates
         self.number = number
         self.name = config.node_name(number)
         self.kubelet_dir = cluster.kubelet_dir
@@ -32,7 +33,7 @@ class Node:
         programs = [
             tools.containerd(cluster.containerd),
             tools.debian_programs(),
-            tools.kubernetes(cluster.version) / "bin",
+            cluster.control_plane.directory,
             tools.runtime() / "bin",
             tools.helm(4).parent,
             PYTHON.parent,
@@ -45,7 +46,7 @@ class Node:
             "PYTHONPATH": str(tools.REPO),
         }
         try:
-            config.write(self.home, self.number, cluster.home, self.kubelet_dir, cluster.gates)
+            config.write(self)
             # Until its first reboot it has the machine's, as its containers do.
             shutil.copyfile("/proc/sys/kernel/random/boot_id", self.home / "boot_id")
             self._power_on()
@@ -150,6 +151,13 @@ class Node:
         (self.home / f"{daemon}.off").unlink()
         eventually((self.home / f"{daemon}.pid").exists, f"{daemon} to start")
         self.cluster.wait_for_api()
+
+    def restart_kubelet(self, kubelet, gates):
+        """As an upgrade of the node would."""
+        self.kubelet, self.kubelet_gates = kubelet, gates
+        config.write_daemons(self)
+        self.stop("kubelet")
+        self.start("kubelet")
 
     def path(self, on_node):
         on_node = str(on_node).replace("/var/run/", "/run/")

@@ -2,10 +2,13 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draplugin-tests"
@@ -58,8 +61,35 @@ def helm(major):
     return conda(f"helm-{major}", f"kubernetes-helm {HELM_VERSIONS[major]}") / "bin/helm"
 
 
-def kubernetes(version):
-    return conda(f"kubernetes-{version}", f"kubernetes-server=={version}", f"kubernetes-client=={version}")
+@dataclass(frozen=True)
+class Kubernetes:
+    directory: Path
+    version: str
+
+    @property
+    def minor(self):
+        return int(self.version.split(".")[1])
+
+
+@cache
+def kubernetes(choice, *programs):
+    """`choice` is a version that conda-forge has, or a directory that has these programs."""
+    if re.fullmatch(r"v?\d+\.\d+\.\d+", choice):
+        version = choice.removeprefix("v")
+        prefix = conda(f"kubernetes-{version}", f"kubernetes-server=={version}", f"kubernetes-client=={version}")
+        return Kubernetes(prefix / "bin", version)
+    directory = Path(choice).expanduser().absolute()
+    if missing := [program for program in programs if not (directory / program).is_file()]:
+        raise ValueError(f"{choice!r} is not a version such as 1.34.3, nor a directory with {', '.join(missing)}")
+    return Kubernetes(directory, run(directory / programs[0], "--version").split()[-1].removeprefix("v"))
+
+
+def control_plane(choice):
+    return kubernetes(choice, "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl")
+
+
+def kubelet(choice):
+    return kubernetes(choice, "kubelet")
 
 
 def runtime():
@@ -79,10 +109,10 @@ def system_packages():
             run("apt-get", "install", "-y", "debian-archive-keyring", *missing, env=environment)
 
 
-def _from_debian(name, packages, programs, release=DEBIAN):
+def _from_debian(name, packages, programs, release=DEBIAN, options=()):
     def unpack(directory):
         system_packages()
-        run("mmdebstrap", "--variant=extract", f"--include={packages}", release, directory / "all")
+        run("mmdebstrap", "--variant=extract", *options, f"--include={packages}", release, directory / "all")
         for program in programs:
             shutil.copy(next(directory.glob(f"all/usr/*bin/{program}")), directory)
         shutil.rmtree(directory / "all")
@@ -99,7 +129,10 @@ def debian_programs():
 def containerd(choice):
     """The directory with its programs, for 1 (Debian 13's 1.7), 2 (Debian 14's) or such a directory."""
     if choice == "2":
-        return _from_debian("containerd", "containerd", ("containerd", "containerd-shim-runc-v2", "ctr"), "forky")
+        # Debian testing's index expires in a week, which a mirror may well lag. Its signature is still checked.
+        of_any_age = ['--aptopt=Acquire::Check-Valid-Until "false"']
+        programs = ("containerd", "containerd-shim-runc-v2", "ctr")
+        return _from_debian("containerd", "containerd", programs, "forky", of_any_age)
     if choice != "1" and not Path(choice, "containerd").exists():
         raise ValueError(f"{choice!r} is not 1, 2 or a directory with containerd in it")
     return debian_programs() if choice == "1" else Path(choice).absolute()

@@ -41,7 +41,7 @@ def main():
         figures[what, unit, target].append(value)
 
     try:
-        with Cluster(arguments.version, all_gates=True) as cluster:
+        with Cluster(arguments.version, gates=True) as cluster:
             install, workloads = Install(cluster), Workloads(cluster)
             install.install()
             for name in arguments.only or PARTS:

@@ -7,7 +7,7 @@ from draplugin.gpu.fake import faults
 from draplugin.health.timeline import Timeline
 from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.bench.recovery import seconds_until
-from tests.cluster.healing import HEALING, is_in_service, place_of, running_pods, start_job
+from tests.cluster.healing import HEALING, place_of, running_pods, start_job
 from tests.cluster.install import Install
 from tests.waiting import eventually
 
@@ -39,7 +39,7 @@ def _once(installs, workloads, note):
     note("XID to the container's exit", None, to_exit)
     note("Job runs again, from that exit", 10, time.time() - began - to_exit)
     timeline = Timeline(SafeDir(install.state / "history"))
-    eventually(lambda: timeline.entries(uuid)[-1].event == "Healthy" and is_in_service(install, gpu), "the GPU")
+    eventually(lambda: timeline.entries(uuid)[-1].event == "Healthy" and gpu in install.offered(), "the GPU")
     healthy_at = datetime.fromisoformat(timeline.entries(uuid)[-1].time).timestamp()
     note("GPU is reset and Healthy, from that exit", None, healthy_at - began - to_exit)
     install.on_node("gpu", "clear", gpu)

@@ -19,7 +19,7 @@ def say(line):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("version")
+parser.add_argument("version", help="of Kubernetes, or a directory with its programs")
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4])
 parser.add_argument("--seconds", type=int, default=420, help="of faults, for each seed")
 parser.add_argument("--containerd", default="1", help="1, 2 or a directory with containerd in it")
@@ -27,7 +27,7 @@ arguments = parser.parse_args()
 if reason := host.why_not():
     sys.exit(f"This machine cannot host a cluster ({reason}).")
 for seed in arguments.seeds:
-    cluster = Cluster(arguments.version, all_gates=True, containerd=arguments.containerd)
+    cluster = Cluster(arguments.version, gates=True, containerd=arguments.containerd)
     with cluster, cluster.another_node() as node2:
         install = Install(cluster)
         try:

@@ -99,9 +99,10 @@ class Fleet:
         snapshot = build_snapshot(health, names.uuids(found), names.catalog(found), {}, {}, None, None)
 
         def has(feature):
-            return self.cluster.all_gates and feature != Feature.TAINT_EFFECT_NONE
+            return has_feature(self.cluster, feature)
 
-        return padded(SliceBuilder(snapshot, machine.sharing, Taints(DRIVER, evict=False), has).offer(), has)
+        pool = SliceBuilder(snapshot, machine.sharing, Taints(DRIVER, evict=False), has).offer()
+        return padded(pool, has) if self.cluster.minor < 35 else pool
 
     def _nodes(self):
         return self.cluster.items("/api/v1/nodes?labelSelector=pool")
@@ -119,6 +120,11 @@ class Fleet:
         while not stop.wait(5):
             for machine in self.machines:
                 self.cluster.request("PATCH", f"{LEASES}/{machine.name}", {"spec": _renewed()})
+
+
+def has_feature(cluster, feature):
+    by_version = {Feature.TAINT_EFFECT_NONE: cluster.minor >= 35, Feature.COUNTERS_BESIDE_DEVICES: cluster.minor < 35}
+    return cluster.all_gates and by_version.get(feature, True)
 
 
 def _renewed():
