@@ -1,8 +1,12 @@
 PYTHON ?= python3
 IMAGE ?= draplugin:dev
+# Each is a version that conda-forge has, or a directory with the programs. The kubelets follow K8S unless given.
 K8S ?= 1.34.3
+KUBELETS ?=
+K8S_VERSIONS ?= 1.32.3 1.33.4 1.34.3
 CONTAINERD ?= 1
-K8S_VERSIONS = 1.32.3 1.33.4 1.34.3
+# Options for pytest, such as: -k uninstall
+TESTS ?=
 # Cluster tests mostly wait, so several clusters run side by side even on two cores.
 CLUSTERS ?= 5
 KIND_CLUSTER ?= draplugin
@@ -21,7 +25,7 @@ install_locked = $(BIN)/pip install -q --no-compile --no-deps --require-hashes
 NOT_IN_DEMO = aiohappyeyeballs aiohttp aiohttp-retry aiosignal attrs frozenlist multidict propcache yarl \
 	cel-expr-python prometheus-client tzdata
 
-.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-gpu wheels bench chaos protos image lock
+.PHONY: demo demo-cluster check lint test test-cluster test-matrix test-vm test-gpu wheels bench chaos protos image lock
 .PHONY: kind kind-uninstall kind-down
 
 demo: .venv/demo.stamp
@@ -44,7 +48,7 @@ lint: .venv/dev.stamp
 
 test: check
 	$(BIN)/pytest -q -n 6 --dist worksteal tests/node tests/chart
-	@$(MAKE) --no-print-directory test-cluster
+	@$(MAKE) --no-print-directory test-cluster TESTS="-m 'not repeat'"
 
 test-cluster: .venv/dev.stamp
 	@if $(BIN)/python -m tests.harness.host; then \
@@ -55,6 +59,9 @@ test-cluster: .venv/dev.stamp
 test-matrix:
 	@for version in $(K8S_VERSIONS); do $(MAKE) test-cluster K8S=$$version REQUIRE_CLUSTER=1 || exit; done
 	@$(MAKE) test-cluster CONTAINERD=2 REQUIRE_CLUSTER=1
+
+test-vm: .venv/dev.stamp
+	$(BIN)/pytest -q --k8s "$(K8S)" $(TESTS) tests/vm
 
 test-gpu:
 	@PYTHON=$(PYTHON) hack/test-gpu.sh $(GPU_TESTS)

@@ -23,7 +23,7 @@ def shells():
 
 @pytest.fixture(scope="module")
 def environment(shells):
-    programs = (Path(sys.executable).parent, tools.kubernetes("1.34.3") / "bin", shells / "bin", "/usr/bin", "/bin")
+    programs = (Path(sys.executable).parent, tools.kubernetes("1.34.3").directory, shells / "bin", "/usr/bin", "/bin")
     with StandInNode() as node:
         node.api.put("namespaces", {"metadata": {"name": "research"}})
         node.api.put("pods", {"metadata": {"namespace": "research", "name": "trainer-0"}})

@@ -27,6 +27,21 @@ ALL_GATES_BY_DEFAULT = 36
 # From 1.36 a component refuses to start with these on and the gates that they depend on off.
 _DEPENDENT_GATES = ("ResourceHealthStatusMessage",)
 
+KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+    "authorization": {"mode": "AlwaysAllow"},
+    "evictionHard": {"memory.available": "100Mi"},
+    "failCgroupV1": False,
+    "failSwapOn": False,
+    "imageGCHighThresholdPercent": 100,
+    "makeIPTablesUtilChains": False,
+    "oomScoreAdj": 0,
+    "resolvConf": "",
+    "volumePluginDir": "/var/lib/volume-plugins",
+}
+
 
 def node_name(number):
     return f"node{number}"
@@ -58,24 +73,8 @@ def write(node):
     if number == 1:
         _credentials(home)
     _runtime(home, number)
-    _json(
-        home / "kubelet.json",
-        apiVersion="kubelet.config.k8s.io/v1beta1",
-        kind="KubeletConfiguration",
-        authentication={"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
-        authorization={"mode": "AlwaysAllow"},
-        cgroupDriver="cgroupfs",
-        cgroupsPerQOS=False,
-        enforceNodeAllocatable=[],
-        evictionHard={"memory.available": "100Mi"},
-        failCgroupV1=False,
-        failSwapOn=False,
-        imageGCHighThresholdPercent=100,
-        makeIPTablesUtilChains=False,
-        oomScoreAdj=0,
-        resolvConf="",
-        volumePluginDir="/var/lib/volume-plugins",
-    )
+    # Without systemd, and with no cgroups of the kubelet's beside those that the node was given.
+    _json(home / "kubelet.json", **KUBELET, cgroupDriver="cgroupfs", cgroupsPerQOS=False, enforceNodeAllocatable=[])
     ours = [f"system:serviceaccount:draplugin:draplugin-{part}" for part in ("driver", "shim")]
     rule = {"level": "Metadata", "users": ours, "omitStages": ["ResponseStarted", "ResponseComplete"]}
     # So that the benchmark's baseline pays for the audit too.
@@ -124,10 +123,14 @@ def _credentials(home):
     (home / "tokens.csv").write_text("".join(lines))
 
 
-def _runtime(home, number):
+def pod_network(number):
     addresses = {"type": "host-local", "subnet": pod_subnet(number), "routes": [{"dst": "0.0.0.0/0"}]}
     bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "ipam": addresses}
-    _json(home / "cni/pods.conflist", cniVersion="1.0.0", name="pods", plugins=[bridge])
+    return {"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}
+
+
+def _runtime(home, number):
+    _json(home / "cni/pods.conflist", **pod_network(number))
     (home / "containerd.toml").write_text(f"""
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
@@ -187,6 +190,8 @@ def _daemons(node):
             *after_api,
             "kube-controller-manager",
             *controller,
+            # It only annotates admission policies, and takes a second of processor time for each install.
+            "--controllers=*,-validatingadmissionpolicy-status-controller",
             "--root-ca-file=ca.crt",
             "--use-service-account-credentials",
             "--service-account-private-key-file=tls.key",

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import ssl
+import subprocess
 import sys
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from tests.harness.tools import (
     run,
     system_packages,
 )
+from tests.waiting import eventually
 
 DRIVER = "localhost/draplugin:test"
 # Debian with Python and nothing of NVIDIA's: the Dockerfile's base, and a plain image for workloads.
 PLAIN = "localhost/debian-python:test"
 BUSYBOX = "localhost/busybox:test"
+_ON_EVERY_NODE = (BUSYBOX, PLAIN, DRIVER)
 # The rest are loaded only by the tests that use them.
 WITH_HOOK = "localhost/draplugin:with-hook"
 RELEASED = "localhost/draplugin:released"
@@ -146,5 +149,31 @@ def directory_of(name):
         }[name]()
 
 
-def archives():
-    return [directory_of(name) / "image.tar" for name in (BUSYBOX, PLAIN, DRIVER)]
+def _unpack(directory):
+    """This containerd only unpacks: it has no CRI, and all of its files are in the directory."""
+    programs, address = debian_programs(), directory / "socket"
+    (settings := directory / "containerd.toml").write_text(
+        'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]'
+    )
+    places = [f"--root={directory}/root", f"--state={directory}/state", f"--address={address}", f"--config={settings}"]
+    with subprocess.Popen([programs / "containerd", "--log-level=error", *places]) as daemon:
+        try:
+            eventually(address.exists, "the containerd that unpacks")
+            for name in _ON_EVERY_NODE:
+                archive = directory_of(name) / "image.tar"
+                run(programs / "ctr", f"--address={address}", "-n", "k8s.io", "images", "import", archive)
+        finally:
+            daemon.terminate()
+
+
+def give_to_containerd(root):
+    """Makes its root directory, with the images that every node has. They are unpacked once, and then linked."""
+    with exclusively("unpacked"):
+        unpacked = _of_this_source("unpacked", _source_digest(), _unpack) / "root"
+    root.parent.mkdir(parents=True, exist_ok=True)
+    can_link = unpacked.stat().st_dev == root.parent.stat().st_dev
+    run("cp", "--archive", *(["--link"] if can_link else []), unpacked, root)
+    # These are the only files that containerd changes in place.
+    for database in unpacked.glob("*/*.db"):
+        (copy := root / database.relative_to(unpacked)).unlink()
+        shutil.copy(database, copy)

@@ -22,7 +22,7 @@ SYSCTLS = (
     "kernel/keys/root_maxkeys",
     "kernel/keys/root_maxbytes",
 )
-DEVICES = "null zero full random urandom tty ptmx kmsg net/tun fd stdin stdout stderr".split()  # noqa: SIM905
+DEVICES = "null zero full random urandom tty ptmx kmsg net fd stdin stdout stderr".split()  # noqa: SIM905
 
 
 def sh(line, *paths):
@@ -52,7 +52,7 @@ def mount_dev():
     """One of its own, so that a device node that is made on the node does not appear on the machine."""
     (new := Path("/run/dev")).mkdir()
     sh("mount -t tmpfs -o mode=755 tmpfs", new)
-    sh("cp --archive --parents", *filter(os.path.lexists, (f"/dev/{name}" for name in DEVICES)), new.parent)
+    sh("cp --archive", *filter(os.path.lexists, (f"/dev/{name}" for name in DEVICES)), new)
     sh("mkdir", new / "pts", new / "shm")
     sh("mount --move", new, "/dev")
     sh("mount -t devpts -o newinstance,ptmxmode=666 devpts /dev/pts")

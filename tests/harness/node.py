@@ -29,7 +29,7 @@ class Node:
         self._cgroups = []
 
     def __enter__(self):
-        archives, cluster = images.archives(), self.cluster
+        cluster = self.cluster
         programs = [
             tools.containerd(cluster.containerd),
             tools.debian_programs(),
@@ -44,15 +44,15 @@ class Node:
             "HOME": str(self.home),
             "KUBECONFIG": str(cluster.home / "admin.conf"),
             "PYTHONPATH": str(tools.REPO),
+            # Several clusters share a machine that is short of processors, and not of memory.
+            "GOGC": "400",
         }
         try:
             config.write(self)
+            images.give_to_containerd(self.home / "var/lib/containerd")
             # Until its first reboot it has the machine's, as its containers do.
             shutil.copyfile("/proc/sys/kernel/random/boot_id", self.home / "boot_id")
             self._power_on()
-            eventually(lambda: self.path("/run/containerd/containerd.sock").exists(), "containerd")
-            for archive in archives:
-                self._import(archive)
             self._wait_until_ready()
         except BaseException:
             print(self.logs(), file=sys.stderr)
@@ -64,13 +64,10 @@ class Node:
         self._power_off()
         shutil.rmtree(self.home)
 
-    def _import(self, archive):
-        self.run("ctr", "-n", "k8s.io", "images", "import", "--no-unpack", archive)
-
     def load(self, *names):
         """For the images that a cluster does not have from the start."""
         for name in set(names) - set(self.run("ctr", "-n", "k8s.io", "images", "list", "-q").split()):
-            self._import(images.directory_of(name) / "image.tar")
+            self.run("ctr", "-n", "k8s.io", "images", "import", "--no-unpack", images.directory_of(name) / "image.tar")
 
     def _power_on(self):
         self._cgroups = cgroups.create(self.home.name)

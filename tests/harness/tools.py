@@ -101,7 +101,11 @@ def linters():
 
 
 def system_packages():
-    wanted = {"ip": "iproute2", "mmdebstrap": "mmdebstrap", "buildah": "buildah", "gcc": "build-essential"}
+    apt_install({"ip": "iproute2", "mmdebstrap": "mmdebstrap", "buildah": "buildah", "gcc": "build-essential"})
+
+
+def apt_install(wanted):
+    """Each package whose program is missing."""
     with exclusively("apt"):
         if missing := [package for program, package in wanted.items() if not shutil.which(program)]:
             run("apt-get", "update")
