@@ -29,6 +29,8 @@ FROM ${BASE}
 # The root file system is read-only in a pod, so what is not compiled here is compiled again at every start.
 RUN python3 -c "import compileall, re, sysconfig; \
 compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2, rx=re.compile('/(test|site-packages|idlelib)/'))"
+# On NixOS, the node's nvidia-smi names its loader by a path in /nix. The chart mounts the node at /host.
+RUN ln -s /host/nix /nix
 COPY --from=build /opt/draplugin /opt/draplugin
 ENV PATH=/opt/draplugin/bin:/usr/local/bin:/usr/bin:/bin NVIDIA_VISIBLE_DEVICES=void
 # glibc would give each of gRPC's threads a heap of its own.

@@ -1,6 +1,7 @@
 """Names in the Kubernetes API that the driver, the shim and the chart must agree on."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 
 DEFAULT_DRIVER_NAME = "gpu.nvidia.com"
 # Most preferred first.
@@ -19,6 +20,20 @@ TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"
 METADATA_ANNOTATION = "draplugin/device-metadata"
 # This file is in the node's state directory for as long as the driver may have tainted the Node.
 NODE_TAINT_FILE = "node-taint"
+# On a DeviceClass: the extendedResourceName that the chart meant it to have, since a server may drop that.
+RESOURCE_NAME_ANNOTATION = "draplugin/extended-resource-name"
+# On a DeviceClass that selects only fake GPUs.
+FAKE_ANNOTATION = "draplugin/fake-gpus"
+# A device's attribute, by which the classes that have an extended resource leave it out.
+NO_EXTENDED_RESOURCES = "noExtendedResources"
+
+
+class NoExtendedResources(StrEnum):
+    """Why a pod that asks for nvidia.com/gpu, or the like, must not get a device."""
+
+    KUBELET = "kubelet"
+    # The GPU is fake, and the release has real ones too.
+    FAKE = "fake"
 
 
 def evicting_taint_key(driver_name: str) -> str:

@@ -8,7 +8,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from draplugin.deprecation import accepts_old_names
 from draplugin.errors import Problem
 
 DEFAULT_KUBELET_DIR = "/var/lib/kubelet"
@@ -17,7 +16,6 @@ MAX_SOCKET_PATH = 107
 _LONGEST_SOCKET_NAME = "driver-00000000.sock"
 
 
-@accepts_old_names
 @dataclass(frozen=True)
 class NodePaths:
     kubelet_dir: Path

@@ -20,6 +20,9 @@ spec:
             deviceClassName: monitor.gpu.nvidia.com
             allocationMode: All
             adminAccess: true
+            tolerations:
+              - {operator: Exists, effect: NoSchedule}
+              - {operator: Exists, effect: NoExecute}
 ---
 apiVersion: v1
 kind: Pod

@@ -21,9 +21,11 @@ spec:
             deviceClassName: gpu.nvidia.com
             allocationMode: All
             adminAccess: true
-            # Or one unhealthy or cordoned GPU would keep the pod Pending.
             tolerations:
-              - operator: Exists
+              # Or one unhealthy or cordoned GPU would keep the pod Pending.
+              - {operator: Exists, effect: NoSchedule}
+              # Or it would have the pod evicted. A toleration that names no effect does not prevent that.
+              - {operator: Exists, effect: NoExecute}
 ---
 apiVersion: v1
 kind: Pod

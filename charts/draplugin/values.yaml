@@ -34,13 +34,15 @@ cdiDir: /var/run/cdi
 nvidiaDriverRoot: /
 # NVIDIA's nvidia-cdi-hook: auto (the image's, or else the node's), none, or its path on the host.
 cdiHook: auto
+# Where on the host the image's hook is put. Any user must be able to enter it, and it must not be mounted noexec.
+hookDir: /var/lib/draplugin
 # Mount Kubernetes' device metadata file into containers, under /var/run/kubernetes.io.
 deviceMetadata: true
 
 # More than 0 replaces NVML by made-up GPUs, on every node that nodeSelector and affinity allow.
 fakeGpus:
   count: 0
-  # t4, l4, a100-40, a100-80, h100, h200, b200, rtx-pro-6000 or gb10
+  # t4, l4, a100-40, a100-80, h100, h200, b200, rtx-pro-6000, gb10 or v100
   model: h100
 
 # GPUs to leave alone, by UUID, PCI address or index.
@@ -91,7 +93,11 @@ nodeGroups: []
 deviceClass:
   create: true
   # Pods may ask for this in their resource limits, where the DRAExtendedResource gate is on. Empty for none.
-  extendedResourceName: nvidia.com/gpu
+  # auto is nvidia.com/gpu, unless driverName is not the default or that would take the name from other GPUs.
+  extendedResourceName: auto
+  # Put that name on the class of whole GPUs itself, and not on extended.<driverName>, so that one quota covers both
+  # claims and limits. That class then leaves out the nodes whose kubelet has the gate off.
+  sharedQuota: false
   # Each of these gets a class too, and a resource such as nvidia.com/mig-1g.10gb. Before Kubernetes 1.36 that needs
   # dynamicMig or extendedResourceGate. These are the A100's, H100's, H200's, B200's and RTX PRO 6000's.
   migProfiles: [

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from draplugin.claims.model import AllocatedDevice, is_uid
-from draplugin.deprecation import accepts_old_names
 from draplugin.storage.safe_dir import SafeDir
 
 # The oldest version that has `hostPath` and allows names that start with a digit.
@@ -27,7 +26,6 @@ HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
 Edits = dict[str, list[Any]]
 
 
-@accepts_old_names
 @dataclass(frozen=True)
 class Specs:
     folder: SafeDir

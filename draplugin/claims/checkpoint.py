@@ -8,14 +8,12 @@ from draplugin.claims.holds import Holds
 from draplugin.claims.metadata import MetadataFiles
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Records
-from draplugin.deprecation import accepts_old_names
 from draplugin.paths import NodePaths, unwritable
 from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
 
-@accepts_old_names
 class Checkpoint:
     def __init__(self, paths: NodePaths) -> None:
         self.paths = paths

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from draplugin.claims.model import AllocatedDevice, Claim, is_uid
-from draplugin.deprecation import accepts_old_names
 from draplugin.storage.checksummed import FORMAT, Damaged, field, verify_checksum, with_checksum
 from draplugin.storage.safe_dir import SafeDir
 
@@ -17,7 +16,6 @@ REBUILT = 0
 _OPTIONAL = {"share": "share", "time_slice": "timeSlice", "memory": "memory", "shares": "shares", "mps": "mps"}
 
 
-@accepts_old_names
 @dataclass(frozen=True)
 class Record:
     claim: Claim

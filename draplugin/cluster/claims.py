@@ -7,7 +7,6 @@ from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.api import Api
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.types import AllocatedDevices, AllocationResult, Consumer, ResourceClaim, Toleration
-from draplugin.deprecation import accepts_old_names
 from draplugin.errors import Problem
 
 
@@ -22,7 +21,6 @@ class Config:
     requests: tuple[str, ...] = ()
 
 
-@accepts_old_names
 @dataclass(frozen=True)
 class Allocation:
     allocated_devices: tuple[AllocatedDevice, ...]

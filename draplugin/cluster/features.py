@@ -5,6 +5,7 @@ first time that it is needed.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -13,11 +14,14 @@ from typing import Any
 
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.types import SliceSpec
+from draplugin.cluster.versions import Version, crashes_on_counters
 from draplugin.logs import ChangeLogger
 
 log = logging.getLogger(__name__)
 
 _REMEMBER_SECONDS = 600
+# An upgrade of the control plane can make the slices that are there harmful.
+_REMEMBER_VERSION_SECONDS = 50
 
 
 class Feature(StrEnum):
@@ -28,6 +32,8 @@ class Feature(StrEnum):
     TAINT_EFFECT_NONE = "the taint effect None"
     # Up to 1.34 counters must be in the slice of their devices, and from 1.35 they must not.
     COUNTERS_BESIDE_DEVICES = "counters beside devices"
+    # No dry run shows this one, so it goes by the server's version.
+    SAFE_COUNTERS = "a scheduler that counters cannot crash"
 
 
 _COUNTERS: SliceSpec = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
@@ -51,12 +57,21 @@ def optional_fields(spec: SliceSpec) -> set[tuple[str, str]]:
 
 
 class Features:
-    def __init__(self, dry_run: Callable[[SliceSpec], SliceSpec]) -> None:
+    def __init__(self, dry_run: Callable[[SliceSpec], SliceSpec], read_version: Callable[[], Version]) -> None:
         self._dry_run = dry_run
+        self._read_version = read_version
+        self._version: tuple[Version, float] = ((), -math.inf)
         self._known: dict[Feature, tuple[bool, float]] = {}
         self._refusal = ChangeLogger(log)
 
+    def server_version(self) -> Version:
+        if time.monotonic() > self._version[1]:
+            self._version = (self._read_version(), time.monotonic() + _REMEMBER_VERSION_SECONDS)
+        return self._version[0]
+
     def has(self, feature: Feature) -> bool:
+        if feature == Feature.SAFE_COUNTERS:
+            return not crashes_on_counters(self.server_version())
         if feature not in self._known or time.monotonic() > self._known[feature][1]:
             self._known[feature] = (self._try(_SAMPLES[feature]), time.monotonic() + _REMEMBER_SECONDS)
         return self._known[feature][0]

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.features import Features, optional_fields
 from draplugin.cluster.types import Metadata, Node, Pool, ResourceSlice, SliceDevice, SliceSpec, Taint
+from draplugin.cluster.versions import Version, version
 from draplugin.names import GPUS_ANNOTATION, NODE_ANNOTATION, OUR_LABEL
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class SliceWriter:
         self._api = api
         self._driver_name = driver_name
         self._node_name = node_name
-        self._features = Features(self._dry_run)
+        self._features = Features(self._dry_run, self._server_version)
         # By name, what we last sent and what the server stored. If a webhook alters it, we must not write for ever.
         self._written: dict[str, tuple[object, object]] = {}
 
@@ -137,6 +138,9 @@ class SliceWriter:
         stored: ResourceSlice = self._api.request("POST", self._path(), probe, {"dryRun": "All"})
         return stored["spec"]
 
+    def _server_version(self) -> Version:
+        return version((self._api.find("/version") or {}).get("gitVersion", ""))
+
     def _name(self, index: int) -> str:
         """Fixed, so that a repeated create cannot make a second slice."""
         digest = hashlib.sha256(f"{self._node_name}/{self._driver_name}".encode()).hexdigest()[:5]
@@ -166,13 +170,13 @@ class SliceWriter:
         return self._body(pool, content | {"devices": devices}) | {"metadata": metadata | ours}
 
     def _body(self, pool: Pool, content: SliceSpec) -> ResourceSlice:
-        version = self._api.resource_api()
+        api_version = self._api.resource_api()
         spec: SliceSpec = {"driver": self._driver_name, "nodeName": self._node_name, "pool": pool}
         if counters := content.get("sharedCounters"):
             spec["sharedCounters"] = counters
         if devices := content.get("devices"):
-            spec["devices"] = list(map(_as_v1beta1, devices)) if version.endswith("/v1beta1") else devices
-        return {"apiVersion": version, "kind": "ResourceSlice", "spec": spec}
+            spec["devices"] = list(map(_as_v1beta1, devices)) if api_version.endswith("/v1beta1") else devices
+        return {"apiVersion": api_version, "kind": "ResourceSlice", "spec": spec}
 
 
 def _as_v1beta1(device: SliceDevice) -> SliceDevice:

@@ -1,4 +1,4 @@
-"""Matches tolerations against taints. The rules are the same for a node's taints and for a device's."""
+"""Matches tolerations against taints. The scheduler's rules are the same for a node's and for a device's."""
 
 import math
 from collections.abc import Iterable
@@ -13,9 +13,13 @@ def blocking(taints: Iterable[Taint], tolerations: list[Toleration]) -> list[Tai
 
 
 def seconds_tolerated(taint: Taint, tolerations: list[Toleration]) -> float:
-    """For a NoExecute taint. As in Kubernetes, the shortest time counts, and with none it is tolerated for good."""
-    matching = [toleration for toleration in tolerations if _tolerates(toleration, taint)]
-    return min((each.get("tolerationSeconds", math.inf) for each in matching), default=0)
+    """For a device's NoExecute taint, by the rules of Kubernetes' eviction controller.
+
+    Unlike the scheduler, it passes over a toleration with no effect. The shortest time counts, unless one has none.
+    """
+    matching = (each for each in tolerations if each.get("effect") == "NoExecute" and _tolerates(each, taint))
+    times = [each.get("tolerationSeconds", math.inf) for each in matching]
+    return math.inf if math.inf in times else min(times, default=0)
 
 
 def _tolerates(toleration: Toleration, taint: Taint) -> bool:

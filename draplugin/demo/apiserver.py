@@ -37,6 +37,7 @@ def _matches(item: JsonObject, query: dict[str, str]) -> bool:
 class StandInApiServer:
     def __init__(self, versions: Sequence[str] = ("v1",)) -> None:
         self.versions = versions
+        self.git_version = "v1.34.3"
         # Fields of a slice or its devices that are dropped in silence, as when their gate is off.
         self.drops: set[str] = set()
         # As from Kubernetes 1.35.
@@ -100,6 +101,8 @@ class StandInApiServer:
     def answer(self, method: str, path: str, query: dict[str, str], body: JsonObject) -> Answer:
         if path == "/apis/resource.k8s.io" and self.versions:
             return 200, {"versions": [{"version": version} for version in self.versions]}
+        if path == "/version":
+            return 200, {"gitVersion": self.git_version}
         parts = _PATH.fullmatch(path)
         if not parts or parts[1] not in (None, *self.versions):
             return _failure(404, "no such path")

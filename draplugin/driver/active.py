@@ -29,6 +29,7 @@ from draplugin.driver.prepare.prepare import Preparer
 from draplugin.driver.prepare.reconcile import Reconciler
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.publish.events import HealthReporter
+from draplugin.driver.publish.kubelet_gate import KubeletGate
 from draplugin.driver.publish.publisher import Publisher
 from draplugin.driver.publish.report import ReportWriter
 from draplugin.driver.remediation.evict import Evictor
@@ -71,6 +72,8 @@ class DriverContext:
     mps: MpsSettings = field(default_factory=MpsSettings)
     device_metadata: bool = True
     group: Membership = field(default_factory=Membership)
+    # Whether its GPUs are fake, and those of another group are real.
+    is_fake_beside_real: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +202,8 @@ class ActiveDriver:
             taints=taints,
             names=self._names,
             runtime=runtime,
+            kubelet_gate=KubeletGate(machine.processes),
+            is_fake_beside_real=context.is_fake_beside_real,
         )
         health_reporter = HealthReporter(
             recorder=recorder,

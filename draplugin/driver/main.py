@@ -47,6 +47,7 @@ class Driver:
         self._boot_id = boot_id
         self._runtime = PluginRuntime(settings=settings, role=Role.DRIVER)
         self._groups = NodeGroups(groups, settings.paths)
+        self._has_real_gpus = any(not group.gpus.fake_count for group in groups)
         self._overrides = OverrideStore(SafeDir(settings.paths.state))
         self._overrides.refresh()
         api = Api(settings.kubeconfig, waits_out_throttling=False, lazy=True)
@@ -178,6 +179,7 @@ class Driver:
             mps=group.mps,
             device_metadata=group.device_metadata,
             group=now,
+            is_fake_beside_real=bool(now.gpus.fake_count) and self._has_real_gpus,
             machine=machine,
             boot_id=self._boot_id,
             runtime=self._runtime,

@@ -8,7 +8,6 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
 from draplugin.claims.model import Claim
-from draplugin.deprecation import accepts_old_names
 from draplugin.driver.active import ActiveDriver
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.snapshot import Mode, NodeSnapshot
@@ -24,7 +23,6 @@ _API_SECONDS = 2
 _HOLDER_LABELS = "gpu uuid device claim workload_namespace workload_pod"
 
 
-@accepts_old_names
 class DriverMetrics:
     def __init__(self, paths: NodePaths, active: Callable[[], ActiveDriver | None]) -> None:
         self._paths = paths

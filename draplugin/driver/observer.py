@@ -1,6 +1,5 @@
 """Joins what the driver's parts know into the current NodeSnapshot, and signals when that may have changed."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from draplugin.claims.model import Claim
@@ -13,6 +12,7 @@ from draplugin.driver.node_groups import Membership
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
+from draplugin.gpu.scanner import Scan
 from draplugin.health.monitor import HealthMonitor
 from draplugin.health.resets import ResetStore
 from draplugin.timing import Loop, Signal
@@ -66,8 +66,8 @@ class NodeObserver:
             self._hardware.stuck,
             self._conflicts.find(scan),
             self._cache.failure,
-            self._sharing.dynamic_mig and Feature.COUNTERS not in self.missing_features,
-            self._withheld(self._names.uuids(scan)) | self._group.leaving(self._names.catalog(scan)),
+            self._sharing.dynamic_mig and self.missing_features.isdisjoint((Feature.COUNTERS, Feature.SAFE_COUNTERS)),
+            self._withheld(scan) | self._group.leaving(self._names.catalog(scan)),
             self._resets.latest,
             self._auto_reset,
             self._mps_troubles(),
@@ -87,9 +87,12 @@ class NodeObserver:
         if self._sharing.shares and self._sharing.dynamic_mig:
             self.loop.wake()
 
-    def _withheld(self, uuids: Mapping[str, str]) -> dict[str, str]:
-        others = self._held_elsewhere
+    def _withheld(self, scan: Scan) -> dict[str, str]:
+        others, uuids = self._held_elsewhere, self._names.uuids(scan)
         withheld = {name: f"it is held by {others[uuid]}" for name, uuid in uuids.items() if uuid in others}
+        for name, usable in self._names.catalog(scan).gpus.items():
+            if not usable.gpu.is_described:
+                withheld[name] = "NVML does not describe it"
         why = "is still shared by claims from before consumableShares was turned off"
         return withheld | {name: f"{name} {why}" for name in self._uncounted_shares if not self._sharing.shares}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from draplugin.cluster.claims import Allocation
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import Taint
-from draplugin.deprecation import accepts_old_names
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.snapshot import NodeSnapshot
@@ -34,7 +33,6 @@ class Taints:
             return []
         return [{"key": f"{self.driver_name}/degraded", "value": gpu.verdict.code, "effect": "None"}]
 
-    @accepts_old_names
     def check(self, allocation: Allocation, snapshot: NodeSnapshot) -> None:
         """Refuse to start a claim on a GPU that failed after it was allocated. A cordon does not stop it."""
         for allocated in allocation.allocated_devices:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import msgspec
 
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.fork_server import WORKER_COMMAND, ForkedWorker, ForkServer
-from draplugin.gpu.model import ComputeMode, Event, Gpu, Inventory, MigState, Reading, Usage
+from draplugin.gpu.model import ComputeMode, Event, Failure, Gpu, Inventory, MigState, Reading, Usage
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
@@ -86,10 +86,21 @@ class NvmlClient:
         raise Problem("the search for GPUs was called off")
 
     def watch(
-        self, library: Path, gpus: Iterable[Gpu], seconds: float, wanted: Wanted, *, with_usage: bool = True
+        self,
+        library: Path,
+        gpus: Sequence[Gpu],
+        seconds: float,
+        wanted: Wanted,
+        *,
+        with_usage: bool = True,
+        libcuda: Path | None = None,
     ) -> Iterator[Evidence]:
-        """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings."""
-        task = _about(list(gpus)) | {"seconds": seconds, "usage": with_usage}
+        """Evidence by UUID: readings every so many seconds, and events. With 0, one set of readings.
+
+        Without `libcuda`, the readings of GPUs from before Hopper say nothing of the fabric.
+        """
+        switched = [gpu.uuid for gpu in gpus if gpu.has_nvswitch and libcuda]
+        task = _about(gpus) | {"seconds": seconds, "usage": with_usage, "switched": switched, "libcuda": str(libcuda)}
         with closing(self._answers(task, library, seconds, wanted)) as answers:
             for answer in answers:
                 if "flushed" in answer:
@@ -103,7 +114,13 @@ class NvmlClient:
                     if with_usage and not seconds and not all(each.usage or each.failure for each in readings.values()):
                         return
 
-    def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: int) -> tuple[MigState, int]:
+    def read(self, library: Path, gpu: Gpu, libcuda: Path | None = None) -> Reading:
+        for evidence in list(self.watch(library, [gpu], 0, lambda: True, with_usage=False, libcuda=libcuda)):
+            if isinstance(reading := evidence[gpu.uuid], Reading):
+                return reading
+        return Reading(failure=Failure.NOT_LISTED)
+
+    def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: object) -> tuple[MigState, int]:
         """Make one of the worker's changes, or none. The answer is the GPU's MIG set-up and its minor."""
         task = _about([gpu]) | {"change": change, "arguments": arguments}
         for answer in list(self._answers(task, library, 0, lambda: True)):
@@ -222,7 +239,7 @@ def _reading(fields: dict[str, Any]) -> Reading:
     return Reading(**fields, usage=usage and msgspec.convert(usage, Usage))
 
 
-def _about(gpus: list[Gpu]) -> dict[str, Any]:
+def _about(gpus: Sequence[Gpu]) -> dict[str, Any]:
     return {"gpus": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "minors": [gpu.minor for gpu in gpus]}
 
 

@@ -59,7 +59,7 @@ class GpuConfigurator:
                 self._switch_mode(scan, gpu, enabled=True)
             others, ours = self.made.instances, OurInstance(device, profile.id, start)
             self._note(instances=(*others, ours))
-            made = ours.found_in(self._mig(scan, gpu, "create", profile.id, start, profile.size))
+            made = ours.found_in(self._mig(scan, gpu, "create", profile.id, start, profile.size, profile.whole))
             if not (made and made.computes):
                 raise Problem("NVML does not list it")
             self._note(instances=(*others, replace(ours, ids=(made.id, made.computes[0].id))))
@@ -138,7 +138,7 @@ class GpuConfigurator:
         with self._hooks.keep_closed(gpu.uuid):
             self._mig(scan, gpu, "mode", enabled)
 
-    def _mig(self, scan: Scan, gpu: Gpu, change: str = "", *arguments: int) -> MigState:
+    def _mig(self, scan: Scan, gpu: Gpu, change: str = "", *arguments: object) -> MigState:
         state, minor = self._worker.mig(scan.library, gpu, change, *arguments)
         if minor != gpu.minor:
             self._hooks.minor_changed()

@@ -1,7 +1,10 @@
 """Runs a small kernel through libcuda, as any CUDA program would, and checks what it computed."""
 
 import ctypes
+import os
 import secrets
+import subprocess
+import sys
 import uuid
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -9,6 +12,9 @@ from dataclasses import dataclass
 from draplugin.errors import Problem
 
 LIBCUDA = "libcuda.so.1"
+SYSTEM_NOT_READY = 802
+_START = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).cuInit(0))"
+_START_SECONDS = 8
 _BLOCKS, _THREADS = 1024, 256
 # out[i] = i * i + seed. The driver compiles PTX for whichever GPU it has, which tries its compiler too.
 _KERNEL = b"""
@@ -36,7 +42,7 @@ _KERNEL = b"""
 _ADVICE = {
     100: "libcuda finds no GPU behind the container's device nodes",
     221: "the NVIDIA driver's libnvidia-ptxjitcompiler is not installed on the node",
-    802: "the GPU has not joined its NVLink fabric: check Fabric Manager",
+    SYSTEM_NOT_READY: "the GPU has not joined its NVLink fabric: check Fabric Manager",
     803: "libcuda and the kernel module are of different versions: reload the module, or reboot the node",
     804: "the image's forward-compatible libcuda does not support this GPU",
 }
@@ -63,6 +69,16 @@ class _Cuda:
             self._library.cuGetErrorName(result, byref(name))
             what = f"{function} failed with {(name.value or b'error').decode()} ({result})"
             raise Problem(f"{what}: {_ADVICE[result]}" if result in _ADVICE else what)
+
+
+def start_cuda(libcuda: str, uuids: list[str]) -> int | None:
+    """The result of cuInit, which makes no context. A process gets one try, so this starts another."""
+    command, environment = [sys.executable, "-IS", "-c", _START, libcuda], {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+    try:
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, timeout=_START_SECONDS)
+        return int(done.stdout)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
 
 
 def compute_on_each_gpu() -> list[Computed]:

@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 
+# As NVIDIA's DRA driver publishes a brand or an architecture that it cannot name.
+UNKNOWN = "Unknown"
+
 
 class ComputeMode(IntEnum):
     """Who may have a CUDA context on a GPU. The numbers are NVML's."""
@@ -28,6 +31,11 @@ class MigProfile:
     @property
     def has_graphics(self) -> bool:
         return "+gfx" in self.name
+
+    @property
+    def whole(self) -> tuple[int, int]:
+        """The compute slices and the multiprocessors of a compute instance that fills an instance."""
+        return self.compute_slices, self.capacities["multiprocessors"]
 
 
 @dataclass(frozen=True)
@@ -61,22 +69,27 @@ class MigState:
 
 @dataclass(frozen=True)
 class Gpu:
+    """What NVML has not told has its default."""
+
     index: int
     uuid: str
     minor: int
-    product: str
-    brand: str
-    architecture: str
-    compute_capability: str
-    # 0 if it is not known.
-    memory_bytes: int
-    pci_bus_id: str | None
-    addressing_mode: str | None
-    mig: MigState
-    mig_profiles: tuple[MigProfile, ...]
+    product: str = ""
+    brand: str = UNKNOWN
+    architecture: str = UNKNOWN
+    compute_capability: str = ""
+    memory_bytes: int = 0
+    pci_bus_id: str | None = None
+    addressing_mode: str | None = None
+    mig: MigState = MigState()
+    mig_profiles: tuple[MigProfile, ...] = ()
     # A virtual machine's part of a GPU. It can read the MIG profiles, and only the hypervisor can apply them.
     is_vgpu: bool = False
     serial: str | None = None
+    has_no_memory: bool = False
+    has_nvswitch: bool = False
+    # False if only the kernel has told of it. Its MIG mode is then not known, so it is watched and not offered.
+    is_described: bool = True
 
     @property
     def can_be_partitioned(self) -> bool:
@@ -94,6 +107,8 @@ class Inventory:
     left_out: tuple[str, ...]
     # The indices of those among them that this process may not open.
     denied: tuple[int, ...] = ()
+    # And of those that answer with an error, and are not lost.
+    ailing: tuple[int, ...] = ()
 
 
 class Failure(StrEnum):
@@ -138,7 +153,7 @@ class Reading:
     ended: float = 0
     # Whether its XIDs are being listened for; None if that was not tried.
     has_events: bool | None = None
-    # A `Failure`, or NVML's words for another. With one, the rest is empty.
+    # A `Failure`, or NVML's words for another error. With one, the rest is empty.
     failure: str | None = None
     recovery_action: int | None = None
     remap_pending: bool | None = None

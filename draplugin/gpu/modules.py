@@ -6,12 +6,13 @@ from pathlib import Path
 
 from draplugin.errors import Problem
 from draplugin.gpu.client import NvmlClient
+from draplugin.gpu.host_files.libraries import NIXOS_PROGRAMS
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import is_program
 
 log = logging.getLogger(__name__)
 
-_DIRECTORIES = ("/sbin", "/usr/sbin", "/usr/bin", "/bin")
+_DIRECTORIES = ("/sbin", "/usr/sbin", "/usr/bin", "/bin", NIXOS_PROGRAMS)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from draplugin.gpu.model import Inventory, identifiers
 ANY_GPU = "*"
 _DENIED = "check its /dev/nvidia* file, and that the driver runs privileged"
 _NVIDIA = "0x10de"
-# VGA and 3D controllers. An NVSwitch is a bridge.
+# VGA and 3D controllers.
 _GPU_CLASSES = ("0x0300", "0x0302")
+_NVSWITCH_CLASS = "0x0680"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ def gpus_on_bus(host: Root) -> list[PciGpu]:
             driver = (device / "driver").readlink().name if (device / "driver").is_symlink() else None
             gpus.append(PciGpu(address, driver))
     return gpus
+
+
+def has_nvswitch(host: Root) -> bool:
+    """Until Fabric Manager has trained its links, a GPU need not know that they lead to one."""
+    devices = (host.local(f"/sys/bus/pci/devices/{address}") for address in host.names_in("/sys/bus/pci/devices"))
+    return any(
+        _text(path / "class").startswith(_NVSWITCH_CLASS) and _text(path / "vendor") == _NVIDIA for path in devices
+    )
 
 
 def find_absences(

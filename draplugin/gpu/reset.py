@@ -8,14 +8,17 @@ from pathlib import Path
 
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.client import NvmlClient, ProgramFailed
-from draplugin.gpu.model import Failure, Gpu, MigState, Reading
+from draplugin.gpu.model import Gpu, MigState, Reading
 from draplugin.gpu.scanner import Machine, Scan
 
 # Our own scan, or someone's nvidia-smi, may have the GPU open for a moment.
 _TRIES_WHILE_IN_USE = 3
-# nvidia-smi's exit codes. The second are for a bad argument, no permission, no such GPU, no kernel module and no NVML.
-_NOT_SUPPORTED = 3
-_NOT_STARTED = (None, 2, 4, 6, 9, 12)
+# nvidia-smi ends with 255 for most causes, so only its words tell them apart. It has dozens of ways to refuse a reset,
+# and these few to say that it has begun one.
+_BEGUN = re.compile(r"during reset|did not complete|unknown error", re.IGNORECASE)
+_IN_USE = re.compile(r"\bused? by\b")
+_FOR_GOOD = re.compile(r"not supported|nvlink|is the primary GPU|vGPU mode|please reboot", re.IGNORECASE)
+_NOT_SUPPORTED_STATUS = 3
 # In the order of their dependencies.
 _CUDA_LIBRARIES = ("libnvidia-gpucomp.so", "libnvidia-nvvm.so", "libnvidia-ptxjitcompiler.so", "libcuda.so")
 # These keep every GPU open, and close one that is to be reset.
@@ -49,10 +52,7 @@ class GpuReset:
         return self.machine.worker(f"reset {self.gpu.uuid}")
 
     def read(self) -> Reading:
-        for evidence in list(self._worker.watch(self.scan.library, [self.gpu], 0, lambda: True, with_usage=False)):
-            if isinstance(reading := evidence[self.gpu.uuid], Reading):
-                return reading
-        return Reading(failure=Failure.NOT_LISTED)
+        return self._worker.read(self.scan.library, self.gpu, self.scan.libcuda)
 
     def reset(self, set_up: GpuSetUp) -> None:
         """Persistence mode counts as a user of the GPU, so it is off meanwhile."""
@@ -72,8 +72,9 @@ class GpuReset:
             state = self._enter_mig_mode()
         for instance in sorted(wanted.instances, key=lambda each: each.id):
             if not state.at(instance.profile, instance.start):
-                sizes = (each.compute_slices for each in sorted(instance.computes, key=lambda each: each.id))
-                state = self._mig("recreate", instance.profile, instance.start, instance.size, *sizes)
+                computes = sorted(instance.computes, key=lambda each: each.id)
+                sizes = ((compute.compute_slices, compute.multiprocessors) for compute in computes)
+                state = self._mig("create", instance.profile, instance.start, instance.size, *sizes)
 
     def _enter_mig_mode(self) -> MigState:
         for _ in range(_TRIES_WHILE_IN_USE - 1):
@@ -91,7 +92,7 @@ class GpuReset:
             self._compute_on_instances(state)
         else:
             largest = max(self.gpu.mig_profiles, key=lambda profile: profile.size)
-            state = self._mig("create", largest.id, largest.starts[0], largest.size)
+            state = self._mig("create", largest.id, largest.starts[0], largest.size, largest.whole)
             try:
                 self._compute_on_instances(state)
             finally:
@@ -107,7 +108,7 @@ class GpuReset:
         libraries = (path for name in _CUDA_LIBRARIES for path in mounted if path.name.startswith(name))
         self._worker.compute((self.machine.host.local(str(path)) for path in libraries), self.gpu, visible)
 
-    def _mig(self, change: str = "", *arguments: int) -> MigState:
+    def _mig(self, change: str = "", *arguments: object) -> MigState:
         return self._worker.mig(self.scan.library, self.gpu, change, *arguments)[0]
 
     def _set_persistence(self, *, is_on: bool) -> None:
@@ -118,15 +119,22 @@ class GpuReset:
             try:
                 return self._worker.reset(self.scan.library, self.scan.nvidia_smi, self.gpu)
             except ProgramFailed as failure:
-                # nvidia-smi ends with 255 for most causes, so only its words tell them apart.
                 words = " ".join(str(failure).split())
-                if not re.search(r"\bused? by\b", failure.output):
-                    if failure.status == _NOT_SUPPORTED or re.search("(?i)not supported|nvlink", failure.output):
+                was_killed = failure.status is not None and failure.status < 0
+                if was_killed or _BEGUN.search(failure.output):
+                    raise Problem(words) from failure
+                if not _IN_USE.search(failure.output):
+                    if failure.status == _NOT_SUPPORTED_STATUS or _FOR_GOOD.search(failure.output):
                         raise ResetUnsupported(f"it cannot be reset by itself here ({words})") from failure
-                    raise (ResetRefused if failure.status in _NOT_STARTED else Problem)(words) from failure
+                    raise ResetRefused(words) from failure
             time.sleep(1)
+        raise ResetRefused(f"it is in use by {self._users()}")
+
+    def _users(self) -> str:
         users = processes_using(self.machine.processes, f"nvidia{self.gpu.minor}")
-        raise ResetRefused(f"it is in use by {', '.join(users) or 'a process or kernel module that we cannot see'}")
+        if self.machine.host.find("/sys/module/nvidia_drm"):
+            users.append("the kernel module nvidia_drm (run 'modprobe -r nvidia_drm' on the node)")
+        return ", ".join(users) or "a process or kernel module that we cannot see"
 
 
 def processes_using(processes: Path, device_node: str) -> list[str]:

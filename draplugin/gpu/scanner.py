@@ -2,25 +2,27 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from draplugin.claims.cdi import Edits
 from draplugin.errors import Problem
+from draplugin.gpu.ailing import ailing_gpus, as_known
 from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
+from draplugin.gpu.daemon_sockets import link_socket
 from draplugin.gpu.fork_server import ForkServer
-from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors
-from draplugin.gpu.host_files.finder import DriverFiles, FileFinder
+from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors, make_on_host
+from draplugin.gpu.host_files.finder import DAEMON_SOCKETS, DriverFiles, FileFinder
 from draplugin.gpu.host_files.hook import ShippedHook
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import stamp
-from draplugin.gpu.model import Gpu, Inventory, identifiers
-from draplugin.gpu.pci import ANY_GPU, find_absences, gpus_on_bus
-from draplugin.gpu.persistenced import link_socket
+from draplugin.gpu.model import Gpu, Inventory, Reading, identifiers
+from draplugin.gpu.pci import ANY_GPU, find_absences, gpus_on_bus, has_nvswitch
 from draplugin.gpu.topology import Topology, host_memory, read_topology
 from draplugin.reasons import Reason
 from draplugin.timing import Backoff, Deadline, Loop, Signal
@@ -50,12 +52,18 @@ class Machine:
     load_module: Callable[[str], None] | None = None
     # Where NVML opens GPUs.
     own_dev: Path = Path("/dev")
+    # In a pod, where NVML makes its nodes in a /dev that is not the host's.
+    makes_device_nodes: bool = False
     # Workers start from this while it runs.
     fork_server: ForkServer = field(default_factory=ForkServer)
 
     def worker(self, job: str) -> NvmlClient:
         """One for each job, so that a hang in one does not hold up another."""
         return self._workers.get(job) or self._workers.setdefault(job, self.new_worker())
+
+    def put_on_host(self, nodes: Iterable[DeviceNode]) -> None:
+        if self.makes_device_nodes:
+            make_on_host(self.host, nodes)
 
     def nvml_is_open(self) -> bool:
         return any(worker.is_running() for worker in list(self._workers.values()))
@@ -82,6 +90,7 @@ class Scan:
     # By UUID or PCI address, why a GPU is not ours to offer.
     passed_over: dict[str, str] = field(default_factory=dict)
     library: Path = Path()
+    libcuda: Path = Path()
     nvidia_smi: Path = Path()
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)
     paused: bool = False
@@ -128,31 +137,40 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
             return replace(previous, troubles=(str(problem),))
         reason = problem.reason if isinstance(problem, Problem) else None
         return Scan(troubles=(str(problem),), stamps=finder.stamps, reason=reason)
-    link_socket(finder.persistenced_socket())
-    bus = gpus_on_bus(machine.host)
-    absent = find_absences(inventory, bus, machine.excluded, machine.own_dev, partial(_information, machine))
+    for path in DAEMON_SOCKETS:
+        link_socket(finder.daemon_socket(path), Path(path))
+    bus, information = gpus_on_bus(machine.host), partial(_information, machine)
+    earlier = [usable.gpu for usable in previous.gpus] if previous else []
+    ailing = ailing_gpus(inventory, earlier, bus, information, partial(_read, machine, library))
+    inventory = replace(inventory, gpus=(*(as_known(gpu, earlier) for gpu in inventory.gpus), *ailing))
+    absent = find_absences(inventory, bus, machine.excluded, machine.own_dev, information)
     gpus, troubles, passed_over, set_up_faults = [], absent.troubles, absent.passed_over, absent.set_up_faults
+    is_switched = has_nvswitch(machine.host)
     for gpu in map(as_the_admin_has_it, inventory.gpus):
         if identifiers(gpu) & machine.excluded:
             passed_over[gpu.uuid] = f"{gpu.uuid} is excluded"
             continue
         try:
-            gpus.append(_usable(gpu, finder, machine.host))
+            gpus.append(_usable(replace(gpu, has_nvswitch=gpu.has_nvswitch or is_switched), finder, machine.host))
+            if any(gpu.uuid == each.uuid for each in ailing):
+                troubles.append(f"{gpu.uuid} answers NVML with an error")
         except Problem as problem:
             set_up_faults[gpu.uuid] = str(problem)
             troubles.append(str(problem))
+    machine.put_on_host([*files.nodes, *(usable.node for usable in gpus)])
     if not gpus and not troubles:
         troubles += passed_over.values()
     if not inventory.gpus and not inventory.left_out:
         troubles.insert(0, "NVML finds no GPU on this node")
     return Scan(
-        gpus=tuple(gpus),
+        gpus=tuple(sorted(gpus, key=lambda usable: usable.gpu.index)),
         driver_version=inventory.driver_version,
         cuda_version=inventory.cuda_version,
         common_edits=common_edits(files),
         troubles=tuple(troubles),
         passed_over=passed_over,
         library=library,
+        libcuda=machine.host.local(files.libcuda),
         nvidia_smi=finder.nvidia_smi(),
         stamps=finder.stamps,
         set_up_faults=set_up_faults,
@@ -171,6 +189,9 @@ def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[P
             machine.load_module("nvidia")
         except Problem as problem:
             problems.append(problem)
+    if machine.load_module and _lacks_uvm_module(machine.host):
+        with suppress(Problem):  # NVML needs it only to tell the addressing mode, so NVML's own trouble comes first.
+            machine.load_module(UVM)
     for library in candidates:
         try:
             return library, machine.worker("discover").inventory(library, wanted)
@@ -179,6 +200,13 @@ def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[P
         except Problem as problem:
             problems.append(problem)
     raise problems[0]
+
+
+def _read(machine: Machine, library: Path, gpu: Gpu) -> Reading:
+    try:
+        return machine.worker("discover").read(library, gpu)
+    except Problem as problem:
+        return Reading(failure=str(problem))
 
 
 def _information(machine: Machine, address: str) -> str:
@@ -200,7 +228,7 @@ def _lacks_uvm_module(host: Root) -> bool:
 
 
 def _usable(gpu: Gpu, finder: FileFinder, host: Root) -> UsableGpu:
-    if not gpu.memory_bytes and gpu.addressing_mode == "ATS":
+    if gpu.has_no_memory and gpu.addressing_mode == "ATS":
         # A GPU such as the GB10 has no memory of its own, and addresses the host's.
         gpu = replace(gpu, memory_bytes=host_memory(host.local("proc")))
     topology = read_topology(host.local("sys"), gpu.pci_bus_id)

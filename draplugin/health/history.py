@@ -5,9 +5,9 @@ A *symptom* is found by polling, and lasts for as long as the polls find it. A G
 either returns once it has had neither for the settling time.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from draplugin.gpu.model import Reading
+from draplugin.gpu.model import MigState, Reading
 from draplugin.health.model import STARTING, Cure, Finding, Health, Identity, Outage
 from draplugin.health.rules import awaits_fabric, cure_of, symptoms
 
@@ -44,6 +44,7 @@ class History:
     failed_at: float = 0
     # As of the last reading that it answered.
     is_persistent: bool | None = None
+    mig: MigState = field(default_factory=MigState)
 
     @property
     def identity(self) -> Identity:
@@ -65,7 +66,7 @@ class History:
 class Expected:
     """What a reading is compared with, besides the GPU's own history."""
 
-    # How many NVLinks the node's other GPUs of its model have.
+    # How many NVLinks the node's other GPUs of its model have, where NVSwitches give all the same number.
     nvlinks: int = 0
     # How long joining the fabric may take; None if the GPU need not join.
     fabric_seconds: float | None = FABRIC_SECONDS

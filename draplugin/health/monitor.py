@@ -1,15 +1,16 @@
 """Feeds evidence into each GPU's history, and keeps the verdicts current. Only the active driver has one."""
 
 import logging
-import re
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
 from draplugin.gpu.client import Evidence
 from draplugin.gpu.model import Event, EventKind, Failure, Gpu, MigState, Reading
+from draplugin.gpu.reset import GpuSetUp
 from draplugin.gpu.scanner import GpuScanner, Machine, Scan, UsableGpu
 from draplugin.health.history import (
     FABRIC_SECONDS,
@@ -37,8 +38,8 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 10
 _SILENT = "NVML has stopped answering; see whether nvidia-smi works on the node"
 _NO_ACCESS = "NVML may not open it; check its /dev/nvidia* file, and that the driver runs privileged"
-# Cards that are linked in pairs by bridges, so that one may rightly have fewer NVLinks than another.
-_BRIDGED = re.compile(r"PCIe|NVL|RTX|Quadro|TITAN|Active|\bA[34]0\b", re.IGNORECASE)
+# A query fails now and then on a good GPU. So an error that names no fault counts only at this many polls in a row.
+_POLLS_TO_FAIL = 3
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class HealthMonitor:
         self._evidence: dict[str, tuple[float, str]] = {}
         self._was_read: set[str] = set()
         self._read_until: dict[str, float] = {}
+        self._failed_polls: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._saving = threading.Lock()
         self._state_logs: dict[str, ChangeLogger] = {}
@@ -120,9 +122,10 @@ class HealthMonitor:
             self._histories.pop(instance_key(uuid, instance), None)
         self.loop.wake()
 
-    def was_persistent(self, uuid: str) -> bool:
-        """For a GPU that no longer says whether it is in persistence mode."""
-        return bool(self._history(uuid).is_persistent)
+    def last_set_up(self, uuid: str) -> GpuSetUp:
+        """For a GPU that no longer tells."""
+        history = self._history(uuid)
+        return GpuSetUp(bool(history.is_persistent), history.mig)
 
     def note_reset(self, uuid: str) -> None:
         """The GPU has been reset and has passed its test."""
@@ -161,8 +164,10 @@ class HealthMonitor:
         if reading.failure == Failure.NOT_LISTED:
             self._scanner.look_again()  # A scan tells a lost GPU from one that was taken away.
             return
+        is_vague = reading.failure not in (None, *Failure)
+        self._failed_polls[uuid] = self._failed_polls[uuid] + 1 if is_vague else 0
         # Readings can arrive out of order, and an older one's lower counters would look like a reset.
-        if reading.began > self._read_until.get(uuid, 0):
+        if reading.began > self._read_until.get(uuid, 0) and not 0 < self._failed_polls[uuid] < _POLLS_TO_FAIL:
             self._read_until[uuid] = reading.ended
             self._apply_reading(uuid, reading)
         if reading.has_events is False:
@@ -204,7 +209,11 @@ class HealthMonitor:
         )
         if gpu := self._gpus.get(uuid):
             history = replace(
-                history, pci_bus_id=gpu.pci_bus_id, product=gpu.product, serial=gpu.serial or history.serial
+                history,
+                pci_bus_id=gpu.pci_bus_id,
+                product=gpu.product or history.product,
+                serial=gpu.serial or history.serial,
+                mig=gpu.mig if gpu.is_described else history.mig,
             )
         self._histories[uuid] = after_reading(history, reading, self._boot_id, time.time(), settle, expected)
         if reading.failure is None:
@@ -220,7 +229,8 @@ class HealthMonitor:
                     self._histories[key] = after_reading(history, counters, self._boot_id, time.time(), settle)
 
     def _nvlinks_of_same_model(self, uuid: str) -> int:
-        if (gpu := self._gpus.get(uuid)) is None or _BRIDGED.search(gpu.product):
+        """Only NVSwitches give each GPU as many. In a mesh, or with bridges, one rightly has fewer than another."""
+        if (gpu := self._gpus.get(uuid)) is None or not gpu.has_nvswitch:
             return 0
         return max(
             self._history(other.uuid).most_nvlinks for other in self._gpus.values() if other.product == gpu.product
@@ -305,4 +315,5 @@ class HealthMonitor:
 
         # A change of MIG instances needs no new listener.
         gpus = [replace(usable, gpu=replace(usable.gpu, mig=MigState())) for usable in scan.gpus]
-        return Assignment(scan.library, tuple(filterfalse(is_closed, gpus)), tuple(filter(is_closed, gpus)))
+        listened_to, closed = tuple(filterfalse(is_closed, gpus)), tuple(filter(is_closed, gpus))
+        return Assignment(scan.library, listened_to, closed, libcuda=scan.libcuda)

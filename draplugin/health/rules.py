@@ -55,8 +55,8 @@ def symptoms(reading: Reading, most_nvlinks: int) -> list[Finding]:
 
 def _symptoms(reading: Reading, most_nvlinks: int) -> Iterator[Finding]:
     if failure := reading.failure:
-        advice = f"NVML's queries fail ({failure}); see nvidia-smi and the kernel's log"
-        yield _FAILURES.get(failure) or unhealthy("failing-queries", advice, needs_reset=False)
+        advice = f"NVML's queries fail ({failure}); see the kernel's log, and reset the GPU"
+        yield _FAILURES.get(failure) or unhealthy("failing-queries", advice)
     if reading.remap_failed:
         yield unhealthy("remap-failed", "a failed row of memory could not be remapped; replace the GPU")
     if action := _RECOVERY_ACTIONS.get(reading.recovery_action or 0):

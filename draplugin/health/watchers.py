@@ -35,6 +35,7 @@ class Assignment:
     closed: tuple[UsableGpu, ...] = ()
     # Neither listened to nor checked, for a moment.
     untouched: tuple[UsableGpu, ...] = ()
+    libcuda: Path | None = None
     given_at: float = field(default_factory=time.monotonic, compare=False)
 
 
@@ -70,9 +71,8 @@ class Watchers:
         with self._lock:
             self._requested = wish = wish or self._requested
             listened_to, closed = those(wish.listened_to, untouched=False), those(wish.closed, untouched=False)
-            assignment = Assignment(
-                wish.library, listened_to, closed, those(wish.listened_to + wish.closed, untouched=True)
-            )
+            untouched = those(wish.listened_to + wish.closed, untouched=True)
+            assignment = Assignment(wish.library, listened_to, closed, untouched, wish.libcuda)
             if assignment != self._assignment:
                 # The cause may have been one GPU that could not be opened, and that a scan has left out since.
                 self._opens_all &= _uuids(assignment) == _uuids(self._assignment)
@@ -167,7 +167,9 @@ class Watchers:
         wanted: Callable[[], bool],
     ) -> Iterator[Evidence]:
         try:
-            yield from worker.watch(task.library, [usable.gpu for usable in gpus], seconds, wanted)
+            yield from worker.watch(
+                task.library, [usable.gpu for usable in gpus], seconds, wanted, libcuda=task.libcuda
+            )
         except Problem as problem:
             self._handler.on_failure(gpus, str(problem))
             raise

@@ -23,6 +23,16 @@ def resources(objects):
         ("deviceClass: {extendedResourceGate: true}", "1.34.3", [ARGO_CD], (True, True)),
         ("", "1.36.0-eks-1", [ARGO_CD], (True, True)),
         ("deviceClass: {extendedResourceName: ''}", "1.36.0", [], (False, False)),
+        ("deviceClass: {extendedResourceName: null}", "1.36.0", [], (False, False)),
+        ("deviceClass: {extendedResourceName: ' Auto '}", "1.36.0", [], (True, True)),
+        ("driverName: gpu.example.com", "1.36.0", [], (False, False)),
+        (
+            "{driverName: gpu.example.com, deviceClass: {extendedResourceName: nvidia.com/gpu}}",
+            "1.36.0",
+            [],
+            (True, True),
+        ),
+        ("fakeGpus: {count: 1}", "1.36.0", [ARGO_CD], (False, False)),
     ],
 )
 def test_resource_names_are_left_out_where_they_would_be_in_the_way(render, values, version, flags, expected):
@@ -33,8 +43,28 @@ def test_resource_names_are_left_out_where_they_would_be_in_the_way(render, valu
 def test_a_profiles_resource_is_spelled_as_the_device_plugins(render):
     values = "deviceClass: {extendedResourceName: example.com/gpu, migProfiles: [1g.10gb+me]}"
     objects = render(values, kube_version="1.36.0")
-    (selector,) = objects[f"DeviceClass/{resources(objects)['example.com/mig-1g.10gb.me']}"]["spec"]["selectors"]
+    selector, _ = objects[f"DeviceClass/{resources(objects)['example.com/mig-1g.10gb.me']}"]["spec"]["selectors"]
     assert selector["cel"]["expression"].endswith(".profile == '1g.10gb+me'")
+
+
+@pytest.mark.parametrize(
+    ("values", "order", "narrowed"),
+    [
+        ("", ["gpu.nvidia.com", "extended.gpu.nvidia.com"], [False, True]),
+        ("deviceClass: {sharedQuota: true}", ["extended.gpu.nvidia.com", "gpu.nvidia.com"], [True, True]),
+    ],
+)
+def test_the_class_with_the_name_leaves_out_old_kubelets_and_comes_after_the_other(render, values, order, narrowed):
+    objects = render(values, kube_version="1.36.0")
+    classes = [item for item in objects.values() if item["kind"] == "DeviceClass"][:2]
+    assert [item["metadata"]["name"] for item in classes] == order
+    assert ["noExtendedResources" in str(item["spec"]) for item in classes] == narrowed
+    assert resources(objects)["nvidia.com/gpu"] == order[1]
+
+
+def test_a_shared_quota_is_refused_where_it_would_leave_out_every_node(render):
+    with pytest.raises(ValueError, match=r"sharedQuota needs Kubernetes 1\.36"):
+        render("deviceClass: {sharedQuota: true}")
 
 
 def test_every_plain_profile_of_the_known_models_is_listed():

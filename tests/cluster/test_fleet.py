@@ -13,6 +13,7 @@ from tests.chart.test_usual_values import USUAL
 from tests.cluster.asking import ask, checks, with_result
 from tests.cluster.install import NAMESPACE
 from tests.fast.driver.configs import CONFIGS, mps
+from tests.fast.driver.test_metadata import in_both_versions
 from tests.harness import tools
 from tests.harness.cluster import ApiFailure
 from tests.waiting import eventually
@@ -123,7 +124,9 @@ def test_a_node_follows_its_labels_and_the_commands_work_with_every_usual_value(
         eventually(lambda: all(each.get("allowMultipleAllocations") for each in chart.devices().values()), "shares")
         share = workloads.running(workloads.template(workloads.request(capacity={"requests": {"memory": "8Gi"}})))
         assert share.run("echo get_default_device_pinned_mem_limit 0 | nvidia-cuda-mps-control") == "8192M"
-        metadata = json.loads(share.run(f"cat {METADATA}/resourceclaimtemplates/c0/gpu/gpu.nvidia.com-metadata.json"))
+        metadata = in_both_versions(
+            share.run(f"cat {METADATA}/resourceclaimtemplates/c0/gpu/gpu.nvidia.com-metadata.json")
+        )
         ((device,),) = (request["devices"] for request in metadata["requests"])
         assert (metadata["podClaimName"], device["attributes"]) == (
             "c0",

@@ -75,6 +75,8 @@ def test_a_taint_keeps_off_all_but_the_tolerant_and_evicts_only_when_asked_to(ch
 
 @pytest.mark.gates(since=34)
 def test_the_pods_status_is_right_for_each_gpu_and_has_no_gap_when_the_driver_restarts(cluster, chart, workloads):
+    if cluster.kubelet.minor < 36 and not cluster.kubelet_gates:
+        pytest.skip("this kubelet has the gate off")
     chart.install(*QUICK)
     claim = workloads.claim(workloads.request(count=2))
     # The kubelet reports health only where the pod's name for the claim is the claim's own.
@@ -91,6 +93,8 @@ def test_the_pods_status_is_right_for_each_gpu_and_has_no_gap_when_the_driver_re
         pod.nudge()
         chart.on_node("fake", "fault", bad, "reset-required")
         eventually(lambda: pod_health(pod) == {good: "Healthy", bad: "Unhealthy"}, "the fault to show")
+        if cluster.kubelet.minor >= 36:
+            assert "the GPU has stopped working" in str(pod.get()["status"]["containerStatuses"])
         eventually(lambda: claim_health(pod) == {good: "True", bad: "False"}, "the claim's conditions")
         chart.repair()
         eventually(lambda: pod_health(pod) == {good: "Healthy", bad: "Healthy"}, "the repair to show")
@@ -146,4 +150,6 @@ def test_a_nodes_token_writes_only_its_own_part_of_a_status(cluster, chart, work
         arguments = ["replace", "--raw", f"{path}/status?dryRun=All", "-f", "-"]
         return cluster.attempt("kubectl", f"--token={token}", *arguments, input=json.dumps(found))[1]
 
-    eventually(lambda: "may not change what a claim is allocated, or for whom" in unreserve(), "a refusal", interval=1)
+    # From 1.36 the API server has a rule of its own, which comes before the chart's policy.
+    refusal = "resourceclaims/binding" if cluster.minor >= 36 else "may not change what a claim is allocated"
+    eventually(lambda: refusal in unreserve(), "a refusal", interval=1)

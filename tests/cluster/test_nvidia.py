@@ -8,14 +8,15 @@ from contextlib import chdir, contextmanager
 import pytest
 
 from tests.cluster.asking import ask, checks
-from tests.cluster.install import NAMESPACE
-from tests.cluster.workloads import Pod
+from tests.cluster.install import NAMESPACE, Install
+from tests.cluster.workloads import Pod, Workloads
 from tests.harness import config, images, nvidia, tools
 from tests.waiting import eventually
 
 REAL = ("fakeGpus.count=0", r"nodeSelector.kubernetes\.io/hostname=node1")
 TRITONS_SEARCH = "from triton.backends.nvidia.driver import libcuda_dirs; print(*libcuda_dirs())"
 NO_DEVICE = 100
+HOOK_DIR = "/var/lib/draplugin/gpu.nvidia.com"
 
 
 def tag(image):
@@ -73,11 +74,11 @@ def test_with_the_images_hook_a_pod_loads_them_also_after_an_uninstall(cluster, 
     pod = confined_pod(workloads, "with-hook")
     assert libcuda_of(pod) == real_libcuda
     assert pod.run("echo $TRITON_LIBCUDA_PATH") == ""
-    (hook,) = chart.state.with_name("draplugin-hooks").iterdir()
-    on_node = f"{cluster.kubelet_dir}/plugins/gpu.nvidia.com/draplugin-hooks/{hook.name}"
+    (hook,) = cluster.path(HOOK_DIR).iterdir()
+    on_node = f"{HOOK_DIR}/{hook.name}"
     assert checks(cluster)[1]["cdi-hook"]["detail"] == f"node1: containers are set up by {on_node}"
     shim = chart.pods("shim")[0]["metadata"]["name"]
-    assert "Read-only file system" in cluster.attempt("kubectl", "exec", "-n", NAMESPACE, shim, "--", "rm", on_node)[1]
+    assert "No such file" in cluster.attempt("kubectl", "exec", "-n", NAMESPACE, shim, "--", "rm", on_node)[1]
 
     status, body = ask(cluster, "selftest")
     (failed,) = (row for row in body["gpus"] if row["result"] != "skipped")
@@ -88,6 +89,20 @@ def test_with_the_images_hook_a_pod_loads_them_also_after_an_uninstall(cluster, 
     restart_container(pod)
     assert libcuda_of(pod) == real_libcuda
     pod.delete().goes()
+
+
+def test_a_pod_in_a_user_namespace_starts_with_the_hook(new_cluster):
+    # Only containerd 2 has user namespaces.
+    with new_cluster(containerd="2") as cluster:
+        if cluster.kubelet.minor < 33:
+            pytest.skip("user namespaces are on by default from 1.33")
+        cluster.load(images.WITH_HOOK)
+        Install(cluster).install(*REAL, tag(images.WITH_HOOK), f"nvidiaDriverRoot={nvidia.driver_root()}")
+        pod = Workloads(cluster).running(image=images.PLAIN, hostUsers=False)
+        assert pod.run("cat /proc/self/uid_map").split()[1] != "0"
+        assert "libcuda.so.1" in pod.run("/sbin/ldconfig -p")
+        assert (pod.gpu_nodes(), "v1beta1" in pod.run("cat /run/kubernetes.io/*/*/*/*/*")) == (["nvidia0"], True)
+        pod.delete().goes()
 
 
 def test_with_no_hook_a_pod_loads_them_and_doctor_warns(cluster, chart, workloads, real_libcuda):
@@ -127,8 +142,8 @@ def test_under_runc_1_1_a_pods_environment_reaches_the_hook_until_the_upgrade(cl
 
 
 @contextmanager
-def persistenced(root):
-    (directory := root / "run/nvidia-persistenced").mkdir(parents=True)
+def daemon(root, name="nvidia-persistenced"):
+    (directory := root / "run" / name).mkdir(parents=True)
     with socket.socket(socket.AF_UNIX) as listener:
         with chdir(directory):  # The whole path is too long for a socket.
             listener.bind("socket")
@@ -137,8 +152,8 @@ def persistenced(root):
     shutil.rmtree(directory)
 
 
-def test_the_driver_reaches_persistenced_also_after_its_restart_and_so_sees_a_reset(cluster, chart):
-    chart.install("fakeGpus.count=2", "health.pollSeconds=1", "health.settleSeconds=0")
+def test_the_driver_reaches_nvidias_daemons_and_so_sees_a_reset_and_resets_an_a100(cluster, chart):
+    chart.install("fakeGpus.count=2", "fakeGpus.model=a100-80", "health.pollSeconds=1", "health.settleSeconds=0")
     in_the_pod = (
         "kubectl",
         "exec",
@@ -150,12 +165,16 @@ def test_the_driver_reaches_persistenced_also_after_its_restart_and_so_sees_a_re
         "-c",
     )
     connect = "import socket; socket.socket(socket.AF_UNIX).connect('/var/run/nvidia-persistenced/socket')"
-    with persistenced(chart.hardware.root):
+    with daemon(chart.hardware.root):
         eventually(lambda: cluster.attempt(*in_the_pod, connect)[0] == 0, "the socket")
-    with persistenced(chart.hardware.root):
+    with daemon(chart.hardware.root):
         eventually(lambda: cluster.attempt(*in_the_pod, connect)[0] == 0, "the new socket")
         chart.on_node("fake", "xid", "gpu-1", "119")
         chart.says("driver", "gpu-1 is Unhealthy: XID 119")
         eventually(lambda: '"counters": [null' not in (chart.state / "health.json").read_text(), "its counters")
         chart.repair()
         chart.says("driver", "gpu-1 is Healthy")
+    with daemon(chart.hardware.root, "nvidia-fabricmanager"):
+        connect = connect.replace("persistenced", "fabricmanager")
+        eventually(lambda: cluster.attempt(*in_the_pod, connect)[0] == 0, "Fabric Manager's socket")
+        assert chart.on_node("gpu", "reset", "gpu-0").endswith("done\n")

@@ -189,9 +189,11 @@ def test_shares_fill_one_gpu_after_another_and_a_monitor_starts_beside_a_tainted
     assert sorted(pod.devices()[0] for pod in workloads.several_running(4)) == ["gpu-0", "gpu-0", "gpu-1", "gpu-1"]
     workloads.clear()
     # Without padding, the 1.34 scheduler crashes on a count beyond the length of the slice.
+    # On 1.36 one request gets no two shares of one GPU.
+    count = 4 if cluster.minor < 36 else 2
     classes = f"/apis/{cluster.resource_api}/deviceclasses"
     cluster.request("POST", classes, {"metadata": {"name": "of-any-type"}, "spec": {}})
-    several = workloads.running(workloads.template(workloads.request(count=4, device_class="of-any-type")))
+    several = workloads.running(workloads.template(workloads.request(count=count, device_class="of-any-type")))
     assert several.gpu_nodes() == ["nvidia0", "nvidia1"]
     cluster.request("DELETE", f"{classes}/of-any-type")
     workloads.clear()

@@ -98,9 +98,7 @@ def test_causes_that_no_holder_would_end(cluster, chart, workloads):
     crashing = workloads.create(workloads.only("gpu-1"), script="exit 1")
     crashing.wait_for(lambda: "CrashLoopBackOff" in str(crashing.get()["status"]), "to crash")
     chart.on_node("fake", "xid", "gpu-1", "48")
-    legacy_spec = workloads.spec() | {"resourceClaims": None}
-    legacy_spec["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
-    legacy, large_spec = create(workloads, "legacy", legacy_spec), workloads.spec()
+    legacy, large_spec = create(workloads, "legacy", workloads.limited_spec()), workloads.spec()
     large_spec["containers"][0]["resources"]["requests"] = {"cpu": "640"}
     large = create(workloads, "large", large_spec)
     volume = workloads.create(volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}])
@@ -276,9 +274,7 @@ def test_a_silent_kubelet_is_not_explained_until_its_node_is_known_to_be_down(cl
 @pytest.mark.gates(since=34)
 def test_extended_resources_and_a_tainted_gpu(cluster, chart, workloads):
     def limited(name, count, **options):
-        spec = workloads.spec(**options) | {"resourceClaims": None}
-        spec["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": str(count)}}
-        return create(workloads, name, spec)
+        return create(workloads, name, workloads.limited_spec(count, **options))
 
     chart.install(*QUICK)
     chart.on_node("fake", "xid", "gpu-0", "48")
@@ -292,6 +288,8 @@ def test_extended_resources_and_a_tainted_gpu(cluster, chart, workloads):
     let_it_stop(cluster, container_id(holder))
     waiting.wait_until_running()
 
+    if cluster.minor > 34:
+        return  # There a DeviceTaintRule has a gate of its own, which is off.
     rules = "/apis/resource.k8s.io/v1alpha3/devicetaintrules"
     rule = {"deviceSelector": {"device": "gpu-1"}, "taint": {"key": "example.com/repair", "effect": "NoSchedule"}}
     workloads.clear()

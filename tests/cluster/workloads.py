@@ -64,14 +64,28 @@ class Workloads:
         return {"resourceClaims": claims, "containers": [container]} | basics | more
 
     def create(self, *claims, labels=None, **options):
+        return self._place(self.spec(*claims, **options), labels)
+
+    def _place(self, spec, labels=None):
         name = f"pod-{next(self._numbers)}"
-        body = {"metadata": {"name": name, "labels": labels}, "spec": self.spec(*claims, **options)}
+        body = {"metadata": {"name": name, "labels": labels}, "spec": spec}
         pod = Pod(self, name)
         # The scheduler has a race that can give one GPU to two pods that it places at the same moment.
         with self._one_at_a_time:
             self.cluster.request("POST", PODS, body)
             eventually(lambda: pod.get()["status"].get("conditions"), "the scheduler's verdict", interval=0.01)
         return pod
+
+    def limited_spec(self, count=1, resource="nvidia.com/gpu", init=0, **options):
+        """Of a pod that was written for a device plugin. `init` is the count for an init container."""
+        spec = self.spec({}, **options) | {"resourceClaims": None}
+        (main,) = spec["containers"]
+        main["resources"] = {"limits": {resource: str(count)}}
+        first = main | {"name": "init", "command": ["true"], "resources": {"limits": {resource: str(init)}}}
+        return spec | ({"initContainers": [first]} if init else {})
+
+    def limited(self, *arguments, **options):
+        return self._place(self.limited_spec(*arguments, **options))
 
     def running(self, *claims, **options):
         return self.create(*claims, **options).wait_until_running()

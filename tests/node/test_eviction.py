@@ -85,13 +85,16 @@ def test_one_mig_instances_fault_evicts_only_its_pod(node):
 
 def test_a_claim_tolerates_a_fault_for_a_time_or_for_good_across_a_restart(node, command):
     flags = (*EVICT, "--consumable-shares=unlimited")
-    driver, key = node.driver(*flags, gpus=1), "gpu.nvidia.com/unhealthy"
+    driver, of_key = node.driver(*flags, gpus=1), {"key": "gpu.nvidia.com/unhealthy", "effect": "NoExecute"}
     for name, options in {
         "annotated-for-good": {"tolerates": " Forever "},
         "annotated-for-a-time": {"tolerates": "8s"},
-        "for-good": {"tolerations": [{"key": key, "operator": "Exists"}]},
-        "for-a-time": {"tolerations": [{"key": key, "value": "xid-48", "tolerationSeconds": 8}]},
-        "of-another-fault": {"tolerations": [{"key": key, "value": "xid-79"}]},
+        "for-good": {
+            "tolerations": [of_key | {"operator": "Exists"}, of_key | {"value": "xid-48", "tolerationSeconds": 1}]
+        },
+        "for-a-time": {"tolerations": [of_key | {"value": "xid-48", "tolerationSeconds": 8}]},
+        "of-another-fault": {"tolerations": [of_key | {"value": "xid-79"}]},
+        "of-no-effect": {"tolerations": [{"operator": "Exists"}]},
     }.items():
         running(node, name, "gpu-0", shareID=name, **options)
     began = time.time()

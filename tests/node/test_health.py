@@ -86,12 +86,19 @@ def test_the_kubelets_stream_has_no_gap_when_the_driver_restarts(node, command):
             assert [(gpu.device, gpu.healthy) for gpu in news] == [("gpu-0", True), ("gpu-1", False)]
 
 
-@pytest.mark.parametrize("trouble", [{"lost": True}, {"faults": ["failing-queries"]}], ids=["lost", "failing"])
-def test_with_one_gpu_out_from_the_start_the_others_work(node, trouble):
+@pytest.mark.parametrize(
+    ("trouble", "why"),
+    [
+        ({"lost": True}, "the GPU at index 0 does not answer"),
+        ({"faults": ["failing-queries"]}, "answers NVML with an error"),
+    ],
+    ids=["lost", "failing"],
+)
+def test_with_one_gpu_out_from_the_start_the_others_work(node, trouble, why):
     bad, *good = node.plug_in(8).gpus
     node.change_hardware(gpus=(dataclasses.replace(bad, **trouble), *good))
     node.start("serve", "--fake-gpus=8", *QUICK)
-    assert "the GPU at index 0 does not answer" in mode_becomes(node, "Partial").why
+    assert why in mode_becomes(node, "Partial").why
     node.running("job", *(f"gpu-{n}" for n in range(1, 8)))
     faults.repair(node.hardware, [bad.uuid])
     eventually(lambda: len(node.offered()) == 8, "the eighth GPU")

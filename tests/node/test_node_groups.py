@@ -77,3 +77,8 @@ def test_a_mistake_in_any_group_is_named_at_the_start(node):
     for message, fields in mistakes.items():
         driver = node.start("serve", f"--node-groups={json.dumps([{'name': 'a', 'nodeSelector': {}} | fields])}")
         assert (exits(driver) > 0, message in driver.log) == (True, True)
+
+
+def test_fake_gpus_serve_no_extended_resource_where_another_group_has_real_ones(node):
+    node.driver('--node-groups=[{"name": "real", "nodeSelector": {"a": "b"}, "flags": {"fake-gpus": "0"}}]', gpus=1)
+    assert node.offered()["gpu-0"]["attributes"]["noExtendedResources"] == {"string": "fake"}

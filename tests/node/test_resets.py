@@ -99,7 +99,7 @@ def test_admin_access_and_a_force_deleted_pods_container_keep_a_gpu_from_its_res
     assert command("gpu", "reset", "gpu-1").endswith("reset gpu-1: done\n")
 
 
-@pytest.mark.parametrize("fault", ["recovery-action", "reset-required"])
+@pytest.mark.parametrize("fault", ["recovery-action", "reset-required", "failing-queries"])
 @pytest.mark.parametrize("is_persistent", [True, False])
 def test_a_polled_fault_is_cured_too_and_persistence_mode_is_left_as_it_was(node, command, fault, is_persistent):
     uuid = node.plug_in(2).gpus[1].uuid
@@ -138,10 +138,45 @@ def test_a_process_that_has_the_gpu_open_is_named_and_a_healthy_gpu_stays_in_ser
     node.running("job", "gpu-1")
 
 
+def test_a_refusal_names_its_cause_and_leaves_a_healthy_gpu_in_service(node, command):
+    causes = {
+        "primary": "is the primary GPU",
+        "vgpu": "in vGPU mode",
+        "nvidia-drm": "nvidia_drm",
+        "fabric-down": "fabric state",
+    }
+    for each, fault in zip(node.plug_in(4, "a100-80").gpus, causes, strict=True):
+        faults.add_fault(node.hardware, each.uuid, fault)
+    node.driver(*QUICK, "--fake-model=a100-80", "--require-fabric=false")
+    for index, cause in enumerate(causes.values()):
+        assert cause in command("gpu", "reset", f"gpu-{index}", exit_code=1)
+        assert ("persistence-off" in gpu(node, index).faults, "Unhealthy" in history(node, index)) == (False, False)
+        node.running(f"job-{index}", f"gpu-{index}")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_gpu_that_asks_for_a_reset_outlasts_scans_and_gets_its_layout_back(node, command, restarts):
+    faults.partition(node.hardware, node.plug_in(2).gpus[1].uuid, ["3g.40gb"])
+    layout, driver = gpu(node).instances, node.driver(*QUICK, gpus=2)
+    command("fake", "fault", "gpu-1", "reset-required")
+    eventually(lambda: "reset-required" in (node.paths.state / "health.json").read_text(), "the verdict")
+    if restarts:
+        driver.kill()
+        driver = node.driver(*QUICK, gpus=2, devices=1)
+    else:
+        node.hardware.root.touch()
+    says(driver, "answers NVML with an error")
+    reason_has(node, "the GPU has stopped working; reset it")
+    command("gpu", "reset", "gpu-1")
+    heals(node, 1, "gpu-1-mig-3g40gb-9-0")
+    assert gpu(node).instances == layout
+
+
 @pytest.mark.parametrize(
     ("fault", "tries", "why"),
     [
         ("reset-unsupported", 1, "it cannot be reset by itself here"),
+        ("primary", 1, "is the primary GPU"),
         ("nvlink-peers", 1, "NVLink peers"),
         ("reset-fails", 3, "3 resets have failed: nvidia-smi ended with status 255"),
         ("wrong-results", 3, "3 resets have failed: the kernel ran, and its results are wrong"),

@@ -121,15 +121,62 @@ def test_a_gpu_that_awaits_its_fabric_is_withheld_and_nothing_more(node, command
     assert (node.api.items("events"), "WARNING" in driver.log) == ([], False)
 
 
-@pytest.mark.parametrize("version", ["535.261.03", "580.65.06"])
-def test_with_no_fabric_manager_it_fails_in_the_end_unless_that_is_accepted(node, version):
-    with_fault(node, 2, "fabric-down")
+@pytest.mark.parametrize(
+    ("model", "version"), [("h100", "535.261.03"), ("h100", "580.65.06"), ("a100-80", "580.65.06")]
+)
+def test_with_no_fabric_manager_it_fails_in_the_end_unless_that_is_accepted(node, model, version):
+    with_fault(node, 2, "fabric-down", model=model)
     node.change_hardware(driver_version=version)
-    driver = node.driver(*QUICK, "--fabric-seconds=1", gpus=2)
+    driver = node.driver(*QUICK, f"--fake-model={model}", "--fabric-seconds=1", gpus=2)
     eventually(lambda: taints(node, "gpu-1") == [("unhealthy", "fabric", "NoSchedule")], "the fault")
     driver.kill()
-    node.driver(*QUICK, "--fabric-seconds=0", "--require-fabric=No", gpus=2)
+    node.driver(*QUICK, f"--fake-model={model}", "--fabric-seconds=0", "--require-fabric=No", gpus=2)
     eventually(lambda: not taints(node, "gpu-1"), "the GPU")
+
+
+def test_an_a100_leaves_service_when_fabric_manager_stops_and_returns_with_it(node, command):
+    node.driver(*QUICK, "--fake-model=a100-80", gpus=1)
+    command("fake", "fault", "gpu-0", "fabric-down")
+    eventually(lambda: taints(node, "gpu-0") == [("starting", "fabric", "NoSchedule")], "CUDA's refusal to show")
+    command("fake", "repair")
+    eventually(lambda: not taints(node, "gpu-0"), "the GPU")
+
+
+def test_four_v100s_with_unequal_links_are_healthy_until_one_loses_a_link(node, command):
+    driver = node.driver(*QUICK, "--fake-model=v100")
+    assert [gpu.health for gpu in mode_becomes(node, "Normal").gpus] == ["Healthy"] * 4
+    command("fake", "fault", "gpu-2", "nvlink-down")
+    says(driver, "gpu-2 is Degraded: 4 of 5 NVLinks are up")
+
+
+def test_what_says_nothing_against_a_gpu_leaves_it_healthy(node, command):
+    harmless = ("failing-descriptions", "failing-events", "flaky-queries", "no-fabric")
+    for gpu, name in zip(node.plug_in(5).gpus, harmless, strict=False):
+        faults.add_fault(node.hardware, gpu.uuid, name)
+    driver = node.driver(*WATCHFUL, gpus=5)
+    # This takes three polls, which the others have then had too.
+    command("fake", "fault", "gpu-4", "failing-queries")
+    says(driver, "gpu-4 is Unhealthy: NVML's queries fail")
+    assert driver.log.count("is Unhealthy") == 1
+    attributes = {name: device["attributes"].keys() for name, device in node.offered().items()}
+    assert attributes["gpu-1"] - attributes["gpu-0"] == {"productName", "cudaComputeCapability", "addressingMode"}
+    node.running("job", "gpu-0")
+
+
+def test_an_attribute_outlasts_a_scan_in_which_its_query_fails(node, command):
+    node.driver(*QUICK, gpus=1)
+    before = node.offered()["gpu-0"]["attributes"]
+    command("fake", "fault", "gpu-0", "failing-descriptions")
+    node.change_hardware(driver_version="590.1.2")
+    eventually(lambda: node.offered()["gpu-0"]["attributes"] != before, "the next scan")
+    assert node.offered()["gpu-0"]["attributes"] == before | {"driverVersion": {"version": "590.1.2"}}
+
+
+@pytest.mark.parametrize(("version", "crashes"), [("v1.35.5-eks-1", True), ("v1.35.6", False), ("v1.36.1", True)])
+def test_no_counters_are_published_to_a_scheduler_that_they_can_crash(node, version, crashes):
+    node.api.git_version = version
+    driver = node.driver("--dynamic-mig=true", gpus=1, devices=2 if crashes else 27)
+    assert ("onsumesCounters" in str(node.offered()), "138885" in driver.log) == (not crashes, crashes)
 
 
 def test_a_gpu_with_no_nvlink_beside_siblings_that_have_them_is_degraded_from_the_start(node):
@@ -137,7 +184,7 @@ def test_a_gpu_with_no_nvlink_beside_siblings_that_have_them_is_degraded_from_th
     node.driver(gpus=2)
     assert [(gpu.health, gpu.reason[:22]) for gpu in mode_becomes(node, "Normal").gpus] == [
         ("Healthy", ""),
-        ("Degraded", "0 of 12 NVLinks are up"),
+        ("Degraded", "0 of 18 NVLinks are up"),
     ]
 
 

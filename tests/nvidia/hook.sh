@@ -6,7 +6,8 @@ if [ "$1" = --help ]; then
   printf 'COMMANDS:\n   create-symlinks  Makes links\n   update-ldcache   Runs ldconfig\n'
   exit
 fi
-export -p >>/run/hook-environments
+# In a user namespace it may not.
+[ ! -w /run ] || export -p >>/run/hook-environments
 rootfs=$(sed 's/.*"bundle":"\([^"]*\)".*/\1/')/rootfs
 case $1 in
 create-symlinks)

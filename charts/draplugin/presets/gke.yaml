@@ -3,6 +3,8 @@
 # with Google's installer DaemonSet. Pools that lack either label get no pods of ours.
 
 nvidiaDriverRoot: /home/kubernetes/bin/nvidia
+# Container-Optimized OS runs no program from most of /var.
+hookDir: /home/kubernetes/bin/draplugin
 
 nodeSelector:
   # This turns GKE's device plugin off.

@@ -4,6 +4,7 @@
 {{ include "draplugin.hostEnv" . }}
 {{- if include "draplugin.someNodeHasRealGpus" . }}
 - {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" (.Values.cdiHook | default "auto") }}}
+- {name: DRAPLUGIN_HOOK_DIR, value: {{ include "draplugin.literal" (include "draplugin.hookDir" .) }}}
 {{- end }}
 - {name: DRAPLUGIN_DEVICE_METADATA, value: {{ ne (toString .Values.deviceMetadata) "false" | quote }}}
 {{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
@@ -14,6 +15,10 @@
 {{- if .Values.nodeGroups }}
 - {name: DRAPLUGIN_NODE_GROUPS, value: {{ include "draplugin.nodeGroups" . | quote }}}
 {{- end }}
+{{- end }}
+
+{{- define "draplugin.hookDir" -}}
+{{ .Values.hookDir | default "/var/lib/draplugin" | trim | clean }}/{{ .Values.driverName }}
 {{- end }}
 
 {{- $this := dict "root" . "part" "driver" }}
@@ -80,14 +85,18 @@ spec:
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubeletDir | quote }}}
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
-            # NVML looks here for nvidia-persistenced. The driver keeps a link to the node's socket in it.
+            # NVML looks here for NVIDIA's daemons. The driver keeps a link to the node's socket in each.
             - {name: persistenced, mountPath: /run/nvidia-persistenced}
+            - {name: fabric-manager, mountPath: /run/nvidia-fabricmanager}
             {{- if $fake }}
             # To see whether a force-deleted pod still runs.
             - {name: host, mountPath: /host/proc, readOnly: true}
             {{- else }}
             # The whole host, since a mount of the driver root alone goes stale when a driver container restarts.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            # A pod with hostUsers: false needs its device nodes on the host, and a hook that any user can reach.
+            - {name: host-dev, mountPath: /host/dev}
+            - {name: cdi-hook, mountPath: {{ include "draplugin.hookDir" . | quote }}}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -98,7 +107,13 @@ spec:
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
         - {name: persistenced, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+        - {name: fabric-manager, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: host, hostPath: {path: {{ $fake | ternary "/proc" "/" }}, type: Directory}}
+        {{- if not $fake }}
+        - {name: host-dev, hostPath: {path: /dev, type: Directory}}
+        # With no type it is the runtime that makes it, which works also where the kubelet runs in a container.
+        - {name: cdi-hook, hostPath: {path: {{ include "draplugin.hookDir" . | quote }}}}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -11,7 +11,6 @@ from draplugin.gpu.client import DEADLINE_SECONDS, NvmlClient
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.kernel import load_module
 from draplugin.gpu.fork_server import ForkServer
-from draplugin.gpu.host_files.hook import IN_IMAGE, ShippedHook
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.modules import Modprobe
 from draplugin.gpu.scanner import Machine
@@ -72,6 +71,6 @@ def the_machine(arguments: Namespace, paths: NodePaths, *, fake: bool, seconds: 
     return replace(
         machine,
         driver_root=str(arguments.driver_root),
-        shipped_hook=ShippedHook(IN_IMAGE, paths.hooks),
+        makes_device_nodes=arguments.host_root != Path("/"),
         load_module=modprobe.load,
     )

@@ -120,6 +120,7 @@ class Hardware:
         if allocated.admin_access and gpu.mig_profiles:
             with suppress(Problem):  # Without it, a monitor still sees the whole GPU.
                 nodes += capability_nodes(self.machine.host, [MONITOR])
+        self.machine.put_on_host(nodes[1:])
         return nodes
 
     def undo_unwanted(self, scan: Scan, catalog: Catalog) -> None:

@@ -14,6 +14,8 @@ from draplugin.gpu.scanner import Scan
 from draplugin.names import METADATA_ANNOTATION
 
 _DIRECTORY = "/var/run/kubernetes.io/dra-device-attributes"
+# The file has the same object in each, and a reader takes the first that it knows.
+_API_VERSIONS = ("metadata.resource.k8s.io/v1beta1", "metadata.resource.k8s.io/v1alpha1")
 _POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 
 
@@ -42,14 +44,14 @@ def write_metadata(
         its = [allocated for allocated in record.allocated_devices if allocated.request == request]
         devices = [{"driver": driver, "pool": pool, **describe(catalog.devices[each.device], scan)} for each in its]
         content: JsonObject = {
-            "apiVersion": "metadata.resource.k8s.io/v1alpha1",
             "kind": "DeviceMetadata",
             "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": claim.uid, "generation": 1},
             **({"podClaimName": record.pod_claim_name} if record.pod_claim_name else {}),
             "requests": [{"name": request, "devices": devices}],
         }
+        stream = "".join(json.dumps({"apiVersion": version} | content) + "\n" for version in _API_VERSIONS)
         mount = {
-            "hostPath": str(checkpoint.metadata.write(claim.uid, name, json.dumps(content).encode() + b"\n")),
+            "hostPath": str(checkpoint.metadata.write(claim.uid, name, stream.encode())),
             "containerPath": f"{_DIRECTORY}/{place}/{name}/{driver}-metadata.json",
             "options": ["ro", "nosuid", "nodev", "bind"],
         }

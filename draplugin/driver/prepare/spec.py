@@ -63,7 +63,11 @@ class SpecBuilder:
             if device := catalog.devices.get(allocated.device):
                 if device.is_dynamic and not allocated.admin_access and not self.hardware.has_instance(device):
                     return True
-            elif gpu_of(allocated.device) in catalog.gpus and not allocated.admin_access:
+            elif (
+                (usable := catalog.gpus.get(gpu_of(allocated.device)))
+                and usable.gpu.is_described
+                and not allocated.admin_access
+            ):
                 return True  # The GPU has been partitioned anew.
         if record.devices <= catalog.devices.keys():
             return False

@@ -36,7 +36,7 @@ def describe(device: Device, scan: Scan) -> SliceDevice:
         "cudaDriverVersion": scan.cuda_version,
     }
     attributes: JsonObject = {key: {"string": text[:_MAX_STRING]} for key, text in strings.items() if text}
-    attributes |= {key: {"version": semver(text)} for key, text in versions.items()}
+    attributes |= {key: {"version": semver(text)} for key, text in versions.items() if text}
     if usable.topology.numa_node is not None:
         attributes["resource.kubernetes.io/numaNode"] = {"int": usable.topology.numa_node}
     return {"name": device.name, "attributes": attributes}

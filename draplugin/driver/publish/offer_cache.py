@@ -9,6 +9,7 @@ from draplugin.driver.devices import Sharing
 from draplugin.driver.publish.slices import SliceBuilder
 from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.taints import Taints
+from draplugin.names import NoExtendedResources
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,16 @@ class OfferCache:
         # What it was built from, and the features that it asked about.
         self._last: tuple[object, dict[Feature, bool], Offer] | None = None
 
-    def offer(self, snapshot: NodeSnapshot, sharing: Sharing, has: Callable[[Feature], bool]) -> Offer:
+    def offer(
+        self,
+        snapshot: NodeSnapshot,
+        sharing: Sharing,
+        has: Callable[[Feature], bool],
+        no_extended_resources: NoExtendedResources | None = None,
+    ) -> Offer:
         # Slices depend on whether a GPU has instances of ours, and not on which.
         partitioned = {uuid: (each.mig_mode, bool(each.instances)) for uuid, each in snapshot.changes.items()}
-        inputs = (replace(snapshot, changes={}), partitioned, sharing)
+        inputs = (replace(snapshot, changes={}), partitioned, sharing, no_extended_resources)
         # A failed GPU's taint also depends on its pods, which no snapshot has.
         has_outage = any(each.outage for each in (*snapshot.gpus, *snapshot.instances.values()))
         if self._last and not has_outage:
@@ -36,7 +43,13 @@ class OfferCache:
             if built_from == inputs and all(has(feature) == was_on for feature, was_on in features.items()):
                 return offer
         asked: dict[Feature, bool] = {}
-        builder = SliceBuilder(snapshot, sharing, self._taints, lambda feature: asked.setdefault(feature, has(feature)))
+        builder = SliceBuilder(
+            snapshot,
+            sharing,
+            self._taints,
+            lambda feature: asked.setdefault(feature, has(feature)),
+            no_extended_resources,
+        )
         offer = Offer(builder.offer(), builder.lacks, builder.missing_features)
         self._last = (inputs, asked, offer)
         return offer

@@ -6,14 +6,14 @@ again after each restart. So such a slice starts with entries that are never ful
 """
 
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from draplugin.cluster.features import Feature
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.slices import PADDING, DesiredPool
-from draplugin.cluster.types import JsonObject, Node, SliceDevice, SliceSpec
+from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
+from draplugin.cluster.versions import Version
 
 # The limit for a slice in which any device has a taint.
 DEVICES_PER_SLICE = 64
@@ -24,9 +24,9 @@ _MOST_DEVICES_PER_REQUEST = 32
 _BLANK = {"string": "", "version": "0.0.0", "int": -1}
 
 
-def needs_padding(node: Node) -> bool:
+def needs_padding(kubelet: Version) -> bool:
     """A kubelet is never newer than the control plane, so from 1.35 on it shows that the scheduler is mended."""
-    return bool(re.match(r"v1\.3[2-4]\b", ((node.get("status") or {}).get("nodeInfo") or {}).get("kubeletVersion", "")))
+    return () < kubelet < (1, 35)
 
 
 def padded(pool: DesiredPool, has: Callable[[Feature], bool]) -> DesiredPool:

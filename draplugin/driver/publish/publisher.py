@@ -10,8 +10,10 @@ from draplugin.cluster.features import Features
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.slices import DesiredPool, SliceWriter, is_labelled_ours
 from draplugin.cluster.types import Node, ResourceSlice, SliceDevice
+from draplugin.cluster.versions import Version, version
 from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.observer import NodeObserver
+from draplugin.driver.publish.kubelet_gate import KubeletGate
 from draplugin.driver.publish.offer_cache import OfferCache
 from draplugin.driver.publish.padding import needs_padding, padded
 from draplugin.driver.publish.since import NoteTimes
@@ -19,6 +21,7 @@ from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
 from draplugin.logs import ChangeLogger
+from draplugin.names import NoExtendedResources
 from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
 from draplugin.reasons import Reason, tagged
@@ -42,7 +45,11 @@ class Publisher:
         taints: Taints,
         names: DeviceNames,
         runtime: PluginRuntime,
+        kubelet_gate: KubeletGate,
+        is_fake_beside_real: bool,
     ) -> None:
+        self._kubelet_gate = kubelet_gate
+        self._is_fake_beside_real = is_fake_beside_real
         self._driver_name = settings.paths.driver_name
         self._cache = cache
         self._observer = observer
@@ -126,7 +133,10 @@ class Publisher:
         return _AT_REST_SECONDS
 
     def _offer(self, snapshot: NodeSnapshot, node: Node, features: Features) -> DesiredPool:
-        offer = self._offers.offer(snapshot, self._sharing, features.has)
+        kubelet = version(((node.get("status") or {}).get("nodeInfo") or {}).get("kubeletVersion", ""))
+        offer = self._offers.offer(
+            snapshot, self._sharing, features.has, self._no_extended_resources(kubelet, features)
+        )
         for lack in set(offer.lacks) - set(self.lacks):
             log.warning("%s", lack)
         self.lacks = sorted(set(offer.lacks))
@@ -134,7 +144,12 @@ class Publisher:
             self._observer.missing_features = offer.missing_features
             self.loop.wake()  # They bear on why a GPU is not offered.
         pool = replace(offer.pool, note=self._times.added_to(offer.pool.note, self._slices_under_our_name()))
-        return padded(pool, features.has) if needs_padding(node) else pool
+        return padded(pool, features.has) if needs_padding(kubelet) else pool
+
+    def _no_extended_resources(self, kubelet: Version, features: Features) -> NoExtendedResources | None:
+        if self._is_fake_beside_real:
+            return NoExtendedResources.FAKE
+        return None if self._kubelet_gate.is_on(kubelet, features.server_version) else NoExtendedResources.KUBELET
 
     def _offering_none(self, why: str | None, level: int, reason: Reason | None = None) -> None:
         self.why_none = why

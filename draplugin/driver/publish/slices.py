@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draplugin.cluster.features import Feature
 from draplugin.cluster.slices import DesiredPool
 from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
+from draplugin.cluster.versions import COUNTERS_CRASH
 from draplugin.driver.device_state import DeviceState, for_the_slice
 from draplugin.driver.devices import Device, Sharing
 from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
@@ -16,6 +17,7 @@ from draplugin.driver.publish.padding import DEVICES_PER_SLICE, LEAST_PADDING
 from draplugin.driver.snapshot import NodeSnapshot, describe_mps
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import NO_CHANGES
+from draplugin.names import NO_EXTENDED_RESOURCES, NoExtendedResources
 
 # The limit for a device's attributes and capacities together.
 _FIELDS_PER_DEVICE = 32
@@ -30,6 +32,7 @@ class SliceBuilder:
     sharing: Sharing
     taints: Taints
     has: Callable[[Feature], bool]
+    no_extended_resources: NoExtendedResources | None = None
     # A warning for each setting that has no effect here.
     lacks: list[str] = field(default_factory=list)
     missing_features: set[Feature] = field(default_factory=set)
@@ -74,14 +77,16 @@ class SliceBuilder:
         optional = {"nodeGroup": self.snapshot.node_group, "mpsTroubles": describe_mps(self.snapshot.mps_troubles)}
         return json.dumps({**note, **{key: value for key, value in optional.items() if value}})
 
-    def _require(self, feature: Feature, what: str) -> bool:
+    def _require(self, feature: Feature, what: str, why: str = "") -> bool:
         if not (is_on := self.has(feature)):
             self.missing_features.add(feature)
-            self.lacks.append(f"{what} is off, since the API server lacks the gate {feature}")
+            self.lacks.append(f"{what} is off, since {why or f'the API server lacks the gate {feature}'}")
         return is_on
 
     def _partitions(self, gpu: DeviceState) -> bool:
         if not (self.sharing.dynamic_mig and gpu.usable and self._require(Feature.COUNTERS, "dynamic MIG")):
+            return False
+        if not self._require(Feature.SAFE_COUNTERS, "dynamic MIG", COUNTERS_CRASH):
             return False
         facts = gpu.usable.gpu
         if not facts.can_be_partitioned:
@@ -98,6 +103,8 @@ class SliceBuilder:
     def _describe(self, device: Device, capacities: dict[str, int] | None = None) -> SliceDevice:
         capacities = capacities or capacities_of(device)
         described, published = describe(device, self.snapshot.scan), quantities(capacities)
+        if self.no_extended_resources:
+            described["attributes"][NO_EXTENDED_RESOURCES] = {"string": self.no_extended_resources}
         taints = self.taints.of(state := self.snapshot.find(device.name))
         if (informative := self.taints.informative(state)) and self.has(Feature.TAINT_EFFECT_NONE):
             taints += informative

@@ -208,9 +208,9 @@ class ResetController:
         self._scanner.fresh(Deadline(_SCAN_SECONDS, lambda: not self._stopping.is_set()))
 
     def _set_up_of(self, steps: GpuReset) -> GpuSetUp:
-        reading = steps.read()
-        is_persistent = self._monitor.was_persistent(steps.gpu.uuid) if reading.failure else reading.is_persistent
-        return GpuSetUp(bool(is_persistent), steps.gpu.mig)
+        reading, last = steps.read(), self._monitor.last_set_up(steps.gpu.uuid)
+        is_persistent = last.is_persistent if reading.failure else reading.is_persistent
+        return GpuSetUp(is_persistent, steps.gpu.mig if steps.gpu.is_described else last.mig)
 
     def _next_step(self, gpu: DeviceState, progress: str) -> None:
         if self._stopping.is_set():

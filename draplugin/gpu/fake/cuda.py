@@ -1,7 +1,13 @@
-"""What becomes of the selftest's kernel on a fake GPU. Nothing is computed."""
+"""What becomes of CUDA, and of the selftest's kernel, on a fake GPU. Nothing is computed."""
 
 from draplugin.errors import Problem
+from draplugin.gpu.cuda import SYSTEM_NOT_READY
 from draplugin.gpu.fake.hardware import FakeHardware
+
+
+def start_cuda_on_fake(hardware: FakeHardware, uuids: list[str]) -> int:
+    has_no_fabric = any("fabric-down" in gpu.faults for gpu in hardware.read().gpus if gpu.uuid in uuids)
+    return SYSTEM_NOT_READY if has_no_fabric else 0
 
 
 def compute_on_fake(hardware: FakeHardware, gpu_uuid: str, visible: str) -> int:

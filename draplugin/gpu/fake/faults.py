@@ -16,6 +16,10 @@ from draplugin.timing import wait_until
 # By the name that `draplugin fake fault` takes.
 FAULTS = (
     "failing-queries",
+    # With these three the GPU is in good health. Every other poll fails, or the queries for its attributes or events.
+    "flaky-queries",
+    "failing-descriptions",
+    "failing-events",
     "reset-required",
     "recovery-action",
     "remap-pending",
@@ -26,6 +30,8 @@ FAULTS = (
     # Fabric Manager has not answered yet, or has answered with an error.
     "fabric-down",
     "fabric-failed",
+    # Not a fault: the GPU has looked for a fabric, and found that the machine has none.
+    "no-fabric",
     "thermal",
     "power-brake",
     # With these three it is on the PCI bus, and NVML does not list it.
@@ -41,8 +47,10 @@ FAULTS = (
     "mig-in-use",
     "mig-fails-halfway",
     "mig-hangs-halfway",
-    # These five show only in a reset. With "nvlink-peers" a GPU can be reset only together with its neighbours.
+    # These seven show only in a reset. With "nvlink-peers" a GPU can be reset only together with its neighbours.
     "reset-unsupported",
+    "primary",
+    "nvidia-drm",
     "reset-fails",
     "reset-hangs",
     "nvlink-peers",

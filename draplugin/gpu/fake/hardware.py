@@ -24,6 +24,7 @@ class FakeInstance:
     profile: int
     start: int
     # The compute slices of each compute instance, whose ID is its place here; 0 for one that was destroyed.
+    # An instance of two slices or more has two profiles of one slice, and -1 stands for the larger.
     computes: Sequence[int] = ()
 
 
@@ -122,6 +123,10 @@ class FakeHardware:
     def _settings(self, name: str) -> dict[str, int]:
         numbers = {file.suffix[1:]: int(file.read_text() or 0) for file in self.directory.glob(f"{name}.*")}
         return {uuid: number for uuid, number in numbers.items() if number}
+
+    def can_reach(self, socket: str) -> bool:
+        """Whether this process finds a daemon's socket where NVML looks. A node that has no such socket needs none."""
+        return not (self.root / socket.lstrip("/")).exists() or os.path.exists(f"/var{socket}")
 
     def open_device(self, gpu: FakeGpu) -> int:
         """NVML keeps a shared lock on this while it has the GPU open, and a reset needs it alone."""

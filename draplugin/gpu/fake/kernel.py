@@ -15,6 +15,7 @@ from draplugin.storage.safe_dir import SafeDir
 # These are set aside for experiments, so no real device has them.
 _MAJORS = {"nvidia-caps": 60, "nvidia": 61, UVM: 62, "drm": 63}
 _MEMORY_KIB = 125_513_944
+_NVSWITCH = "0000:05:00.0"
 
 
 def boot(hardware: FakeHardware) -> None:
@@ -44,9 +45,21 @@ def show_kernel_state(hardware: FakeHardware) -> None:
             put_file(root / "proc/driver/nvidia/gpus" / gpu.address / "information", information)
             # Two GPUs to a PCIe root, and two NUMA nodes.
             _plug(root, gpu, state.gpus[index & ~1].bus - 1, 2 * index // len(state.gpus))
+        addresses = {gpu.address for gpu in state.gpus}
+        if any(MODELS[gpu.model].has_nvswitch for gpu in state.gpus):
+            _plug_nvswitch(root)
+            addresses.add(_NVSWITCH)
         for device in (root / "sys/bus/pci/devices").glob("*"):
-            if device.name not in (gpu.address for gpu in state.gpus):
+            if device.name not in addresses:
                 device.unlink()
+        put_link(root / "sys/module/nvidia_drm", "." if any("nvidia-drm" in gpu.faults for gpu in state.gpus) else None)
+
+
+def _plug_nvswitch(root: Path) -> None:
+    path = f"devices/pci0000:04/{_NVSWITCH}"
+    for name, text in {"vendor": "0x10de", "class": "0x068000"}.items():
+        put_file(root / "sys" / path / name, f"{text}\n")
+    put_link(root / "sys/bus/pci/devices" / _NVSWITCH, f"../../../{path}")
 
 
 def _plug(root: Path, gpu: FakeGpu, root_bus: int, numa_node: int) -> None:

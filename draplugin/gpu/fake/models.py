@@ -81,6 +81,12 @@ class Model:
     nvlinks: int = 0
     # Its power draw under full load.
     watts: int = 700
+    # With no NVSwitches, how many links each GPU of the board has up.
+    mesh: tuple[int, ...] = ()
+
+    @property
+    def has_nvswitch(self) -> bool:
+        return bool(self.nvlinks) and not self.mesh
 
 
 _A100_40 = _profiles("5 5 10 10 20 20 40", "4864 4864 9856 9856 19968 19968 40192", "14 14 14 28 42 56 98", ampere=True)
@@ -109,11 +115,12 @@ MODELS = {
     "l4": Model("NVIDIA L4", 23034, "ADA", (8, 9), watts=72),
     "a100-40": Model("NVIDIA A100-SXM4-40GB", 40960, "AMPERE", (8, 0), _A100_40, nvlinks=12, watts=400),
     "a100-80": Model("NVIDIA A100-SXM4-80GB", 81920, "AMPERE", (8, 0), _A100_80, nvlinks=12, watts=400),
-    "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), _H100, nvlinks=12),
-    "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), _H200, nvlinks=12),
-    "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), _B200, nvlinks=12, watts=1000),
+    "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), _H100, nvlinks=18),
+    "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), _H200, nvlinks=18),
+    "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), _B200, nvlinks=18, watts=1000),
     "rtx-pro-6000": Model(
         "NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, "BLACKWELL", (12, 0), _RTX_PRO_6000, watts=600
     ),
     "gb10": Model("NVIDIA GB10", 0, "BLACKWELL", (12, 1), watts=140),
+    "v100": Model("Tesla V100-SXM2-16GB", 16384, "VOLTA", (7, 0), nvlinks=6, watts=300, mesh=(4, 4, 5, 5)),
 }

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from draplugin.gpu.fake.faults import OUTLAST_A_RESET
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, powered_on
+from draplugin.gpu.fake.models import MODELS
+from draplugin.gpu.host_files.finder import FABRIC_MANAGER_SOCKET
 from draplugin.storage.flock import try_lock
 
 _NOT_SUPPORTED, _NOT_FOUND, _OTHER_ERROR = 3, 6, 255
@@ -24,12 +26,19 @@ def _set_persistence(hardware: FakeHardware, gpu: FakeGpu, *, is_on: bool) -> tu
 
 def _reset(hardware: FakeHardware, gpu: FakeGpu) -> tuple[int, str]:
     refusal = f"The following GPUs could not be reset:\n  GPU {gpu.address}: "
-    if {"reset-unsupported", "vgpu"} & {*gpu.faults}:
+    if "reset-unsupported" in gpu.faults:
         return _NOT_SUPPORTED, f"{refusal}Not Supported"
+    if "vgpu" in gpu.faults:
+        return _OTHER_ERROR, f"No reset: GPU {gpu.address} is in vGPU mode."
+    if "primary" in gpu.faults:
+        return _OTHER_ERROR, f"No reset: GPU {gpu.address} is the primary GPU."
     if "nvlink-peers" in gpu.faults:
         return _OTHER_ERROR, f"{refusal}its NVLink peers must be reset in the same command"
+    has_fabric_manager = "fabric-down" not in gpu.faults and hardware.can_reach(FABRIC_MANAGER_SOCKET)
+    if MODELS[gpu.model].architecture == "AMPERE" and not has_fabric_manager:
+        return _OTHER_ERROR, "No reset: the fabric state could not be determined."
     # The lock is kept until this process exits, so that nobody opens the GPU in the middle of its reset.
-    if "persistence-off" not in gpu.faults or not try_lock(hardware.open_device(gpu)):
+    if "persistence-off" not in gpu.faults or "nvidia-drm" in gpu.faults or not try_lock(hardware.open_device(gpu)):
         return _OTHER_ERROR, f"{refusal}In use by another client"
     while "reset-hangs" in _find(hardware, gpu.uuid).faults:
         time.sleep(0.1)

@@ -1,18 +1,22 @@
 """The device nodes that a container needs.
 
 The kernel module makes no files in /dev, so a host has them only once some program has asked. The container runtime
-needs only their numbers, which the kernel tells.
+needs only their numbers, which the kernel tells, except in a user namespace: there it has to mount the host's files.
 """
 
+import logging
 import os
 import re
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from draplugin.errors import Problem
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import Search
+
+log = logging.getLogger(__name__)
 
 _CONTROL_MINOR, _MODESET_MINOR = 255, 254
 UVM = "nvidia-uvm"
@@ -37,6 +41,31 @@ def majors(host: Root) -> dict[str, int]:
     found = {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", listed, re.MULTILINE)}
     # Drivers before 550 register under another name.
     return found | ({"nvidia": found["nvidia-frontend"]} if "nvidia-frontend" in found else {})
+
+
+def make_on_host(host: Root, nodes: Iterable[DeviceNode]) -> None:
+    """Those that it lacks, as nvidia-modprobe would. They last until it reboots."""
+    for node in (node for node in nodes if node.name.startswith("nvidia")):
+        path, number = host.local(f"/dev/{node.name}"), os.makedev(node.major, node.minor)
+        try:
+            if (path.is_char_device() and path.stat().st_rdev == number) or _admin_makes_them(host):
+                continue
+            path.parent.mkdir(0o755, exist_ok=True)
+            path.unlink(missing_ok=True)  # A reload of its module can change the major.
+            os.mknod(path, stat.S_IFCHR, number)
+            path.chmod(0o444 if node.name.startswith("nvidia-caps/") else 0o666)
+        except OSError as error:
+            log.warning(
+                "cannot make /dev/%s on the node, which a pod with hostUsers: false needs: %s", node.name, error
+            )
+
+
+def _admin_makes_them(host: Root) -> bool:
+    """The module's parameters can keep the nodes from ordinary users, and ours would undo that."""
+    with suppress(FileNotFoundError):
+        parameters = host.local("/proc/driver/nvidia/params").read_text().splitlines()
+        return not {"ModifyDeviceFiles: 1", f"DeviceFileMode: {0o666}"} <= set(parameters)
+    return False
 
 
 class NodeFinder:

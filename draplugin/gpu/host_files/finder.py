@@ -12,11 +12,20 @@ from posixpath import basename
 from draplugin.errors import DriverFilesMissing
 from draplugin.gpu.host_files.device_nodes import DeviceNode, NodeFinder
 from draplugin.gpu.host_files.hook import BASIC_COMMANDS, ShippedHook, choose_hook
-from draplugin.gpu.host_files.libraries import BOTTLEROCKET, CHECK_ROOT, Library, LibraryFinder
+from draplugin.gpu.host_files.libraries import (
+    BOTTLEROCKET,
+    CHECK_ROOT,
+    NIXOS_DRIVER,
+    NIXOS_PROGRAMS,
+    Library,
+    LibraryFinder,
+)
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import Search, has_content, is_program, may_load
 
 PERSISTENCED_SOCKET = "/run/nvidia-persistenced/socket"
+FABRIC_MANAGER_SOCKET = "/run/nvidia-fabricmanager/socket"
+DAEMON_SOCKETS = (PERSISTENCED_SOCKET, FABRIC_MANAGER_SOCKET)
 
 _BINARY_DIRS = (
     "/usr/bin",
@@ -30,6 +39,8 @@ _BINARY_DIRS = (
     "/usr/libexec/nvidia/tesla/bin",
     f"{BOTTLEROCKET}/usr/bin",
     f"{BOTTLEROCKET}/usr/libexec/nvidia/tesla/bin",
+    f"{NIXOS_DRIVER}/bin",
+    NIXOS_PROGRAMS,
 )
 _BINARIES = (
     "nvidia-smi",
@@ -41,11 +52,21 @@ _BINARIES = (
     "nvidia-imex-ctl",
     "nvidia-xconfig",
 )
-_SOCKETS = (PERSISTENCED_SOCKET, "/run/nvidia-fabricmanager/socket")
 _MPS_PIPES = "/tmp/nvidia-mps"
+_NIX_STORE = "/nix/store/"
+_NIX_PACKAGE = re.compile(rb"/nix/store/[0-9a-z]{32}-[\w.+-]+")
 
+_NIXOS_CONFIG_DIRS = (f"{NIXOS_DRIVER}/etc", f"{NIXOS_DRIVER}/share")
 # GKE has them at the top of the driver root.
-_CONFIG_DIRS = ("/etc", "/usr/local/share", "/usr/share", "/share", f"{BOTTLEROCKET}/usr/share", "")
+_CONFIG_DIRS = (
+    "/etc",
+    "/usr/local/share",
+    "/usr/share",
+    "/share",
+    f"{BOTTLEROCKET}/usr/share",
+    *_NIXOS_CONFIG_DIRS,
+    "",
+)
 _EGL_PLATFORMS = ("09_nvidia_wayland2", "10_nvidia_wayland", "15_nvidia_gbm", "20_nvidia_xcb", "20_nvidia_xlib")
 # What makes the loaders of OpenCL, Vulkan, EGL and X choose NVIDIA's libraries, by where a container has it.
 _CONFIGS = {
@@ -89,6 +110,11 @@ class DriverFiles:
     graphics: tuple[Mount, ...] = ()
     version: str = ""
 
+    @property
+    def libcuda(self) -> str:
+        """On the host."""
+        return next(each.on_host for each in self.libraries if basename(each.on_host) == f"libcuda.so.{self.version}")
+
 
 class FileFinder:
     """One search. `stamps` has each place that it relied on, so that a change there can be noticed cheaply."""
@@ -111,9 +137,9 @@ class FileFinder:
     def nvidia_smi(self) -> Path:
         return self._driver.local(self._binary("nvidia-smi") or "")
 
-    def persistenced_socket(self) -> Path | None:
+    def daemon_socket(self, path: str) -> Path | None:
         """As this process sees it."""
-        root, found = self._socket(PERSISTENCED_SOCKET)
+        root, found = self._socket(path)
         return root.local(found) if found else None
 
     def gpu_node(self, minor: int) -> DeviceNode:
@@ -131,7 +157,7 @@ class FileFinder:
         return DriverFiles(
             nodes=nodes,
             libraries=libraries,
-            binaries_and_firmware=(*self._binaries(), *self._firmware(version)),
+            binaries_and_firmware=(*dict.fromkeys(self._binaries()), *self._firmware(version)),
             sockets=tuple(self._sockets()),
             hook=chosen.path,
             hook_commands=chosen.commands,
@@ -151,10 +177,18 @@ class FileFinder:
         for name in _BINARIES:
             if found := self._binary(name):
                 yield Mount(self._driver.host(found), f"/usr/bin/{name}")
+                yield from self._nix_packages(found)
             elif name == "nvidia-smi":
                 raise DriverFilesMissing(
                     f"nvidia-smi is not under the driver root {self._driver.on_host}: {CHECK_ROOT}"
                 )
+
+    def _nix_packages(self, program: str) -> Iterator[Mount]:
+        """A program from Nix's store names its loader and libraries by their paths there, so it needs those too."""
+        if program.startswith(_NIX_STORE):
+            for package in map(os.fsdecode, _NIX_PACKAGE.findall(self._driver.local(program).read_bytes())):
+                if self._driver.find(package):
+                    yield Mount(self._driver.host(package), package)
 
     def _firmware(self, version: str) -> Iterator[Mount]:
         kernel = platform.release()
@@ -192,7 +226,9 @@ class FileFinder:
     def _paths_in(self, configs: dict[str, str]) -> list[str]:
         """The libraries that vendor files name by an absolute path, as Fedora's and GKE's do."""
         texts = (os.fsdecode(self._driver.local(real).read_bytes()) for real in configs.values())
-        return [path for text in texts for path in re.findall(r'(?:^|")(/[^"\s]+)', text) if ".so" in basename(path)]
+        paths = (path for text in texts for path in re.findall(r'(?:^|")(/[^"\s]+)', text))
+        # One in Nix's store comes with its package, which is mounted read-only.
+        return [path for path in paths if ".so" in basename(path) and not path.startswith(_NIX_STORE)]
 
     def _socket(self, path: str) -> tuple[Root, str | None]:
         """A daemon may run on the host even if the driver's files are kept elsewhere."""
@@ -205,7 +241,7 @@ class FileFinder:
         return self._host, None
 
     def _sockets(self) -> Iterator[Mount]:
-        for path in _SOCKETS:
+        for path in DAEMON_SOCKETS:
             root, found = self._socket(path)
             if found:
                 yield Mount(root.host(found), path)

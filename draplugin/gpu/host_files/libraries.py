@@ -16,6 +16,7 @@ from draplugin.gpu.host_files.search import Search, has_content, is_elf, may_loa
 NVML = "libnvidia-ml.so.1"
 TRIPLET = f"{platform.machine()}-linux-gnu"
 BOTTLEROCKET = f"/{platform.machine()}-bottlerocket-linux-gnu/sys-root"
+NIXOS_DRIVER, NIXOS_PROGRAMS = "/run/opengl-driver", "/run/current-system/sw/bin"
 CHECK_ROOT = "install the NVIDIA driver, or set --driver-root (chart value nvidiaDriverRoot) to where it is"
 
 _DIRECTORIES = (
@@ -32,6 +33,7 @@ _DIRECTORIES = (
     "/glibc/usr/lib",
     "/usr/lib/nvidia/tesla",
     f"{BOTTLEROCKET}/usr/lib/nvidia/tesla",
+    f"{NIXOS_DRIVER}/lib",
     "/",
 )
 # These come with the driver, but have version numbers of their own.

@@ -19,8 +19,8 @@ from typing import Any
 import pynvml
 
 from draplugin.errors import Problem
-from draplugin.gpu.cuda import compute_on_each_gpu
-from draplugin.gpu.fake.cuda import compute_on_fake
+from draplugin.gpu.cuda import compute_on_each_gpu, start_cuda
+from draplugin.gpu.fake.cuda import compute_on_fake, start_cuda_on_fake
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.worker import forking, mig
 from draplugin.gpu.worker.calls import initialised_for, open_gpu
@@ -32,7 +32,6 @@ from draplugin.gpu.worker.watch import Backlog, Message, watch
 _CHANGES: dict[str, Callable[..., None]] = {
     "mode": mig.set_mode,
     "create": mig.create,
-    "recreate": mig.recreate,
     "destroy": mig.destroy,
 }
 
@@ -92,6 +91,18 @@ def _compute(task: dict[str, Any]) -> Message:
     return {"values": sum(each.values for each in compute_on_each_gpu())}
 
 
+def _watch(
+    nvml: Any, task: dict[str, Any], mask: AbstractContextManager[object], backlog: Backlog | None
+) -> Iterator[Message]:
+    def start(uuids: list[str]) -> int | None:
+        if task["fake"]:
+            return start_cuda_on_fake(FakeHardware(Path(task["fake"])), uuids)
+        return start_cuda(task["libcuda"], uuids)
+
+    options = {"with_usage": task["usage"], "switched": task["switched"], "start_cuda": start}
+    return watch(nvml, task["gpus"], task["seconds"], mask, backlog, **options)
+
+
 def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[Message]:
     try:
         if "compute" in task:
@@ -111,7 +122,7 @@ def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[M
         elif "compute_mode" in task:
             yield _compute_mode(nvml, task, mask())
         else:
-            yield from watch(nvml, task["gpus"], task["seconds"], mask(), backlog, with_usage=task["usage"])
+            yield from _watch(nvml, task, mask(), backlog)
     except Problem as problem:
         yield {"problem": str(problem)}
 

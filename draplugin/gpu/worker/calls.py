@@ -1,6 +1,6 @@
 """How the worker calls NVML. `nvml` is the `pynvml` module, or the fake that has its shape."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -83,6 +83,18 @@ def existing(find: Callable[..., Any], *arguments: object) -> Any:
         if error.value == pynvml.NVML_ERROR_NOT_FOUND:
             return None
         raise
+
+
+def field_values(nvml: Any, handle: object, fields: Sequence[int | tuple[int, int]]) -> list[int | None]:
+    """In one call. A field is its ID, or that and a scope such as a link's number. None for one that fails."""
+    answers = optional(nvml.nvmlDeviceGetFieldValues, handle, fields)
+    if answers is None:
+        return [None] * len(fields)
+    return [int(answer.value.uiVal) if answer.nvmlReturn == pynvml.NVML_SUCCESS else None for answer in answers]
+
+
+def field_value(nvml: Any, handle: object, field: int) -> int | None:
+    return field_values(nvml, handle, [field])[0]
 
 
 def open_gpu(nvml: Any, uuid: str, bus_id: str | None) -> Any:

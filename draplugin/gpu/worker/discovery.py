@@ -7,9 +7,9 @@ from typing import Any
 
 import pynvml
 
-from draplugin.gpu.model import Gpu, Inventory
+from draplugin.gpu.model import UNKNOWN, Gpu, Inventory
 from draplugin.gpu.worker import mig
-from draplugin.gpu.worker.calls import SET_UP_ERRORS, if_it_answers, initialised, optional
+from draplugin.gpu.worker.calls import SET_UP_ERRORS, field_value, if_it_answers, initialised, optional
 
 # Spelled as NVIDIA's DRA driver publishes them, since manifests select on these.
 _BRANDS = {
@@ -55,40 +55,51 @@ def discover(nvml: Any) -> Inventory:
 
 
 def _inventory(nvml: Any) -> Inventory:
-    gpus, left_out, denied = [], [], []
+    gpus, left_out, denied, ailing = [], [], [], []
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             gpus.append(_describe(nvml, index, handle))
         except pynvml.NVMLError as error:
             left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
-            denied += [index] if error.value in SET_UP_ERRORS else []
+            if error.value in SET_UP_ERRORS:
+                denied.append(index)
+            elif error.value != pynvml.NVML_ERROR_GPU_IS_LOST:
+                ailing.append(index)
     cuda = nvml.nvmlSystemGetCudaDriverVersion()
-    cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
-    return Inventory(nvml.nvmlSystemGetDriverVersion(), cuda_version, tuple(gpus), tuple(left_out), tuple(denied))
+    versions = nvml.nvmlSystemGetDriverVersion(), f"{cuda // 1000}.{cuda % 1000 // 10}"
+    return Inventory(*versions, tuple(gpus), tuple(left_out), tuple(denied), tuple(ailing))
 
 
 def _describe(nvml: Any, index: int, handle: object) -> Gpu:
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    pci = optional(nvml.nvmlDeviceGetPciInfo, handle)
-    # GPUs that share the CPU's memory have none of their own.
-    memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    """Only its UUID, minor and MIG set-up are needed to hand it out. Any other query may fail by itself."""
+    capability = if_it_answers(nvml.nvmlDeviceGetCudaComputeCapability, handle)
+    pci = if_it_answers(nvml.nvmlDeviceGetPciInfo, handle)
+    memory_bytes = if_it_answers(_memory_bytes, nvml, handle)
     return Gpu(
         index=index,
         uuid=nvml.nvmlDeviceGetUUID(handle),
         minor=nvml.nvmlDeviceGetMinorNumber(handle),
-        product=nvml.nvmlDeviceGetName(handle),
-        brand=_BRANDS.get(optional(nvml.nvmlDeviceGetBrand, handle), "Unknown"),
-        architecture=_ARCHITECTURES.get(optional(nvml.nvmlDeviceGetArchitecture, handle), "Unknown"),
-        compute_capability=f"{major}.{minor}",
-        memory_bytes=memory.total if memory else 0,
+        product=if_it_answers(nvml.nvmlDeviceGetName, handle) or "",
+        brand=_BRANDS.get(if_it_answers(nvml.nvmlDeviceGetBrand, handle), UNKNOWN),
+        architecture=_ARCHITECTURES.get(if_it_answers(nvml.nvmlDeviceGetArchitecture, handle), UNKNOWN),
+        compute_capability=".".join(map(str, capability or ())),
+        memory_bytes=memory_bytes or 0,
+        has_no_memory=memory_bytes == 0,
         pci_bus_id=_as_in_sysfs(pci.busId) if pci else None,
-        addressing_mode=_ADDRESSING_MODES.get(optional(nvml.nvmlDeviceGetAddressingMode, handle)),
+        addressing_mode=_ADDRESSING_MODES.get(if_it_answers(nvml.nvmlDeviceGetAddressingMode, handle)),
         mig=mig.state(nvml, handle),
         mig_profiles=mig.profiles(nvml, handle),
         is_vgpu=if_it_answers(nvml.nvmlDeviceGetVirtualizationMode, handle) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         serial=if_it_answers(nvml.nvmlDeviceGetSerial, handle),
+        has_nvswitch=bool(if_it_answers(field_value, nvml, handle, pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT)),
     )
+
+
+def _memory_bytes(nvml: Any, handle: object) -> int:
+    # GPUs that share the CPU's memory have none of their own.
+    memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    return int(memory.total) if memory else 0
 
 
 def _as_in_sysfs(bus_id: str) -> str | None:

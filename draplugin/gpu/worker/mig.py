@@ -1,7 +1,7 @@
 """Reads and changes a GPU's MIG set-up through NVML. It does not know who made an instance; gpu/changes.py does."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pynvml
@@ -76,24 +76,8 @@ def set_mode(nvml: Any, gpu: object, enabled: bool) -> None:
         raise pynvml.NVMLError(status)
 
 
-def create(nvml: Any, gpu: object, profile: int, start: int, size: int) -> None:
-    """A GPU instance, and one compute instance that fills it. A failure may leave the first."""
-    instance, choices = _create_gpu_instance(nvml, gpu, profile, start, size)
-    nvml.nvmlGpuInstanceCreateComputeInstance(instance, choices[-1].id)
-
-
-def recreate(nvml: Any, gpu: object, profile: int, start: int, size: int, *compute_slices: int) -> None:
-    """A GPU instance, with a compute instance of each of these sizes."""
-    instance, choices = _create_gpu_instance(nvml, gpu, profile, start, size)
-    by_size = {info.sliceCount: info for info in choices}
-    for slices in compute_slices:
-        if slices not in by_size:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        nvml.nvmlGpuInstanceCreateComputeInstance(instance, by_size[slices].id)
-
-
-def _create_gpu_instance(nvml: Any, gpu: object, profile: int, start: int, size: int) -> tuple[Any, list[Any]]:
-    """The instance, and the profiles of the compute instances that it can hold, smallest first."""
+def create(nvml: Any, gpu: object, profile: int, start: int, size: int, *computes: Sequence[int]) -> None:
+    """A GPU instance, with a compute instance for each pair of slices and multiprocessors. A failure may leave some."""
     place = pynvml.c_nvmlGpuInstancePlacement_t(start, size)
     instance = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(gpu, profile, ctypes.byref(place))
     shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
@@ -102,9 +86,18 @@ def _create_gpu_instance(nvml: Any, gpu: object, profile: int, start: int, size:
         for kind in range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
         if (info := optional(nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, instance, kind, shared))
     ]
-    if not choices:
+    for slices, multiprocessors in computes:
+        nvml.nvmlGpuInstanceCreateComputeInstance(instance, _compute_profile(choices, slices, multiprocessors))
+
+
+def _compute_profile(choices: list[Any], slices: int, multiprocessors: int) -> int:
+    """NVML also describes variants that the instance cannot hold, such as 7_SLICE_NVL. Each comes after the plain one.
+
+    So the first counts, unless a variant is nearer in multiprocessors, as 1_SLICE_REV1 is in an H100's 1g.20gb.
+    """
+    if not (of_that_size := [info for info in choices if info.sliceCount == slices]):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    return instance, sorted(choices, key=lambda info: (info.sliceCount, info.multiprocessorCount))
+    return int(min(of_that_size, key=lambda info: abs(info.multiprocessorCount - multiprocessors)).id)
 
 
 def destroy(nvml: Any, gpu: object, number: int) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,8 @@ import pynvml
 
 from draplugin.gpu.model import Event, EventKind, Failure, Reading
 from draplugin.gpu.worker import mig
-from draplugin.gpu.worker.calls import SET_UP_ERRORS, if_it_answers, initialised_for, open_gpu, optional
+from draplugin.gpu.worker.calls import SET_UP_ERRORS, field_value, if_it_answers, initialised_for, open_gpu, optional
+from draplugin.gpu.worker.nvlink import Fabric, FabricByCuda, Links, read_fabric
 from draplugin.gpu.worker.usage import OpenGpu, UsageReader
 
 _EVENTS = {
@@ -67,10 +68,15 @@ def watch(
     backlog: Backlog | None = None,
     *,
     with_usage: bool = True,
+    switched: Collection[str] = (),
+    start_cuda: Callable[[list[str]], int | None] = lambda uuids: None,
 ) -> Iterator[Message]:
-    """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once."""
+    """Readings of these GPUs, by UUID, every so many seconds, and their events in between. With 0, just once.
+
+    `switched` are the UUIDs of those that have NVSwitches.
+    """
     with initialised_for(nvml, bus_ids, mask or nullcontext()):
-        gpus = _Gpus(nvml, bus_ids, optional(nvml.nvmlEventSetCreate) if seconds else None)
+        gpus = _Gpus(nvml, bus_ids, switched, FabricByCuda(start_cuda), listens=bool(seconds))
         backlog = backlog or Backlog()
         backlog.gpus = gpus
         usage = UsageReader(nvml, _LISTENERS_USAGE_SECONDS if seconds else _CHECKERS_USAGE_SECONDS)
@@ -86,15 +92,32 @@ def watch(
 
 
 class _Gpus:
-    def __init__(self, nvml: Any, bus_ids: Mapping[str, str | None], event_set: object) -> None:
+    def __init__(
+        self,
+        nvml: Any,
+        bus_ids: Mapping[str, str | None],
+        switched: Collection[str],
+        fabric_by_cuda: FabricByCuda,
+        *,
+        listens: bool,
+    ) -> None:
         self._nvml = nvml
         self._bus_ids = bus_ids
-        self._event_set = event_set
+        self._switched = switched
+        self._fabric_by_cuda = fabric_by_cuda
+        self._listens = listens
+        self._event_set: object = None
         self._handles: dict[str, Any] = {}
-        self._registered: set[str] = set()
+        self._links: dict[str, Links] = {}
+        # By UUID, whether its XIDs are among the events. One whose registration has failed is not here.
+        self._registered: dict[str, bool] = {}
 
     def poll(self, usage_reader: UsageReader | None) -> dict[str, Message]:
         readings = {uuid: self.read(uuid) for uuid in self._bus_ids}
+        untold = [uuid for uuid in self._switched if _says_nothing_of_its_fabric(readings[uuid])]
+        if untold and self._fabric_by_cuda.is_missing(untold):
+            waiting = pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED
+            readings |= {uuid: replace(readings[uuid], fabric_state=waiting) for uuid in untold}
         answering = {
             uuid: OpenGpu(self._handles[uuid], is_in_mig_mode=reading.mig_instances is not None)
             for uuid, reading in readings.items()
@@ -107,28 +130,24 @@ class _Gpus:
         began = time.monotonic()
         try:
             if uuid not in self._handles:
-                self._handles[uuid] = self._open(uuid)
-            reading = _read(
-                self._nvml, self._handles[uuid], None if self._event_set is None else uuid in self._registered
-            )
+                self._handles[uuid] = handle = open_gpu(self._nvml, uuid, self._bus_ids[uuid])
+                self._links[uuid] = Links(self._nvml, handle)
+            if self._listens and uuid not in self._registered:
+                if_it_answers(self._register, uuid)
+            has_events = self._registered.get(uuid, False) if self._listens else None
+            reading = _read(self._nvml, self._handles[uuid], self._links[uuid], has_events)
         except pynvml.NVMLError as error:
             reading = Reading(failure=_FAILURES.get(error.value) or str(error))
         return replace(reading, began=began, ended=time.monotonic())
 
-    def _open(self, uuid: str) -> Any:
-        nvml = self._nvml
-        handle = open_gpu(nvml, uuid, self._bus_ids[uuid])
-        if self._event_set is not None:
-            # One unsupported bit would make the whole registration fail.
-            wanted = sum(_EVENTS) & (optional(nvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
-            optional(self._register, uuid, handle, wanted)
-        return handle
-
-    def _register(self, uuid: str, handle: object, event_types: int) -> None:
-        nvml = self._nvml
-        nvml.nvmlDeviceRegisterEvents(handle, event_types, self._event_set)
-        if event_types & pynvml.nvmlEventTypeXidCriticalError:
-            self._registered.add(uuid)
+    def _register(self, uuid: str) -> None:
+        nvml, handle = self._nvml, self._handles[uuid]
+        if self._event_set is None:
+            self._event_set = nvml.nvmlEventSetCreate()
+        # One unsupported bit would make the whole registration fail.
+        if wanted := sum(_EVENTS) & (optional(nvml.nvmlDeviceGetSupportedEventTypes, handle) or 0):
+            nvml.nvmlDeviceRegisterEvents(handle, wanted, self._event_set)
+        self._registered[uuid] = bool(wanted & pynvml.nvmlEventTypeXidCriticalError)
 
     def next_event(self, seconds: float, is_waiting: threading.Event) -> Message | None:
         nvml = self._nvml
@@ -166,54 +185,38 @@ class _Gpus:
         return None
 
 
-def _read(nvml: Any, handle: object, has_events: bool | None) -> Reading:
+def _read(nvml: Any, handle: object, links: Links, has_events: bool | None) -> Reading:
     # Every GPU has a power state, so one that supports none of the rest still shows that it answers.
     optional(nvml.nvmlDeviceGetPerformanceState, handle)
     *_, remap_pending, remap_failed = if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
-    fabric = if_it_answers(_fabric, nvml, handle)
+    fabric, is_in_mig_mode = if_it_answers(read_fabric, nvml, handle) or Fabric(), mig.is_enabled(nvml, handle)
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
     return Reading(
         has_events=has_events,
-        recovery_action=if_it_answers(_recovery_action, nvml, handle),
+        recovery_action=if_it_answers(field_value, nvml, handle, pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
         remap_pending=remap_pending,
         remap_failed=remap_failed,
         retirement_pending=if_it_answers(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
-        nvlinks_up=if_it_answers(_nvlinks_up, nvml, handle),
-        fabric_state=fabric.state if fabric else None,
-        fabric_failed=fabric.status != pynvml.NVML_SUCCESS if fabric else None,
-        fabric_summary=getattr(fabric, "healthSummary", None),
+        nvlinks_up=if_it_answers(links.count_up, (is_in_mig_mode, fabric.state)),
+        fabric_state=fabric.state,
+        fabric_failed=fabric.has_failed,
+        fabric_summary=fabric.summary,
         slowdown_reasons=if_it_answers(_slowdown_reasons, nvml, handle),
         uncorrected_errors=if_it_answers(
             nvml.nvmlDeviceGetTotalEccErrors, handle, uncorrected, pynvml.NVML_VOLATILE_ECC
         ),
         energy=if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
         is_persistent=bool(if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
-        mig_instances=[number for number, _ in mig.devices(nvml, handle)] if mig.is_enabled(nvml, handle) else None,
+        mig_instances=[number for number, _ in mig.devices(nvml, handle)] if is_in_mig_mode else None,
     )
 
 
-def _nvlinks_up(nvml: Any, handle: object) -> int:
-    # The numbers in use can have gaps, and a link that sleeps to save power is not down.
-    states = (optional(nvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
-    return sum(state not in (None, pynvml.NVML_NVLINK_STATE_INACTIVE) for state in states)
-
-
-def _fabric(nvml: Any, handle: object) -> Any:
-    # Only the newer struct has a summary, and an older driver refuses it.
-    for info in (pynvml.c_nvmlGpuFabricInfo_v3_t(), pynvml.c_nvmlGpuFabricInfoV_t()):
-        if optional(nvml.nvmlDeviceGetGpuFabricInfoV, handle, ctypes.byref(info)) is not None:
-            return info
-    # Drivers before 550 have only this call.
-    info = pynvml.c_nvmlGpuFabricInfo_t()
-    return None if optional(nvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(info)) is None else info
+def _says_nothing_of_its_fabric(reading: Reading) -> bool:
+    # In MIG mode it needs none.
+    return reading.failure is None and reading.fabric_state is None and reading.mig_instances is None
 
 
 def _slowdown_reasons(nvml: Any, handle: object) -> Any:
     reasons = optional(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
     # Drivers before 535 have only this name for it.
     return optional(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
-
-
-def _recovery_action(nvml: Any, handle: object) -> int | None:
-    fields = optional(nvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
-    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None

@@ -8,7 +8,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from draplugin.cluster.types import JsonObject
-from draplugin.names import GPUS_ANNOTATION, METADATA_ANNOTATION, NODE_ANNOTATION, TOLERATION_ANNOTATION
+from draplugin.names import (
+    FAKE_ANNOTATION,
+    GPUS_ANNOTATION,
+    METADATA_ANNOTATION,
+    NODE_ANNOTATION,
+    RESOURCE_NAME_ANNOTATION,
+    TOLERATION_ANNOTATION,
+)
 
 Rule: TypeAlias = "Callable[[Any], Any] | Mapping[str, Rule]"
 Scrub = Callable[[str], str]
@@ -19,7 +26,7 @@ SETTINGS = (
     *("PROBE_PORT", "METRICS_PORT", "LOG_FORMAT", "LOG_LEVEL", "PATIENCE", "NVML_SECONDS", "DEVICE_METADATA"),
     *("NODE_GROUPS", "FAKE_GPUS", "FAKE_MODEL", "EXCLUDE_GPUS", "XIDS", "UNKNOWN_XIDS", "POLL_SECONDS"),
     *("SETTLE_SECONDS", "FABRIC_SECONDS", "REQUIRE_FABRIC", "EVICT", "AUTO_RESET", "NODE_CONDITION"),
-    *("DYNAMIC_MIG", "CONSUMABLE_SHARES", "MPS", "MPS_ENFORCE_SHARES"),
+    *("DYNAMIC_MIG", "CONSUMABLE_SHARES", "MPS", "MPS_ENFORCE_SHARES", "HOOK_DIR"),
 )
 
 
@@ -47,6 +54,7 @@ _LABELS = _keep(
 )
 _ANNOTATIONS = _keep(
     f"{GPUS_ANNOTATION} {NODE_ANNOTATION} {TOLERATION_ANNOTATION} {METADATA_ANNOTATION} "
+    f"{RESOURCE_NAME_ANNOTATION} {FAKE_ANNOTATION} "
     "meta.helm.sh/release-name meta.helm.sh/release-namespace helm.sh/resource-policy "
     "resource.kubernetes.io/pod-claim-name resource.kubernetes.io/extended-resource-claim"
 )

@@ -26,11 +26,6 @@ def argo_cd(facts: Facts) -> Iterator[Check]:
         detail = f"the server drops extendedResourceName from DeviceClass {some(dropped)}, so it stays OutOfSync"
         fix = f"turn the gate {_GATE} on, or set deviceClass.extendedResourceName to an empty string"
         found.append(check(Result.WARN, detail, fix))
-    elif facts.server_gates.get(_GATE) and facts.server_minor < 36:
-        whole = next((each for each in classes if name_of(each) == facts.plan.driver_name), None)
-        if whole and not whole["spec"].get("extendedResourceName"):
-            detail = f"{_GATE} is on, but DeviceClass {name_of(whole)} has no extended resource for pods to ask for"
-            found.append(check(Result.WARN, detail, "if you want one, set deviceClass.extendedResourceGate=true"))
     if _annotations(driver).get(_IGNORE_HEALTH) != "true":
         detail = "a node that offers no GPUs has a driver that is not Ready, which keeps the Application Progressing"
         found.append(check(Result.WARN, detail, f"upgrade the chart, which sets {_IGNORE_HEALTH} on the driver"))

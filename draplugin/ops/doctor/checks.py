@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from draplugin.ops.doctor import admission, argo_cd, autoscalers, classes, features, gpus, install, nodes
+from draplugin.ops.doctor import admission, argo_cd, autoscalers, classes, extended, features, gpus, install, nodes
 from draplugin.ops.doctor.model import Check, Facts, Result
 from draplugin.ops.text import some
 
@@ -27,8 +27,13 @@ _CHECKS = (
     ("karpenter", autoscalers.karpenter, ("nodes",)),
     ("argo-cd", argo_cd.argo_cd, ("daemonsets", "deviceclasses")),
 )
-# These have nothing to say until a driver has published its GPUs.
-_REPORTED = {"gpus": gpus.left_out, "cdi-hook": gpus.cdi_hook}
+# These have nothing to say of some clusters, such as one in which no driver has published its GPUs.
+_REPORTED = {
+    "gpus": gpus.left_out,
+    "cdi-hook": gpus.cdi_hook,
+    "extended-resource": extended.extended_resources,
+    "scheduler": features.scheduler_version,
+}
 
 
 def run_checks(facts: Facts) -> list[Check]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from draplugin.cluster.versions import COUNTERS_CRASH, crashes_on_counters, version
 from draplugin.ops.doctor.model import Check, Facts, Result
 
 _DRA = "DynamicResourceAllocation"
@@ -66,6 +67,11 @@ def server_gates(facts: Facts) -> Iterator[Check]:
                 f"off, so {gate.cost}" + ("; the install's values need it" if is_needed and gate.needed_by else ""),
                 fix if minor >= gate.since else f"it needs Kubernetes 1.{gate.since}",
             )
+
+
+def scheduler_version(facts: Facts) -> Iterator[Check]:
+    if facts.needs("DYNAMIC_MIG") and crashes_on_counters(version(facts.server_version)):
+        yield Check("scheduler", Result.FAIL, f"dynamicMig is off, since {COUNTERS_CRASH}", "upgrade the control plane")
 
 
 def kubelet_gates(facts: Facts) -> Iterator[Check]:

@@ -7,11 +7,12 @@ from enum import StrEnum
 from functools import cached_property
 
 from draplugin.cluster.types import DaemonSet, JsonObject, Node, ResourceQuota
+from draplugin.cluster.versions import version
 from draplugin.ops.doctor.placement import selects
 from draplugin.ops.doctor.releases import InstalledRelease, installed_releases
 from draplugin.ops.text import some
 from draplugin.ops.view.components import Component, index_components
-from draplugin.ops.view.objects import labels_of, name_of, status_of, version
+from draplugin.ops.view.objects import labels_of, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
 # Those of the chart's default affinity, with the value that each must have; None for any.

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from draplugin.cluster.types import CoreEvent, Node
+from draplugin.cluster.versions import version
 from draplugin.ops.doctor.model import Check, Facts, Result, by_node
 from draplugin.ops.uninstall.helm import APP_LABEL
 from draplugin.ops.view import kubelets
 from draplugin.ops.view.components import ComponentState
-from draplugin.ops.view.objects import full_name, labels_of, name_of, status_of, version
+from draplugin.ops.view.objects import full_name, labels_of, name_of, status_of
 from draplugin.paths import DEFAULT_KUBELET_DIR
 from draplugin.reasons import NOT_OFFERING, Message, Reason, parse
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import cast
 
 from draplugin.cluster.types import JsonObject, Node
-from draplugin.deprecation import accepts_old_names
 from draplugin.health.model import Health
 from draplugin.ops.status.gpus import NodeLimits, Standing, gpu_statuses
 from draplugin.ops.status.model import GpuStatus, NodeStatus, State, Trouble
@@ -20,7 +19,6 @@ from draplugin.ops.view.snapshot import ClusterSnapshot
 _UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
 
 
-@accepts_old_names
 def node_statuses(snapshot: ClusterSnapshot, driver_name: str) -> list[NodeStatus]:
     names = {device.node or device.pool for device in snapshot.devices.values() if device.driver == driver_name}
     names |= {node for driver, node, _ in snapshot.components if driver == driver_name}

@@ -1,7 +1,10 @@
 """Kubelet versions with DRA bugs that no driver can work around."""
 
 from draplugin.cluster.types import Node
-from draplugin.ops.view.objects import status_of, version
+from draplugin.cluster.versions import version
+from draplugin.names import NO_EXTENDED_RESOURCES
+from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.snapshot import ClusterSnapshot
 
 
 def node_info(node: Node, field: str) -> str:
@@ -24,3 +27,9 @@ def hangs_on_unprepared_pods(node: Node) -> bool:
 def deadlocks_when_idle(node: Node) -> bool:
     """kubernetes/kubernetes#133920."""
     return (1, 34) <= version(kubelet_version(node)) < (1, 34, 2)
+
+
+def nodes_without_extended_resources(snapshot: ClusterSnapshot) -> dict[str, str]:
+    """By node, the reason that our driver gives for keeping its devices from pods that ask for nvidia.com/gpu."""
+    devices = snapshot.devices.values()
+    return {each.node: str(why) for each in devices if each.node and (why := each.attribute(NO_EXTENDED_RESOURCES))}

@@ -1,6 +1,5 @@
 """Reads the parts of API objects that `status`, `why` and `doctor` share. All of it is pure."""
 
-import re
 from datetime import datetime
 from typing import cast
 
@@ -55,9 +54,3 @@ def moment(timestamp: str) -> float:
 def last_seen(event: CoreEvent) -> float:
     times = ((event.get("series") or {}).get("lastObservedTime"), event.get("lastTimestamp"), event.get("eventTime"))
     return moment(next(filter(None, times), None) or event["metadata"]["creationTimestamp"])
-
-
-def version(text: str) -> tuple[int, ...]:
-    """(1, 34, 3) from v1.34.3-eks-1 or containerd://1.34.3; empty if there is none."""
-    found = re.search(r"\d+(\.\d+)+", text)
-    return tuple(map(int, found[0].split("."))) if found else ()

@@ -26,6 +26,9 @@ class Code(StrEnum):
     # The scheduler gives up on the pod, as it does when a selector fails on a device.
     SCHEDULER_ERROR = "scheduler-error"
     EXTENDED_RESOURCE_OFF = "extended-resource-off"
+    # The nodes that have its devices cannot serve an extended resource.
+    KUBELET_TOO_OLD = "kubelet-too-old"
+    QUOTA_EXCEEDED = "quota-exceeded"
     NODE_PAUSED = "node-paused"
     # It runs, and none of its containers has one of its GPUs.
     CLAIM_UNUSED = "claim-unused"

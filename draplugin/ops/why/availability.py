@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from draplugin.cluster.tolerations import blocking
 from draplugin.health.model import Health
+from draplugin.names import NO_EXTENDED_RESOURCES
 from draplugin.ops.view.devices import Device, Holder, Key
+from draplugin.ops.view.kubelets import nodes_without_extended_resources
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.cel import Failure, Subject, failure, matches
@@ -65,6 +67,10 @@ class Availability:
         return [*published, *withdrawn_entries(self.snapshot, published)]
 
     @cached_property
+    def without_extended_resources(self) -> dict[str, str]:
+        return nodes_without_extended_resources(self.snapshot)
+
+    @cached_property
     def usage(self) -> Usage:
         return Usage(booking for _, booking in self.holdings)
 
@@ -82,13 +88,14 @@ class Availability:
         return self._select(expressions(self.snapshot.device_class[name]["spec"]))
 
     def selected(self, request: DeviceRequest) -> Selection:
-        return self._select(expressions(self.snapshot.device_class[request.device_class]["spec"]) + request.selectors)
+        of_class = expressions(self.snapshot.device_class[request.device_class]["spec"])
+        if request.on_any_kubelet:
+            of_class = tuple(each for each in of_class if NO_EXTENDED_RESOURCES not in each)
+        return self._select(of_class + request.selectors)
 
     def candidates(self, request: DeviceRequest) -> dict[str | None, list[Candidate]]:
         """By node, free ones first; under None, those that belong to no one node."""
-        key = repr(
-            (request.device_class, request.selectors, request.admin_access, request.tolerations, request.capacity)
-        )
+        key = repr(replace(request, count=None, claim=-1, constraints=(), resource=""))
         if key not in self._candidates:
             found = (self._candidate(entry, request, is_sure) for entry, is_sure in self.selected(request).chosen)
             by_node = self._candidates[key] = {}

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from draplugin.cluster.api import Api, ApiError, unless_gone
 from draplugin.cluster.types import DeviceClass, DeviceTaintRule, JsonObject, Pod
+from draplugin.cluster.versions import version
 from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log
-from draplugin.ops.view.objects import status_of, version
+from draplugin.ops.view.objects import status_of
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability

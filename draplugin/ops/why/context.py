@@ -14,6 +14,7 @@ from draplugin.ops.view.devices import Device, key_of
 from draplugin.ops.view.objects import condition, full_name, is_ready, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.quota import quota_refusal
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,10 @@ def missing_claims(context: PodContext) -> Iterator[Cause]:
         elif event := context.event("FailedResourceClaimCreation"):
             # Before this comes the claim's name, which is a new one at each try.
             refusal = event.get("message", "").split(" is forbidden: ", 1)[-1]
-            detail = f"No claim could be made from template {name}: {refusal}. See what limits {where}:"
-            yield Cause(Code.CLAIM_MISSING, detail, f"kubectl describe namespace {context.namespace}")
+            what = f"No claim could be made from template {name}"
+            detail = f"{what}: {refusal}. See what limits {where}:"
+            other = Cause(Code.CLAIM_MISSING, detail, f"kubectl describe namespace {context.namespace}")
+            yield quota_refusal(refusal, context.namespace, what) or other
 
 
 def unhealthy_gpus(context: PodContext) -> Iterator[Cause]:

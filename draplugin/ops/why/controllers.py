@@ -7,6 +7,7 @@ from draplugin.cluster.types import ApiObject, JsonObject
 from draplugin.ops.view.objects import last_seen, moment, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
+from draplugin.ops.why.quota import quota_refusal
 from draplugin.ops.why.targets import Found
 
 
@@ -38,9 +39,9 @@ def missing_pods(found: Found, snapshot: ClusterSnapshot) -> Iterator[Cause]:
         *(event.get("message") for event in events if event.get("reason") == "FailedCreate"),
     ]
     if refusals:
-        yield Cause(
-            Code.NOT_DRA, f"It has {len(active)} of {wanted} pods, and cannot make more: {refusals[0]}", describe
-        )
+        what = f"It has {len(active)} of {wanted} pods, and cannot make more"
+        other = Cause(Code.NOT_DRA, f"{what}: {refusals[0]}", describe)
+        yield quota_refusal(refusals[0] or "", metadata["namespace"], what) or other
     elif not active:
         failures = sum((each.get("status") or {}).get("failed", 0) for each in found.controllers)
         why = f"it waits before it tries again, after {failures} failed" if failures else "no Event says why"

@@ -6,7 +6,6 @@ from typing import cast
 
 from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.cluster.types import Pod, ResourceClaim
-from draplugin.deprecation import accepts_old_names
 from draplugin.ops.text import some
 from draplugin.ops.view.objects import condition, container_states, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
@@ -25,7 +24,6 @@ from draplugin.ops.why.terminating import why_terminating
 _USUAL_SECONDS = 15
 
 
-@accepts_old_names
 def explain(context: PodContext, availability: Availability) -> Answer:
     state, since = state_of(context.pod)
     seconds = context.snapshot.now - since
@@ -53,7 +51,6 @@ def explain(context: PodContext, availability: Availability) -> Answer:
     )
 
 
-@accepts_old_names
 def explain_all(pods: Iterable[Pod], claims: Iterable[ResourceClaim], snapshot: ClusterSnapshot) -> list[Answer]:
     """Those that are stuck, longest first."""
     availability, contexts = Availability(snapshot), (PodContext(pod, snapshot) for pod in pods)

@@ -1,16 +1,22 @@
-"""Pods that ask for a GPU as an extended resource, such as nvidia.com/gpu, in a cluster where nothing serves it."""
+"""Pods that ask for an extended resource, such as nvidia.com/gpu: where nothing serves it, and what it costs."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from draplugin.cluster.types import Pod
-from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.names import DEFAULT_DRIVER_NAME, RESOURCE_NAME_ANNOTATION
 from draplugin.ops.text import some
-from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.objects import name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext
-from draplugin.ops.why.requests import IMPLICIT_RESOURCE, extended_limits, extended_resources
+from draplugin.ops.why.requests import (
+    IMPLICIT_RESOURCE,
+    adds_init_containers,
+    devices_needed,
+    extended_limits,
+    extended_resources,
+)
 from draplugin.ops.why.scheduler.usage import amount
 from draplugin.ops.why.scheduler.verdict import Verdict
 
@@ -41,16 +47,18 @@ def asks_for_gpus(pod: Pod) -> bool:
 def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]:
     snapshot, by_resource = context.snapshot, extended_resources(context.snapshot)
     named = [name for name in by_resource if not name.startswith(IMPLICIT_RESOURCE)]
-    counts: Counter[str] = Counter()
-    for resource, count in extended_limits(context.pod):
-        counts[resource] += count
-    for resource, count in counts.items():
+    for resource, count in devices_needed(context.pod).items():
         is_ours = resource in by_resource or (_is_for_gpus(resource) and snapshot.classes)
         is_unserved = resource not in by_resource or verdict.lacks(resource)
         if not (is_ours and is_unserved and snapshot.knows("nodes")) or _a_node_has(snapshot, resource):
             continue
+        if resource in named and snapshot.server_version >= (1, 36):
+            yield _forgotten(context, resource, by_resource[resource])
+            continue
         if resource in named:
             why = f"DeviceClass {by_resource[resource]} would, but {_GATE} is off in the scheduler"
+        elif lost := _class_meant_for(snapshot, resource):
+            why = f"DeviceClass {lost} lost its extendedResourceName while {_GATE} was off: upgrade its release again"
         elif named:
             why = f"no DeviceClass has that extendedResourceName; they have {some(named)}"
             why += " (for MIG, see the chart's deviceClass.migProfiles)" * resource.startswith(_MIG)
@@ -61,6 +69,41 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
         detail = f"It asks for {resource}: {count}. No device plugin serves that, and {why}. Write this claim instead:"
         example = _example(snapshot, resource, count, by_resource.get(resource))
         yield Cause(Code.EXTENDED_RESOURCE_OFF, detail, example=example)
+
+
+def _forgotten(context: PodContext, resource: str, device_class: str) -> Cause:
+    detail = (
+        f"It asks for {resource}, and the scheduler does not know that DeviceClass {device_class} serves that. Unless "
+        f"{_GATE} has been turned off, it forgot when another class gave up the name (kubernetes#141103). Remind it:"
+    )
+    fix = f"kubectl annotate --overwrite deviceclass/{device_class} draplugin/retry={int(context.snapshot.now)}"
+    return Cause(Code.EXTENDED_RESOURCE_OFF, detail, fix)
+
+
+def _class_meant_for(snapshot: ClusterSnapshot, resource: str) -> str | None:
+    """Before 1.36, it is likelier that the gate is still off."""
+    meant = (
+        c
+        for c in snapshot.classes
+        if (c["metadata"].get("annotations") or {}).get(RESOURCE_NAME_ANNOTATION) == resource
+    )
+    return next(map(name_of, meant), None) if snapshot.server_version >= (1, 36) else None
+
+
+def added_by_init_containers(context: PodContext) -> str:
+    """A sentence, if the pod is given more devices than it needs at any one time."""
+    given: Counter[str] = Counter()
+    for resource, count in (
+        extended_limits(context.pod) if adds_init_containers(context.snapshot.server_version) else ()
+    ):
+        given[resource] += count
+    for resource, needed in devices_needed(context.pod).items():
+        if given[resource] > needed and resource in extended_resources(context.snapshot):
+            return (
+                f"It needs {needed} of {resource} and takes {given[resource]}, since before Kubernetes 1.35 an init "
+                "container's are added to the others' (kubernetes#134880). One claim that they all name would not be."
+            )
+    return ""
 
 
 def _is_for_gpus(resource: str) -> bool:

@@ -1,5 +1,6 @@
 """What to add when a pod asks for a whole GPU where the admin has partitioned them, or for MIG where nobody has."""
 
+from draplugin.cluster.versions import COUNTERS_CRASH, crashes_on_counters
 from draplugin.ops.text import some
 from draplugin.ops.view.devices import Key
 from draplugin.ops.why.availability import Availability
@@ -31,7 +32,10 @@ def in_mig_mode(availability: Availability, request: DeviceRequest) -> str:
 def without_mig(availability: Availability, request: DeviceRequest) -> str:
     if not _selects(availability, request, "mig"):
         return ""
-    return ". No GPU has a MIG instance that fits it, and none is made on demand, which needs the chart's dynamicMig"
+    none = ". No GPU has a MIG instance that fits it, and none is made on demand"
+    if crashes_on_counters(availability.snapshot.server_version):
+        return f"{none}: dynamicMig has no effect, since {COUNTERS_CRASH}"
+    return f"{none}, which needs the chart's dynamicMig"
 
 
 def _selects(availability: Availability, request: DeviceRequest, kind: str) -> bool:

@@ -8,18 +8,19 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from draplugin.deprecation import accepts_old_names
 from draplugin.ops.text import naturally, some
 from draplugin.ops.view.objects import full_name, name_of, status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.by_verdict import before_devices, only_the_verdict
 from draplugin.ops.why.context import PodContext, missing_claims, node_down, unhealthy_gpus
-from draplugin.ops.why.extended import unserved_resources
+from draplugin.ops.why.extended import added_by_init_containers, unserved_resources
 from draplugin.ops.why.fitting import FittingNodes
 from draplugin.ops.why.mismatch import never_fits, selector_failures
 from draplugin.ops.why.nodes import NodeChoice, silent_nodes
 from draplugin.ops.why.obstacles import faults
+from draplugin.ops.why.old_kubelets import nodes_left_out
+from draplugin.ops.why.quota import quota_refusal
 from draplugin.ops.why.requests import requests_of
 from draplugin.ops.why.scheduler.node_filters import Filter, has_rules_that_are_not_evaluated
 from draplugin.ops.why.scheduler.placement import Placement, When
@@ -27,9 +28,9 @@ from draplugin.ops.why.scheduler.resources import requests_of_pod
 from draplugin.ops.why.scheduler.verdict import Verdict
 
 _USUAL_SECONDS = 15
+_WHATEVER_THE_NODE = (Code.EXTENDED_RESOURCE_OFF, Code.CLASS_MISSING, Code.SCHEDULER_ERROR)
 
 
-@accepts_old_names
 def why_pending(context: PodContext, availability: Availability, seconds: float) -> list[Cause]:
     if gates := context.pod["spec"].get("schedulingGates"):
         detail = f"It waits for a controller to lift its scheduling gates: {some(gate['name'] for gate in gates)}."
@@ -43,6 +44,8 @@ def why_pending(context: PodContext, availability: Availability, seconds: float)
             f"The cause is not known: {context.pod['spec'].get('schedulerName')} has given no verdict. Is it running?"
         )
         return [Cause(Code.UNKNOWN, detail, context.kubectl("describe"))]
+    if refusal := quota_refusal(verdict.text, context.namespace, "The scheduler cannot make its claim"):
+        return [refusal]
     if nominated := status_of(context.pod).get("nominatedNodeName"):
         detail = f"The scheduler has chosen {nominated} for it, and waits for the pods that it has preempted there:"
         return [Cause(Code.IN_PROGRESS, detail, f"kubectl get pods -A --field-selector spec.nodeName={nominated}")]
@@ -51,8 +54,23 @@ def why_pending(context: PodContext, availability: Availability, seconds: float)
     allocated = [claim for claim in context.claims if status_of(claim).get("allocation")]
     placement = Placement(availability, requests_of(context), allocated)
     if (key := _all_that_matters(context, placement, verdict)) not in availability.known_causes:
-        availability.known_causes[key] = _causes(NodeChoice(context, placement), verdict)
-    return [replace(cause, fix=cause.fix or context.kubectl("describe")) for cause in availability.known_causes[key]]
+        availability.known_causes[key] = _with_old_kubelets(NodeChoice(context, placement), verdict)
+    causes = [replace(cause, fix=cause.fix or context.kubectl("describe")) for cause in availability.known_causes[key]]
+    return [_with_init_containers(cause, context) for cause in causes]
+
+
+def _with_init_containers(cause: Cause, context: PodContext) -> Cause:
+    if cause.code in (Code.NO_FREE_DEVICE, Code.NO_MATCHING_DEVICE) and (added := added_by_init_containers(context)):
+        return replace(cause, detail=f"{added} {cause.detail}")
+    return cause
+
+
+def _with_old_kubelets(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
+    causes = _causes(nodes, verdict)
+    if not causes or causes[0].code in _WHATEVER_THE_NODE or not (left_out := list(nodes_left_out(nodes))):
+        return causes
+    # Those nodes may be the only ones with such devices.
+    return [*(cause for cause in causes if cause.code != Code.NO_MATCHING_DEVICE), *left_out]
 
 
 def _all_that_matters(context: PodContext, placement: Placement, verdict: Verdict) -> str:

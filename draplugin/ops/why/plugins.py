@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator
 
 from draplugin.cluster.slices import is_labelled_ours
-from draplugin.deprecation import accepts_old_names
 from draplugin.ops.uninstall.helm import setting_of
 from draplugin.ops.view.components import ComponentState
 from draplugin.ops.why.answers import Cause, Code
@@ -12,7 +11,6 @@ from draplugin.ops.why.context import PodContext, draplugin
 from draplugin.paths import DEFAULT_KUBELET_DIR
 
 
-@accepts_old_names
 def is_ours(context: PodContext, driver: str) -> bool:
     """A plugin of another vendor under the same name wins, and its slices show that it has."""
     return driver in context.snapshot.our_drivers and all(
@@ -20,7 +18,6 @@ def is_ours(context: PodContext, driver: str) -> bool:
     )
 
 
-@accepts_old_names
 def nobody_prepares(context: PodContext) -> Iterator[Cause]:
     for driver in context.drivers:
         component = context.snapshot.component(driver, context.node, "driver")
@@ -56,7 +53,6 @@ def nobody_unprepares(context: PodContext) -> Iterator[Cause]:
             yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
 
 
-@accepts_old_names
 def vendor_missing(context: PodContext, driver: str, evidence: str) -> Cause:
     detail = (
         f"The driver {driver} is missing on {context.node}: {evidence}. Bring it back. "
@@ -65,7 +61,6 @@ def vendor_missing(context: PodContext, driver: str, evidence: str) -> Cause:
     return Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
 
 
-@accepts_old_names
 def rescue(context: PodContext, driver: str) -> str:
     command = f"draplugin rescue --driver-name {driver} --node {context.node}"
     # Our own pods have the image, and know the kubelet's directory.

@@ -4,9 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from draplugin.cluster.quantity import quantity
-from draplugin.cluster.types import ClaimDevices, ClaimRequest, DeviceClass, HasSelectors, Pod, Toleration
+from draplugin.cluster.types import ClaimDevices, ClaimRequest, DeviceClass, HasSelectors, JsonObject, Pod, Toleration
+from draplugin.cluster.versions import Version
 from draplugin.ops.view.objects import moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.context import PodContext
@@ -42,6 +44,8 @@ class DeviceRequest:
     constraints: tuple[Constraint, ...] = ()
     # The extended resource that it stands for, if any.
     resource: str = ""
+    # To try what it could have if its class left out no node for its kubelet.
+    on_any_kubelet: bool = False
 
     def __str__(self) -> str:
         amount = "all devices" if self.count is None else f"{self.count} device{'s' * (self.count != 1)}"
@@ -62,7 +66,10 @@ def requests_of(context: PodContext) -> list[list[DeviceRequest]]:
     ]
     # The scheduler makes their claim only once it has found a node.
     if not status_of(context.pod).get("extendedResourceClaimStatus"):
-        requests += ([request] for request in extended_requests(context.pod, extended_resources(context.snapshot)))
+        snapshot = context.snapshot
+        requests += (
+            [each] for each in extended_requests(context.pod, extended_resources(snapshot), snapshot.server_version)
+        )
     return requests
 
 
@@ -81,22 +88,57 @@ def driver_of(device_class: DeviceClass) -> str | None:
 
 def extended_resources(snapshot: ClusterSnapshot) -> dict[str, str]:
     """DeviceClasses by the resource that a container can ask for them with. Of two, the newer counts."""
-    oldest_first = sorted(snapshot.classes, key=lambda found: moment(found["metadata"]["creationTimestamp"]))
+    # Or else the first by name.
+    by_name = sorted(snapshot.classes, key=name_of, reverse=True)
+    oldest_first = sorted(by_name, key=lambda found: moment(found["metadata"]["creationTimestamp"]))
     explicit = {name: name_of(found) for found in oldest_first if (name := found["spec"].get("extendedResourceName"))}
     return explicit | {IMPLICIT_RESOURCE + name: name for name in snapshot.device_class}
 
 
-def extended_requests(pod: Pod, resources: Mapping[str, str]) -> Iterator[DeviceRequest]:
-    served = ((name, count) for name, count in extended_limits(pod) if name in resources)
-    return (DeviceRequest(resources[name], count, resource=name) for name, count in served)
+def extended_requests(pod: Pod, resources: Mapping[str, str], scheduler: Version = ()) -> Iterator[DeviceRequest]:
+    limits = extended_limits(pod) if adds_init_containers(scheduler) else _with_reuse(pod)
+    return (DeviceRequest(resources[name], count, resource=name) for name, count in limits if name in resources)
+
+
+def adds_init_containers(scheduler: Version) -> bool:
+    """Whether an init container gets devices of its own, which the pod then keeps (kubernetes#134880)."""
+    return () < scheduler < (1, 35)
 
 
 def extended_limits(pod: Pod) -> Iterator[tuple[str, int]]:
     """Each extended resource that a container asks for, and how many."""
-    for container in (*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]):
-        for name, amount in ((container.get("resources") or {}).get("limits") or {}).items():
-            if "/" in name and (count := int(quantity(amount))):
-                yield name, count
+    for container in _containers(pod):
+        yield from _limits(container).items()
+
+
+def devices_needed(pod: Pod) -> Counter[str]:
+    """By extended resource, if each init container uses the devices of the containers that start after it."""
+    needed: Counter[str] = Counter()
+    for name, count in _with_reuse(pod):
+        needed[name] += count
+    return needed
+
+
+def _with_reuse(pod: Pod) -> Iterator[tuple[str, int]]:
+    later: Counter[str] = Counter()
+    lacking: Counter[str] = Counter()
+    inits = len(pod["spec"].get("initContainers") or [])
+    for index, container in reversed(list(enumerate(_containers(pod)))):
+        if index < inits and container.get("restartPolicy") != "Always":
+            lacking |= _limits(container) - later
+        else:
+            later += _limits(container)
+            yield from _limits(container).items()
+    yield from lacking.items()
+
+
+def _containers(pod: Pod) -> list[JsonObject]:
+    return cast(list[JsonObject], [*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]])
+
+
+def _limits(container: JsonObject) -> Counter[str]:
+    limits = (container.get("resources") or {}).get("limits") or {}
+    return +Counter({name: int(quantity(amount)) for name, amount in limits.items() if "/" in name})
 
 
 def _requests(devices: ClaimDevices, claim: int) -> Iterator[list[DeviceRequest]]:

@@ -3,18 +3,37 @@
 from collections.abc import Iterator
 
 from draplugin.cluster.claims import results_of
-from draplugin.names import DEFAULT_DRIVER_NAME
+from draplugin.names import DEFAULT_DRIVER_NAME, NO_EXTENDED_RESOURCES, NoExtendedResources
 from draplugin.ops.text import some
 from draplugin.ops.view.devices import key_of
 from draplugin.ops.view.objects import status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
+from draplugin.ops.why.extended import added_by_init_containers
+from draplugin.ops.why.old_kubelets import with_versions
 from draplugin.ops.why.starting import failing_containers
 
 
 def trouble_while_running(context: PodContext) -> list[Cause]:
     failing = list(failing_containers(context))
-    return [*node_down(context, context.node), *failing, *unhealthy_gpus(context), *unused_claims(context)]
+    unused = [*unused_claims(context), *_of_extended_resources(context)]
+    return [*node_down(context, context.node), *failing, *unhealthy_gpus(context), *unused]
+
+
+def _of_extended_resources(context: PodContext) -> Iterator[Cause]:
+    name = (status_of(context.pod).get("extendedResourceClaimStatus") or {}).get("resourceClaimName")
+    if (claim := context.snapshot.claim.get(f"{context.namespace}/{name}")) is None:
+        return
+    devices = [context.snapshot.devices[key_of(result)] for result in results_of(claim)]
+    if any(device.attribute(NO_EXTENDED_RESOURCES) == NoExtendedResources.KUBELET for device in devices):
+        detail = (
+            f"It holds {some(map(str, devices))}, and its containers have no GPU: the kubelet of "
+            f"{with_versions(context.snapshot, [context.node])} is too old for extended resources, or has the gate "
+            "DRAExtendedResource off. Have its DeviceClass leave out such nodes, as the chart's do, and replace it:"
+        )
+        yield Cause(Code.KUBELET_TOO_OLD, detail, context.kubectl("delete"))
+    elif added := added_by_init_containers(context):
+        yield Cause(Code.CLAIM_UNUSED, f"{added} Create it again with one, after:", context.kubectl("delete"))
 
 
 def unused_claims(context: PodContext) -> Iterator[Cause]:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 
 from draplugin.cluster.claims import consumers_of, results_of
-from draplugin.deprecation import accepts_old_names
 from draplugin.ops.text import duration
 from draplugin.ops.view.objects import condition, container_states, full_name, last_seen, name_of, status_of
 from draplugin.ops.why.answers import Cause, Code
@@ -28,7 +27,6 @@ _FORGOTTEN = "unable to get claim info for "
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
 
 
-@accepts_old_names
 def why_not_starting(context: PodContext, seconds: float) -> list[Cause]:
     if causes := list(node_down(context, context.node)) or list(failing_containers(context)):
         return causes
@@ -39,7 +37,6 @@ def why_not_starting(context: PodContext, seconds: float) -> list[Cause]:
     return lasting or list(_given_twice(context)) or list(_last_failure(context)) or [_unexplained(context, seconds)]
 
 
-@accepts_old_names
 def failing_containers(context: PodContext) -> Iterator[Cause]:
     for state in container_states(context.pod):
         waiting, code = state.get("waiting") or {}, (state.get("terminated") or {}).get("exitCode")

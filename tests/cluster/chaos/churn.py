@@ -13,6 +13,7 @@ from draplugin.cluster.slices import devices_of
 from draplugin.driver.devices import gpu_of
 from tests.cluster.install import TASKS
 from tests.cluster.workloads import PODS
+from tests.fast.driver.configs import mps
 from tests.fast.driver.test_config import gpu_config
 from tests.harness.cluster import ApiFailure
 
@@ -24,7 +25,7 @@ MOST_TERMINATING_SECONDS = 240
 # A shell that gets SIGTERM before it has set its trap waits out the grace period, and a kubelet that restarts begins
 # that anew. A long one would count as time that the driver kept the pod.
 GRACE = {"terminationGracePeriodSeconds": 10}
-KINDS = ("whole", "mig", "shared", "admin", "job")
+KINDS = ("whole", "mig", "shared", "admin", "job", "mps")
 
 
 class Churn:
@@ -44,6 +45,7 @@ class Churn:
         self._claims = {
             "whole": [template()],
             "job": [template()],
+            "mps": [template(config=[{"opaque": {"driver": "gpu.nvidia.com", "parameters": mps()}}])],
             "mig": [template(request(device_class="mig.nvidia.com", where=where)) for where in profiles],
             "admin": [template(request(device_class="monitor.gpu.nvidia.com", adminAccess=True))],
             "shared": [

@@ -18,7 +18,9 @@ from tests.waiting import eventually
 def run(install, workloads, seed, seconds, say=print):
     # With shares by capacity, a GPU is exclusive only by booking all of it. Half the seeds have them.
     by_capacity = seed % 2 == 1
-    settings = ["dynamicMig=true", *HEALING, "health.pollSeconds=2", *["consumableShares=memory"] * by_capacity]
+    settings = ["dynamicMig=true", "mps.enabled=true", *HEALING, "health.pollSeconds=2"]
+    if by_capacity:
+        settings.append("consumableShares=memory")
     installs = [install, *(Install(install.cluster, node) for node in install.cluster.nodes[1:])]
     install.install(*settings)
     for each in installs:
@@ -53,7 +55,8 @@ def run(install, workloads, seed, seconds, say=print):
     for each in installs:
         each.wait_until_nothing_is_left()
     say(
-        f"Seed {seed}: {churn.created.total()} pods, of which {len(churn.ran)} ran; "
+        f"Seed {seed}: {churn.created.total()} pods, of which {len(churn.ran)} ran "
+        f"({sum(name.startswith('mps-') for name in churn.ran)} with MPS); "
         f"{schedule.struck.total()} faults; "
         f"Terminating for {churn.longest_terminating:.0f} s at most."
     )
@@ -63,7 +66,8 @@ def run(install, workloads, seed, seconds, say=print):
 def _check_nothing_is_left_of_claims(install):
     def is_untouched():
         hardware = install.hardware
-        return not hardware.time_slices() and not any(gpu.mig_mode or gpu.instances for gpu in hardware.read().gpus)
+        is_partitioned = any(gpu.mig_mode or gpu.instances for gpu in hardware.read().gpus)
+        return not (hardware.time_slices() or hardware.compute_modes() or is_partitioned)
 
     eventually(is_untouched, "the hardware to be as it was")
     eventually(lambda: not [file for file in install.files() if "claim" in str(file)], "the claims' files to go")

@@ -7,6 +7,16 @@ DIRECTORY = "/var/run/kubernetes.io/dra-device-attributes"
 POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 
 
+def in_both_versions(text):
+    beta, alpha = map(json.loads, text.splitlines())
+    assert [each.pop("apiVersion") for each in (beta, alpha)] == [
+        "metadata.resource.k8s.io/v1beta1",
+        "metadata.resource.k8s.io/v1alpha1",
+    ]
+    assert beta == alpha
+    return beta
+
+
 def prepared(node, name, annotations, *devices):
     claim = node.allocate(name, *devices)
     (found,) = node.api.items("resourceclaims", {"fieldSelector": f"metadata.name={name}"})
@@ -14,7 +24,7 @@ def prepared(node, name, annotations, *devices):
     node.api.put("resourceclaims", found)
     assert node.prepare(claim).error == ""
     mounts = (mount for device in node.spec(claim)["devices"] for mount in device["containerEdits"].get("mounts", []))
-    return {mount["containerPath"]: json.loads(Path(mount["hostPath"]).read_text()) for mount in mounts}
+    return {mount["containerPath"]: in_both_versions(Path(mount["hostPath"]).read_text()) for mount in mounts}
 
 
 def test_the_file_has_the_slices_attributes_and_goes_where_the_claim_says(node):

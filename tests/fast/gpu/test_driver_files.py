@@ -8,6 +8,7 @@ import pytest
 
 from draplugin.errors import Problem
 from draplugin.gpu.cdi import device_edits
+from draplugin.gpu.host_files.device_nodes import DeviceNode, make_on_host
 from draplugin.gpu.host_files.finder import FileFinder
 from draplugin.gpu.host_files.search import stamp
 from tests.fast.hosts import LAYOUTS, LIB, VERSION, Host, mounts
@@ -48,6 +49,37 @@ def test_each_layout_gives_a_container_the_same_files(host, layout):
         f"/dev/{name}": f"{devices}/dev/{name}" for name in ("nvidiactl", "nvidia-uvm", "nvidia-modeset")
     }
     assert "hooks" not in edits
+
+
+def test_on_nixos_the_files_are_in_the_store_and_nvidia_smi_brings_its_loader(host):
+    names = ("nvidia-x11", "nvidia-x11-bin", "glibc-2.40", "graphics-drivers", "system-path", "gone")
+    driver, programs, glibc, merged, system, gone = (f"/nix/store/{str(n) * 32}-{name}" for n, name in enumerate(names))
+    host.install("", f"{driver}/lib", "/elsewhere", "/lib/firmware", "")
+    for library in host.root.names_in(f"{driver}/lib"):
+        host.add(f"{merged}/lib/{library}", link=f"{driver}/lib/{library}")
+    host.add(f"{merged}/etc/OpenCL/vendors/nvidia.icd", f"{driver}/lib/libcuda.so.1".encode())
+    host.add(f"{glibc}/lib/ld-linux.so.2")
+    host.add(f"{programs}/bin/nvidia-smi", f"\x7fELF\0{glibc}/lib/ld-linux.so.2\0{driver}/lib:{gone}/lib\0".encode())
+    host.add(f"{system}/bin/nvidia-smi", link=f"{programs}/bin/nvidia-smi")
+    host.add("/run/current-system/sw", link=system)
+    host.add("/run/opengl-driver", link=merged)
+    found = mounts(host.edits())
+    assert found[f"{LIB}/libcuda.so.1"] == f"{driver}/lib/libcuda.so.{VERSION}"
+    assert found["/usr/bin/nvidia-smi"] == f"{programs}/bin/nvidia-smi"
+    assert "/etc/OpenCL/vendors/nvidia.icd" in found
+    assert {place for place, source in found.items() if place == source and "nix" in place} == {glibc, driver}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
+@pytest.mark.parametrize(("mode", "is_made"), [(438, True), (432, False)])
+def test_missing_and_stale_nodes_are_made_on_the_host_unless_the_admin_restricts_them(host, mode, is_made):
+    host.add("/proc/driver/nvidia/params", f"ModifyDeviceFiles: 1\nDeviceFileMode: {mode}\n".encode())
+    host.add("/dev/nvidia-uvm", link=os.devnull)
+    make_on_host(host.root, [DeviceNode("nvidia-uvm", None, 62, 0), DeviceNode("nvidia-caps/nvidia-cap3", None, 60, 3)])
+    found = {
+        path.name: os.major(path.stat().st_rdev) for path in host.root.local("/dev").rglob("*") if not path.is_dir()
+    }
+    assert found == ({"nvidia-uvm": 62, "nvidia-cap3": 60} if is_made else {"nvidia-uvm": 1})
 
 
 def test_absolute_links_are_followed_inside_the_driver_root(host):

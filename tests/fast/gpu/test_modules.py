@@ -10,10 +10,10 @@ import pytest
 from draplugin.cli.common.host import the_machine
 from draplugin.errors import Problem
 from draplugin.gpu.client import NvmlClient
+from draplugin.gpu.daemon_sockets import link_socket
 from draplugin.gpu.fake import faults
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.modules import Modprobe
-from draplugin.gpu.persistenced import link_socket
 from draplugin.gpu.scanner import scan
 from tests.harness import host, tools
 

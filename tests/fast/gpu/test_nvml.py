@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import threading
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -20,13 +21,15 @@ from draplugin.driver.devices import assign
 from draplugin.driver.publish.attributes import quantity, semver
 from draplugin.errors import Problem
 from draplugin.gpu.client import NvmlClient
+from draplugin.gpu.cuda import start_cuda
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware, new_machine
 from draplugin.gpu.model import MigState
+from draplugin.gpu.worker import mig
 from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
 from draplugin.gpu.worker.watch import watch
-from tests.harness import host
+from tests.harness import host, nvidia
 from tests.waiting import eventually
 
 NODES = [
@@ -132,7 +135,7 @@ def test_a_side_query_that_fails_does_not_fail_the_gpu(hardware):
 
     (message,) = watch(Flaky(hardware), {hardware.read().gpus[0].uuid: None}, 0)
     assert [(each["failure"], each["energy"], each["nvlinks_up"]) for each in message["readings"].values()] == [
-        (None, None, 12)
+        (None, None, 18)
     ]
 
 
@@ -165,6 +168,106 @@ def test_nvlinks_are_counted_past_gaps_and_while_they_sleep(hardware):
 
     (message,) = watch(Sleepy(hardware), {hardware.read().gpus[0].uuid: None}, 0)
     assert [each["nvlinks_up"] for each in message["readings"].values()] == [3]
+
+
+@pytest.mark.parametrize(
+    ("model", "version", "calls", "up"),
+    [("h100", "580.65.06", 0, 18), ("h100", "535.261.03", 18, 18), ("l4", "580.65.06", 0, 0)],
+)
+def test_after_the_first_poll_only_an_old_driver_is_asked_for_each_link_that_exists(
+    hardware, model, version, calls, up
+):
+    class Counting(FakeNvml):
+        def nvmlDeviceGetNvLinkState(self, device, link):
+            asked[device] += 1
+            return super().nvmlDeviceGetNvLinkState(device, link)
+
+    def links_up():
+        asked.clear()
+        return next(messages)["readings"][uuid]["nvlinks_up"]
+
+    hardware.write(dataclasses.replace(new_machine("node", 1, model), driver_version=version))
+    asked, uuid = Counter(), hardware.read().gpus[0].uuid
+    messages = watch(Counting(hardware), {uuid: None}, 0.01)
+    assert (links_up(), links_up(), asked[0]) == (up, up, calls)
+    hardware.change_gpu(uuid, lambda _: {"faults": ["nvlink-down"]})
+    assert links_up() == max(up - 1, 0)
+
+
+def test_a_failed_registration_costs_the_gpu_nothing_and_is_tried_again(hardware):
+    def poll():
+        reading = next(messages)["readings"][uuid]
+        return reading["failure"], reading["has_events"]
+
+    uuid = hardware.read().gpus[0].uuid
+    hardware.change_gpu(uuid, lambda _: {"faults": ["failing-events"]})
+    messages = watch(FakeNvml(hardware), {uuid: None}, 0.01)
+    assert poll() == (None, False)
+    hardware.change_gpu(uuid, lambda _: {"faults": []})
+    assert poll() == (None, True)
+    faults.raise_xid(hardware, uuid, 48)
+    assert next(message for message in messages if "event" in message)["event"]["number"] == 48
+
+
+@pytest.mark.parametrize(
+    ("query", "field"),
+    [
+        ("Name", "product"),
+        ("Brand", "brand"),
+        ("Architecture", "architecture"),
+        ("CudaComputeCapability", "compute_capability"),
+        ("PciInfo", "pci_bus_id"),
+        ("MemoryInfo", "memory_bytes"),
+        ("AddressingMode", "addressing_mode"),
+        ("Serial", "serial"),
+        ("FieldValues", "has_nvswitch"),
+    ],
+)
+def test_a_description_that_fails_costs_that_attribute_alone(hardware, query, field):
+    def fail(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+
+    setattr(nvml := FakeNvml(hardware), f"nvmlDeviceGet{query}", fail)
+    whole, damaged = (vars(discover(each).gpus[2]) for each in (FakeNvml(hardware), nvml))
+    assert {name for name in whole if whole[name] != damaged[name]} == {field}
+
+
+def test_the_real_ctypes_path_tells_what_cuinit_returns(tmp_path):
+    (source := tmp_path / "cuda.c").write_text(
+        '#include <stdlib.h>\nint cuInit(int flags) { return getenv("CUDA_VISIBLE_DEVICES")[4] == 97 ? 802 : 0; }'
+    )
+    nvidia.compile_library(source, library := tmp_path / "libcuda.so.1.0", "libcuda.so.1")
+    assert [start_cuda(str(library), [uuid]) for uuid in ("GPU-a", "GPU-b")] == [802, 0]
+    assert start_cuda(str(source), ["GPU-a"]) is None
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "computes", "expected"),
+    [
+        ("a100-40", "7g.40gb", None, [4]),
+        ("a100-40", "1g.5gb", None, [0]),
+        ("a100-40", "1g.10gb", None, [0]),
+        ("h100", "1g.10gb", None, [0]),
+        # With 0 it would have 16 of the 26 multiprocessors that its device promises.
+        ("h100", "1g.20gb", None, [7]),
+        ("h100", "3g.40gb", [(1, 16), (1, 26)], [0, 7]),
+    ],
+)
+def test_a_compute_instance_gets_the_profile_that_has_its_multiprocessors(hardware, model, name, computes, expected):
+    class Noting(FakeNvml):
+        def nvmlGpuInstanceCreateComputeInstance(self, gpuInstance, profileId):
+            chosen.append(profileId)
+            return super().nvmlGpuInstanceCreateComputeInstance(gpuInstance, profileId)
+
+    hardware.write(new_machine("node", 1, model))
+    hardware.change_gpu(hardware.read().gpus[0].uuid, lambda _: {"mig_mode": True})
+    chosen, nvml = [], Noting(hardware)
+    nvml.nvmlInit()
+    profile = next(each for each in mig.profiles(nvml, 0) if each.name == name)
+    mig.create(nvml, 0, profile.id, 0, profile.size, *(wanted := computes or [profile.whole]))
+    made = [(each.compute_slices, each.multiprocessors) for each in mig.state(nvml, 0).instances[0].computes]
+    assert (chosen, made) == (expected, wanted)
+    nvml.nvmlShutdown()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import dataclasses
 import json
 from pathlib import Path
 
+import pynvml
+
 from draplugin.gpu.fake.hardware import FakeHardware, new_machine
 from draplugin.gpu.fake.load import set_load
 from draplugin.gpu.worker.discovery import discover
@@ -12,7 +14,7 @@ from tests.gpu.record import Player, Recorder, ask
 
 H200 = Player(
     json.loads((Path(__file__).parents[1] / "recordings/h200-580.178.04.json").read_text()),
-    ["nvmlDeviceGetVirtualizationMode", "nvmlDeviceGetSerial"],
+    ["nvmlDeviceGetVirtualizationMode", "nvmlDeviceGetSerial", "nvmlDeviceGetFieldValues"],
 )
 
 
@@ -27,7 +29,9 @@ def test_a_real_h200_is_described():
 def test_the_fake_h200_is_like_the_real_one_down_to_its_mig_profiles(tmp_path):
     (hardware := FakeHardware(tmp_path)).write(new_machine("node", 1, "h200"))
     (fake,), (real,) = discover(FakeNvml(hardware)).gpus, discover(H200).gpus
-    its_own = {name: getattr(real, name) for name in ("uuid", "pci_bus_id", "addressing_mode", "serial")}
+    its_own = {
+        name: getattr(real, name) for name in ("uuid", "pci_bus_id", "addressing_mode", "serial", "has_nvswitch")
+    }
     assert dataclasses.replace(fake, **its_own) == real
 
 
@@ -43,6 +47,7 @@ def test_the_usage_can_be_recorded_and_played_back(tmp_path):
     class Fake(FakeNvml):
         def nvmlEventSetCreate(self):
             """The fake's own cannot be stored."""
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
     (hardware := FakeHardware(tmp_path)).write(new_machine("node", 1, "l4"))
     (gpu,) = hardware.read().gpus

@@ -82,7 +82,7 @@ def test_trouble_with_one_gpus_usage_costs_no_reading_and_no_other_gpus_usage(ma
     with machine.polls(seconds=0) as polls:
         (once,) = polls
     for reading in (poll[machine.first], once[machine.first]):
-        assert (reading.failure, reading.nvlinks_up) == (None, 12)
+        assert (reading.failure, reading.nvlinks_up) == (None, 18)
         assert reading.usage is None or reading.usage == Usage(reading.usage.read_at)
     assert not machine.client.is_running()
 

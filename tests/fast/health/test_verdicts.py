@@ -153,6 +153,15 @@ def test_a_reading_that_was_overtaken_is_no_reset(tmp_path):
     assert monitor._history("GPU-a").fault.code == "xid-119"
 
 
+def test_an_error_that_names_no_fault_counts_only_at_the_third_poll_in_a_row(tmp_path):
+    monitor, codes = monitor_in(tmp_path), []
+    for n, fails in enumerate([False, True, True, False, True, True, True]):
+        monitor.on_evidence({"GPU-a": Reading(n + 1, n + 1.5, failure="Unknown Error" if fails else None)}, 5)
+        codes.append(verdict(monitor._history("GPU-a"), None, 0, SETTLE).code)
+    assert codes == [""] * 6 + ["failing-queries"]
+    assert monitor._history("GPU-a").outage.cure == "reset"
+
+
 def test_time_without_evidence_is_not_clean_time():
     gpu = reset(Gpu().xid(48))
     gpu.history = after_silence(gpu.history)
@@ -207,17 +216,20 @@ def test_nvlinks_that_do_not_come_up_after_a_reboot_are_missed():
 
 
 @pytest.mark.parametrize(
-    ("products", "health"),
+    ("products", "has_nvswitch", "health"),
     [
-        (("NVIDIA H200", "NVIDIA H200"), "Degraded"),
-        (("NVIDIA L4", "NVIDIA H200"), "Healthy"),
-        (("NVIDIA A100 80GB PCIe", "NVIDIA A100 80GB PCIe"), "Healthy"),
+        (("NVIDIA H200", "NVIDIA H200"), True, "Degraded"),
+        (("NVIDIA L4", "NVIDIA H200"), True, "Healthy"),
+        (("NVIDIA A100 80GB PCIe", "NVIDIA A100 80GB PCIe"), False, "Healthy"),
     ],
     ids=["the same model", "another model", "a card with no bridge"],
 )
-def test_nvlinks_are_held_against_the_siblings_from_the_first_reading(tmp_path, products, health):
+def test_nvlinks_are_held_against_the_siblings_from_the_first_reading(tmp_path, products, has_nvswitch, health):
     monitor = monitor_in(tmp_path)
-    gpus = (dataclasses.replace(GPUS[f"gpu-{n}"].gpu, product=product) for n, product in enumerate(products))
+    gpus = (
+        dataclasses.replace(GPUS[f"gpu-{n}"].gpu, product=product, has_nvswitch=has_nvswitch)
+        for n, product in enumerate(products)
+    )
     scan = Scan(tuple(UsableGpu(gpu, None, None) for gpu in gpus))
     assert monitor._judge(scan) is None
     monitor.on_evidence({"GPU-0": Reading(1, 2, nvlinks_up=0), "GPU-1": Reading(1, 2, nvlinks_up=12)}, 5)

@@ -58,5 +58,29 @@ def test_argo_cd():
     current = TRACKED | {"argocd.argoproj.io/ignore-healthcheck": "true"}
     assert fixes({}) == fixes(current) == ""
     assert "upgrade the chart" in fixes(TRACKED)
-    assert "extendedResourceGate=true" in fixes(current, server_gates={"DRAExtendedResource": True})
     assert fixes(current | {"kubectl.kubernetes.io/last-applied-configuration": "[not JSON"}) == ""
+
+
+@pytest.mark.parametrize(
+    ("annotations", "server", "fix"),
+    [
+        (
+            {"draplugin/extended-resource-name": "nvidia.com/gpu"},
+            "v1.35.1",
+            "with deviceClass.extendedResourceGate=true",
+        ),
+        ({"draplugin/extended-resource-name": ""}, "v1.36.2", ""),
+        ({}, "v1.36.2", "again"),
+    ],
+    ids=["left out under Argo CD", "none is wanted", "stored by an earlier chart"],
+)
+def test_a_class_with_no_resource_name(annotations, server, fix):
+    device_class = o.device_class()
+    device_class["metadata"] |= {"annotations": annotations, "labels": {"app.kubernetes.io/name": "draplugin"}}
+    facts = {
+        "daemonsets": [daemonset("driver")],
+        "server_gates": {"DRAExtendedResource": True},
+        "server_version": server,
+    }
+    (check,) = conclusions("extended-resource", o.snapshot(classes=[device_class]), **facts)
+    assert (check.result, check.fix.endswith(fix)) == ("warn" if fix else "ok", True)

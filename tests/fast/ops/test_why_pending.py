@@ -8,6 +8,7 @@ import pytest
 from draplugin.cli.why import say_answers
 from draplugin.ops.why.explain import explain_all
 from draplugin.ops.why.groups import grouped
+from draplugin.ops.why.requests import extended_requests
 from draplugin.ops.why.scheduler.resources import requests_of_pod
 from tests.fast import objects as o
 from tests.fast.ops.test_why import CANNOT, codes, pending, why
@@ -215,3 +216,20 @@ def test_three_thousand_pods_on_a_thousand_nodes_read_like_their_three_causes(ca
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[2] for line in lines[1:4]] == ["+999"] * 3
     assert len(lines) < 30
+
+
+@pytest.mark.parametrize(
+    ("inits", "containers", "before_1_35", "needed"),
+    [([1], [1], 2, 1), ([4, 3], [1, 1], 9, 4), (["sidecar", 2], [1], 4, 3), ([2, "sidecar"], [1], 4, 2)],
+)
+def test_an_init_container_reuses_the_devices_of_those_after_it_from_1_35(inits, containers, before_1_35, needed):
+    def container(count):
+        sidecar = {"restartPolicy": "Always"} if count == "sidecar" else {}
+        return sidecar | {"resources": {"limits": {"nvidia.com/gpu": "1" if sidecar else str(count)}}}
+
+    pod = {"spec": {"initContainers": list(map(container, inits)), "containers": list(map(container, containers))}}
+    taken = [
+        sum(request.count for request in extended_requests(pod, {"nvidia.com/gpu": o.DRIVER}, version))
+        for version in ((1, 34, 3), (1, 35, 0))
+    ]
+    assert taken == [before_1_35, needed]

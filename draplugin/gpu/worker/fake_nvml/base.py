@@ -2,6 +2,7 @@
 
 import fcntl
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,7 @@ class FakeBase:
         self._hardware = hardware
         self._initialised = False
         self._opened: dict[int, int] = {}
+        self._polls: Counter[int] = Counter()
         self._unmasked_minors: Collection[int] | None = None
 
     @contextmanager
@@ -59,10 +61,19 @@ class FakeBase:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return fault in self._gpu(handle).faults
 
+    def _described(self, handle: int) -> Model:
+        """For a query that only tells an attribute."""
+        if self._has(handle, "failing-descriptions"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+        return self._model(handle)
+
     def _since(self, version: int, error: int = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND) -> None:
         """For what came with this major version of the driver."""
-        if int(self._state().driver_version.partition(".")[0]) < version:
+        if self._driver_major() < version:
             raise pynvml.NVMLError(error)
+
+    def _driver_major(self) -> int:
+        return int(self._state().driver_version.partition(".")[0])
 
     def _model(self, handle: int) -> Model:
         return MODELS[self._gpu(handle).model]

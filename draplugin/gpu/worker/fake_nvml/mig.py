@@ -16,7 +16,8 @@ from draplugin.gpu.worker.fake_nvml.base import FakeBase
 from draplugin.storage.flock import try_lock
 
 # By NVML's number for a compute instance's profile.
-_COMPUTE_SLICES = {0: 1, 1: 2, 2: 3, 3: 4, 4: 7}
+_COMPUTE_SLICES = {0: 1, 1: 2, 2: 3, 3: 4, 4: 7, 7: 1, 8: 7}
+_REV1, _NVL = pynvml.NVML_COMPUTE_INSTANCE_PROFILE_1_SLICE_REV1, pynvml.NVML_COMPUTE_INSTANCE_PROFILE_7_SLICE_NVL
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ def _profile(gpu: FakeGpu, profile_id: int) -> Profile:
         if profile.shape.id == profile_id:
             return profile
     raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+
+
+def _one_slice_sizes(gpu: FakeGpu) -> tuple[int, int]:
+    """The multiprocessors of the compute profiles 1_SLICE and 1_SLICE_REV1."""
+    sizes = [each.multiprocessors for each in MODELS[gpu.model].mig_profiles if each.shape.compute_slices == 1]
+    return min(sizes), max(sizes)
 
 
 def _unless(allowed: object, code: int) -> None:
@@ -135,17 +142,24 @@ class FakeMig(FakeBase):
         _unless(0 < slices <= whole.shape.compute_slices, pynvml.NVML_ERROR_NOT_SUPPORTED)
         info = pynvml.c_nvmlComputeInstanceProfileInfo_v2_t()
         info.id, info.sliceCount = profile, slices
-        info.multiprocessorCount = whole.multiprocessors * slices // whole.shape.compute_slices
+        if slices == 1:
+            info.multiprocessorCount = _one_slice_sizes(self._gpu(device.gpu))[profile == _REV1]
+        else:
+            info.multiprocessorCount = whole.multiprocessors * slices // whole.shape.compute_slices
         return info
 
     def nvmlGpuInstanceCreateComputeInstance(self, gpuInstance: MigHandle, profileId: int) -> MigHandle:
         while self._has(gpuInstance.gpu, "mig-hangs-halfway"):
             time.sleep(0.1)
         _unless(not self._has(gpuInstance.gpu, "mig-fails-halfway"), pynvml.NVML_ERROR_UNKNOWN)
-        instance = self._instance(gpuInstance)
-        computes = [*instance.computes, _COMPUTE_SLICES[profileId]]
-        room = _profile(self._gpu(gpuInstance.gpu), instance.profile).shape.compute_slices
-        _unless(sum(computes) <= room, pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES)
+        gpu, instance = self._gpu(gpuInstance.gpu), self._instance(gpuInstance)
+        whole, (plain, larger) = _profile(gpu, instance.profile), _one_slice_sizes(gpu)
+        # NVML describes these two also where they cannot be made.
+        _unless(profileId != _NVL, pynvml.NVML_ERROR_NOT_SUPPORTED)
+        _unless(profileId != _REV1 or plain < larger <= whole.multiprocessors, pynvml.NVML_ERROR_NOT_SUPPORTED)
+        is_the_larger = profileId == _REV1 and whole.shape.compute_slices > 1
+        computes = [*instance.computes, -1 if is_the_larger else _COMPUTE_SLICES[profileId]]
+        _unless(sum(map(abs, computes)) <= whole.shape.compute_slices, pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES)
         self._set_computes(gpuInstance, computes)
         return dataclasses.replace(gpuInstance, compute=len(computes) - 1)
 
@@ -182,4 +196,6 @@ class FakeMig(FakeBase):
         instance = self._instance(device)
         whole, slices = _profile(self._gpu(device.gpu), instance.profile), instance.computes[device.compute]
         multiprocessors = whole.multiprocessors * slices // whole.shape.compute_slices
-        return pynvml.c_nvmlDeviceAttributes(computeInstanceSliceCount=slices, multiprocessorCount=multiprocessors)
+        if abs(slices) == 1 < whole.shape.compute_slices:
+            multiprocessors = _one_slice_sizes(self._gpu(device.gpu))[slices < 0]
+        return pynvml.c_nvmlDeviceAttributes(computeInstanceSliceCount=abs(slices), multiprocessorCount=multiprocessors)

@@ -9,7 +9,9 @@ from typing import Any
 import pynvml
 
 from draplugin.gpu.fake.models import MODELS
+from draplugin.gpu.host_files.device_nodes import UVM, majors
 from draplugin.gpu.host_files.finder import PERSISTENCED_SOCKET
+from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.worker.fake_nvml.mig import MigHandle
 from draplugin.gpu.worker.fake_nvml.usage import FakeUsage
 
@@ -17,6 +19,7 @@ _SLOWDOWNS = {
     "thermal": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
     "power-brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
 }
+_FABRIC_STATUSES = {"fabric-failed": pynvml.NVML_ERROR_UNKNOWN, "no-fabric": pynvml.NVML_ERROR_NOT_SUPPORTED}
 _EVENT_TYPES = (
     pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError | pynvml.nvmlEventMigConfigChange
 )
@@ -83,20 +86,20 @@ class FakeNvml(FakeUsage):
         return self._gpu(handle).minor
 
     def nvmlDeviceGetName(self, handle: int) -> str:
-        return self._model(handle).product
+        return self._described(handle).product
 
     def nvmlDeviceGetSerial(self, handle: int) -> str:
         return f"165{int(self._gpu(handle).uuid[-8:], 16):010d}"
 
     def nvmlDeviceGetBrand(self, handle: int) -> Any:
-        self._gpu(handle)
+        self._described(handle)
         return pynvml.NVML_BRAND_NVIDIA
 
     def nvmlDeviceGetArchitecture(self, device: int) -> Any:
-        return getattr(pynvml, f"NVML_DEVICE_ARCH_{self._model(device).architecture}")
+        return getattr(pynvml, f"NVML_DEVICE_ARCH_{self._described(device).architecture}")
 
     def nvmlDeviceGetCudaComputeCapability(self, handle: int) -> tuple[int, int]:
-        return self._model(handle).compute_capability
+        return self._described(handle).compute_capability
 
     def nvmlDeviceGetPciInfo(self, handle: int) -> Any:
         bus = self._gpu(handle).bus
@@ -104,7 +107,9 @@ class FakeNvml(FakeUsage):
 
     def nvmlDeviceGetAddressingMode(self, device: int) -> Any:
         self._since(580)
-        has_memory = self._model(device).memory_mib
+        has_memory, loaded = self._described(device).memory_mib, majors(Root(self._hardware.root))
+        if loaded and UVM not in loaded:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
         return pynvml.NVML_DEVICE_ADDRESSING_MODE_HMM if has_memory else pynvml.NVML_DEVICE_ADDRESSING_MODE_ATS
 
     def nvmlDeviceGetVirtualizationMode(self, handle: int) -> Any:
@@ -112,41 +117,55 @@ class FakeNvml(FakeUsage):
         return pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU if is_vgpu else pynvml.NVML_GPU_VIRTUALIZATION_MODE_NONE
 
     def nvmlDeviceGetPerformanceState(self, handle: int) -> Any:
-        self._gpu(handle)
+        self._polls[handle] += 1
+        if self._has(handle, "flaky-queries") and self._polls[handle] % 2:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
         return pynvml.NVML_PSTATE_0
 
-    def nvmlDeviceGetFieldValues(self, handle: int, fieldIds: list[int]) -> Any:
+    def nvmlDeviceGetFieldValues(self, handle: int, fieldIds: list[int | tuple[int, int]]) -> Any:
+        gpu, links = self._gpu(handle), self._links(handle)
+        known: dict[object, int] = {
+            pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: int("recovery-action" in gpu.faults),
+            pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT: sum(links) if MODELS[gpu.model].has_nvswitch else 0,
+        }
+        if self._driver_major() >= 550:
+            known |= {(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link): state for link, state in enumerate(links)}
         values = (pynvml.c_nvmlFieldValue_t * len(fieldIds))()
         for value, field_id in zip(values, fieldIds, strict=True):
-            known = field_id == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
-            value.nvmlReturn = pynvml.NVML_SUCCESS if known else pynvml.NVML_ERROR_NOT_SUPPORTED
-            value.value.uiVal = pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET * self._has(handle, "recovery-action")
+            value.nvmlReturn = pynvml.NVML_SUCCESS if field_id in known else pynvml.NVML_ERROR_NOT_SUPPORTED
+            value.value.uiVal = known.get(field_id, 0)
         return values
 
     def nvmlDeviceGetRemappedRows(self, device: int) -> tuple[int, int, int, int]:
-        pending = self._has(device, "remap-pending", supported=self._model(device).architecture != "TURING")
+        pending = self._has(device, "remap-pending", supported=self._model(device).compute_capability >= (8, 0))
         return 0, int(pending), int(pending), int(self._has(device, "remap-failed"))
 
     def nvmlDeviceGetRetiredPagesPendingStatus(self, device: int) -> int:
-        return int(self._has(device, "retirement-pending", supported=self._model(device).architecture == "TURING"))
+        return int(self._has(device, "retirement-pending", supported=self._model(device).compute_capability < (8, 0)))
+
+    def _links(self, handle: int) -> list[int]:
+        """The state of each."""
+        gpu, model = self._gpu(handle), self._model(handle)
+        wired = model.mesh[handle % len(model.mesh)] if model.mesh else model.nvlinks
+        # MIG mode switches the links off, and it is Fabric Manager that trains those to an NVSwitch.
+        if gpu.mig_mode or "nvlinks-down" in gpu.faults or ("fabric-down" in gpu.faults and model.has_nvswitch):
+            wired = 0
+        return [int(("nvlink-down" in gpu.faults) <= link < wired) for link in range(model.nvlinks)]
 
     def nvmlDeviceGetNvLinkState(self, device: int, link: int) -> int:
-        gpu = self._gpu(device)
-        if link >= MODELS[gpu.model].nvlinks:
+        if link >= len(links := self._links(device)):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        # MIG mode switches the links off.
-        all_down = "nvlinks-down" in gpu.faults or gpu.mig_mode
-        return int(not (all_down or ("nvlink-down" in gpu.faults and link == 0)))
+        return links[link]
 
     def nvmlDeviceGetGpuFabricInfo(self, device: int, gpuFabricInfo: Any) -> Any:
         model, info = self._model(device), gpuFabricInfo._obj
-        has_fabric = bool(model.nvlinks) and model.architecture != "AMPERE"
+        has_fabric = model.has_nvswitch and model.architecture != "AMPERE"
         # MIG mode keeps a GPU from asking Fabric Manager.
         if self._has(device, "fabric-down", supported=has_fabric) or self._gpu(device).mig_mode:
             info.state = pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS
         else:
             info.state = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-            info.status = pynvml.NVML_ERROR_UNKNOWN * self._has(device, "fabric-failed")
+            info.status = next((code for fault, code in _FABRIC_STATUSES.items() if self._has(device, fault)), 0)
         return pynvml.NVML_SUCCESS
 
     def nvmlDeviceGetGpuFabricInfoV(self, device: int, gpuFabricInfo: Any) -> Any:
@@ -173,8 +192,7 @@ class FakeNvml(FakeUsage):
         if self._has(handle, "persistence-off"):
             return 0
         # Where the node runs nvidia-persistenced, NVML asks it, and says "off" if it cannot be reached.
-        has_daemon = (self._hardware.root / PERSISTENCED_SOCKET.lstrip("/")).exists()
-        return int(not has_daemon or os.path.exists(f"/var{PERSISTENCED_SOCKET}"))
+        return int(self._hardware.can_reach(PERSISTENCED_SOCKET))
 
     def nvmlDeviceGetComputeMode(self, handle: int) -> int:
         return self._hardware.compute_modes().get(self._gpu(handle).uuid, 0)
@@ -190,6 +208,8 @@ class FakeNvml(FakeUsage):
         return _EVENT_TYPES
 
     def nvmlDeviceRegisterEvents(self, handle: int, eventTypes: int, eventSet: _EventSet) -> None:
+        if self._has(handle, "failing-events"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
         if eventTypes & ~_EVENT_TYPES:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         eventSet.delivered[handle] = time.time()

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from draplugin.cluster.types import JsonObject, SliceDevice
 from draplugin.health.model import Health
+from draplugin.names import NO_EXTENDED_RESOURCES
 from draplugin.ops.view.devices import Device
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.cel import Subject
@@ -73,7 +74,8 @@ def _modelled(
     product = str(gpu.note.get("product") or (products.pop() if len(products) == 1 else ""))
     own = {"type": "mig", "parentUUID": gpu.note.get("uuid"), "profile": profile}
     own = (own if device.parent else {"type": "gpu", "uuid": gpu.note.get("uuid")}) | {"productName": product}
-    attributes = _some(by_kind.get((product, None)), _OF_THE_PRODUCT) | _some(next(iter(on_node), None), _OF_THE_NODE)
+    attributes = _some(by_kind.get((product, None)), _OF_THE_PRODUCT)
+    attributes |= _some(next(iter(on_node), None), (*_OF_THE_NODE, NO_EXTENDED_RESOURCES))
     attributes |= {name: {"string": str(text)} for name, text in own.items() if text}
     unknown = frozenset({*own, *_OF_THE_PRODUCT, *_OF_THE_NODE, *_OF_THE_DEVICE} - attributes.keys())
     entry: SliceDevice = {"attributes": attributes}
