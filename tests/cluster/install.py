@@ -56,6 +56,14 @@ class Install:
             self.wait_until_ready()
         return notes
 
+    def install_release(self, image, *settings):
+        """An earlier version, with its own chart."""
+        self.node.load(image)
+        tag, chart = image.partition(":")[2], images.directory_of(image) / "source/charts/draplugin"
+        values = self.values(f"image.tag={tag}", f"shim.image.tag={tag}", *settings)
+        self.helm("install", "draplugin", chart, "--create-namespace", *values)
+        self.wait_until_ready()
+
     def upgrade(self, *settings):
         self.helm("upgrade", "draplugin", "charts/draplugin", *self.values(*settings))
 

@@ -118,13 +118,10 @@ def test_with_no_hook_a_pod_loads_them_and_doctor_warns(cluster, chart, workload
 
 def test_under_runc_1_1_a_pods_environment_reaches_the_hook_until_the_upgrade(cluster, chart, workloads):
     assert "runc version 1.1." in tools.run(tools.old_runc(), "--version")
-    cluster.load(images.RELEASED)
     runtime_class = {"metadata": {"name": config.OLD_RUNC}, "handler": config.OLD_RUNC}
     cluster.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime_class)
     values = (*REAL, f"nvidiaDriverRoot={nvidia.bare_driver_root()}", f"cdiHook={nvidia.SOURCES}/hook.sh")
-    released = images.directory_of(images.RELEASED) / "source/charts/draplugin"
-    chart.helm("install", "draplugin", released, "--create-namespace", *chart.values(*values, tag(images.RELEASED)))
-    chart.wait_until_ready()
+    chart.install_release(images.FIRST_RELEASE, *values)
     seen_by_hooks = cluster.path("/run/hook-environments")
     marked = {"env": [{"name": "MARKER", "value": "from-the-pod"}]}
     pod = start(workloads, "marked", marked, image=images.PLAIN, runtimeClassName=config.OLD_RUNC)

@@ -138,12 +138,8 @@ def test_the_retirer_stays_off_a_drained_node(cluster, install):
 
 
 @pytest.mark.usefixtures("never_rebooted")
-def test_pods_run_and_go_through_an_upgrade_from_the_last_version_and_a_rollback(cluster, chart, workloads):
-    cluster.load(images.RELEASED)
-    released = images.directory_of(images.RELEASED) / "source/charts/draplugin"
-    values = chart.values("image.tag=released", "shim.image.tag=released")
-    chart.helm("install", "draplugin", released, "--create-namespace", *values)
-    chart.wait_until_ready()
+def test_pods_run_and_go_through_an_upgrade_from_the_first_release_and_a_rollback(cluster, chart, workloads):
+    chart.install_release(images.FIRST_RELEASE)
     failed_before = len(workloads.failed_calls())
     sliced, first = workloads.running(workloads.claim(config=LONG_TIME_SLICE)), workloads.running()
     (spare,) = sorted(set(chart.offered()) - {*sliced.devices(), *first.devices()})[-1:]
@@ -157,7 +153,7 @@ def test_pods_run_and_go_through_an_upgrade_from_the_last_version_and_a_rollback
     first.delete().goes()
     chart.helm("rollback", "draplugin")
     chart.wait_until_ready()
-    assert {pod["spec"]["containers"][0]["image"] for pod in chart.pods("driver")} == {images.RELEASED}
+    assert {pod["spec"]["containers"][0]["image"] for pod in chart.pods("driver")} == {images.FIRST_RELEASE}
     assert (spare in chart.offered(), list(chart.hardware.time_slices().values())) == (False, [3])
     # That version does not know these files, and leaves them for a later one to remove.
     for file in chart.state.glob("claims/*.metadata"):

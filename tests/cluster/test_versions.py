@@ -9,7 +9,7 @@ from tests.cluster.install import GPUS, NAMESPACE, Install
 from tests.cluster.test_sharing import example
 from tests.cluster.test_why import create
 from tests.cluster.workloads import on
-from tests.harness import tools
+from tests.harness import images, tools
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.versions
@@ -97,6 +97,26 @@ def test_no_release_takes_the_name_unasked_and_fake_gpus_never_take_it_from_real
         assert (first()[0], classes_with(cluster)) == (0, [])
         cluster.request("DELETE", "/api/v1/nodes/real")
         cluster.run("kubectl", "delete", "pods", "-A", "--force", "--field-selector=spec.nodeName=real")
+
+
+@GATES
+def test_the_name_moves_in_an_upgrade_from_the_last_release_and_back_in_a_rollback(cluster, chart, workloads):
+    with with_the_gates_on(cluster):
+        chart.install_release(images.LAST_RELEASE)
+        pods = [workloads.limited().wait_until_running()]
+        chart.upgrade()
+        chart.wait_until_ready()
+        assert classes_with(cluster) == ["extended.gpu.nvidia.com"]
+        pods.append(workloads.limited().wait_until_running())
+        chart.helm("rollback", "draplugin")
+        chart.wait_until_ready()
+        # The step in the changelog.
+        cluster.run("kubectl", "annotate", "--overwrite", "deviceclass", "gpu.nvidia.com", "draplugin/retry=1")
+        pods.append(workloads.limited().wait_until_running())
+        assert len({node for pod in pods for node in pod.gpu_nodes()}) == 3
+        for pod in pods:
+            assert pod.get()["status"]["containerStatuses"][0]["restartCount"] == 0
+            pod.delete().goes()
 
 
 @pytest.mark.gates(since=36)

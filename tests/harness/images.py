@@ -28,8 +28,9 @@ BUSYBOX = "localhost/busybox:test"
 _ON_EVERY_NODE = (BUSYBOX, PLAIN, DRIVER)
 # The rest are loaded only by the tests that use them.
 WITH_HOOK = "localhost/draplugin:with-hook"
-RELEASED = "localhost/draplugin:released"
-RELEASED_COMMIT = "982c95b"
+# Each is tagged with its commit.
+FIRST_RELEASE = "localhost/draplugin:982c95b"
+LAST_RELEASE = "localhost/draplugin:cc789d8"
 # The plain image with the X libraries that NVIDIA's Vulkan driver links to, and an old libcuda in the loader's cache.
 WORKLOAD = "localhost/workload:test"
 _TOOLKIT = "localhost/toolkit:test"
@@ -97,10 +98,15 @@ def _with_hook(directory):
     _build(WITH_HOOK, REPO, directory, f"TOOLKIT={_TOOLKIT}")
 
 
-def _released(directory):
-    run("git", "-C", REPO, "archive", f"--output={directory}/source.tar", RELEASED_COMMIT)
-    shutil.unpack_archive(directory / "source.tar", directory / "source")
-    _build(RELEASED, directory / "source", directory)
+def _released(name, *arguments):
+    commit = name.partition(":")[2]
+
+    def build(directory):
+        run("git", "-C", REPO, "archive", f"--output={directory}/source.tar", commit)
+        shutil.unpack_archive(directory / "source.tar", directory / "source")
+        _build(name, directory / "source", directory, *arguments)
+
+    return cached(f"image-release-{commit}", build)
 
 
 def _workload(directory):
@@ -144,7 +150,8 @@ def directory_of(name):
             BUSYBOX: lambda: cached("image-busybox", _busybox),
             DRIVER: lambda: _of_this_source("driver", _source_digest(), _driver),
             WITH_HOOK: lambda: _of_this_source("hook", _source_digest() + nvidia.digest(nvidia.HOOK), _with_hook),
-            RELEASED: lambda: cached(f"image-{RELEASED_COMMIT}", _released),
+            FIRST_RELEASE: lambda: _released(FIRST_RELEASE),
+            LAST_RELEASE: lambda: _released(LAST_RELEASE, "TOOLKIT=none"),
             WORKLOAD: lambda: cached("image-workload", _workload),
         }[name]()
 
