@@ -20,6 +20,11 @@ def as_known(gpu: Gpu, known: Sequence[Gpu]) -> Gpu:
     return replace(gpu, **{name: getattr(before, name) for name in lost})
 
 
+def lacks_an_answer(gpu: Gpu) -> bool:
+    """To one of the questions that every GPU can answer."""
+    return not (gpu.product and gpu.compute_capability and (gpu.memory_bytes or gpu.has_no_memory))
+
+
 def ailing_gpus(
     inventory: Inventory,
     known: Sequence[Gpu],

@@ -15,7 +15,11 @@ from draplugin.gpu.scanner import Machine, Scan
 _TRIES_WHILE_IN_USE = 3
 # nvidia-smi ends with 255 for most causes, so only its words tell them apart. It has dozens of ways to refuse a reset,
 # and these few to say that it has begun one.
-_BEGUN = re.compile(r"during reset|did not complete|unknown error", re.IGNORECASE)
+_BEGUN = re.compile(
+    r"during reset|did not complete|could not reset device|"
+    r"(could not be reset:|unable to reset GPU).*(unknown error|timeout)",
+    re.IGNORECASE | re.DOTALL,
+)
 _IN_USE = re.compile(r"\bused? by\b")
 _FOR_GOOD = re.compile(r"not supported|nvlink|is the primary GPU|vGPU mode|please reboot", re.IGNORECASE)
 _NOT_SUPPORTED_STATUS = 3
@@ -132,7 +136,9 @@ class GpuReset:
 
     def _users(self) -> str:
         users = processes_using(self.machine.processes, f"nvidia{self.gpu.minor}")
-        if self.machine.host.find("/sys/module/nvidia_drm"):
+        # It holds every GPU while it sets display modes, and may hold them otherwise.
+        module = self.machine.host.local("/sys/module/nvidia_drm")
+        if module.exists() and (not users or _reads(module / "parameters/modeset", "Y")):
             users.append("the kernel module nvidia_drm (run 'modprobe -r nvidia_drm' on the node)")
         return ", ".join(users) or "a process or kernel module that we cannot see"
 
@@ -146,6 +152,12 @@ def processes_using(processes: Path, device_node: str) -> list[str]:
                 name = (process / "comm").read_text(errors="replace").strip()
                 found += [] if name in _NVIDIAS_DAEMONS else [f"{name} (PID {process.name})"]
     return found
+
+
+def _reads(file: Path, word: str) -> bool:
+    with suppress(OSError):
+        return file.read_text().strip() == word
+    return False
 
 
 def _points_at(descriptor: Path, device_node: str) -> bool:

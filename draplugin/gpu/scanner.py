@@ -10,7 +10,7 @@ from pathlib import Path
 
 from draplugin.claims.cdi import Edits
 from draplugin.errors import Problem
-from draplugin.gpu.ailing import ailing_gpus, as_known
+from draplugin.gpu.ailing import ailing_gpus, as_known, lacks_an_answer
 from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
@@ -287,10 +287,11 @@ class GpuScanner:
             self._asked += 1
         if self._stopped or paused != self._paused:
             return 0  # The scan may have been called off.
-        if paused or not latest.troubles:
+        is_unsettled = latest.troubles or any(lacks_an_answer(usable.gpu) for usable in latest.gpus)
+        if paused or not is_unsettled:
             self._retries.reset()
         self._scanned_at = time.monotonic()
-        self._next_scan = self._scanned_at + (self._retries.next() if latest.troubles else _RESCAN_SECONDS)
+        self._next_scan = self._scanned_at + (self._retries.next() if is_unsettled else _RESCAN_SECONDS)
         # An equal scan does not replace the old one, since several caches are keyed by the object's identity.
         if before is None or latest != before or latest.stamps != before.stamps:
             self.latest = latest

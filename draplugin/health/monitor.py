@@ -39,7 +39,7 @@ _GRACE_SECONDS = 10
 _SILENT = "NVML has stopped answering; see whether nvidia-smi works on the node"
 _NO_ACCESS = "NVML may not open it; check its /dev/nvidia* file, and that the driver runs privileged"
 # A query fails now and then on a good GPU. So an error that names no fault counts only at this many polls in a row.
-_POLLS_TO_FAIL = 3
+POLLS_TO_FAIL = 3
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class HealthMonitor:
         is_vague = reading.failure not in (None, *Failure)
         self._failed_polls[uuid] = self._failed_polls[uuid] + 1 if is_vague else 0
         # Readings can arrive out of order, and an older one's lower counters would look like a reset.
-        if reading.began > self._read_until.get(uuid, 0) and not 0 < self._failed_polls[uuid] < _POLLS_TO_FAIL:
+        if reading.began > self._read_until.get(uuid, 0) and not 0 < self._failed_polls[uuid] < POLLS_TO_FAIL:
             self._read_until[uuid] = reading.ended
             self._apply_reading(uuid, reading)
         if reading.has_events is False:
@@ -316,4 +316,5 @@ class HealthMonitor:
         # A change of MIG instances needs no new listener.
         gpus = [replace(usable, gpu=replace(usable.gpu, mig=MigState())) for usable in scan.gpus]
         listened_to, closed = tuple(filterfalse(is_closed, gpus)), tuple(filter(is_closed, gpus))
-        return Assignment(scan.library, listened_to, closed, libcuda=scan.libcuda)
+        libcuda = None if self._settings.fabric_seconds is None else scan.libcuda
+        return Assignment(scan.library, listened_to, closed, libcuda=libcuda)

@@ -18,7 +18,7 @@ def resources(objects):
     ("values", "version", "flags", "expected"),
     [
         ("", "1.34.3", [], (True, False)),
-        ("dynamicMig: true", "1.34.3", [], (True, True)),
+        ("dynamicMig: true", "1.34.3", [], (True, False)),
         ("dynamicMig: true", "1.35.1-gke.100", [ARGO_CD], (False, False)),
         ("deviceClass: {extendedResourceGate: true}", "1.34.3", [ARGO_CD], (True, True)),
         ("", "1.36.0-eks-1", [ARGO_CD], (True, True)),
@@ -33,6 +33,8 @@ def resources(objects):
             (True, True),
         ),
         ("fakeGpus: {count: 1}", "1.36.0", [ARGO_CD], (False, False)),
+        ("{fakeGpus: {count: 1}, deviceClass: {extendedResourceName: nvidia.com/fake}}", "1.36.0", [], (False, False)),
+        ("{driverName: b.io, deviceClass: {extendedResourceName: nvidia.com/b}}", "1.36.0", [], (False, False)),
     ],
 )
 def test_resource_names_are_left_out_where_they_would_be_in_the_way(render, values, version, flags, expected):
@@ -60,6 +62,23 @@ def test_the_class_with_the_name_leaves_out_old_kubelets_and_comes_after_the_oth
     assert [item["metadata"]["name"] for item in classes] == order
     assert ["noExtendedResources" in str(item["spec"]) for item in classes] == narrowed
     assert resources(objects)["nvidia.com/gpu"] == order[1]
+    assert [item["metadata"]["annotations"]["argocd.argoproj.io/sync-wave"] for item in classes] == ["-2", "-1"]
+
+
+@pytest.mark.parametrize("version", ["1.33.4", "1.34.3", "1.36.0"])
+@pytest.mark.parametrize("values", ["dynamicMig: true", "deviceClass: {sharedQuota: true, extendedResourceGate: true}"])
+def test_every_name_leaves_out_old_kubelets_and_the_extended_class_is_empty_without_one(render, values, version):
+    api = "resourceApiVersion=resource.k8s.io/" + ("v1beta2" if version == "1.33.4" else "v1")
+    objects = render(values, f"--set={api}", kube_version=version)
+    specs = {name: item["spec"] for name, item in objects.items() if item["kind"] == "DeviceClass"}
+    assert all("noExtendedResources" in str(spec) for spec in specs.values() if "extendedResourceName" in spec)
+    extended = specs["DeviceClass/extended.gpu.nvidia.com"]
+    assert ({"cel": {"expression": "false"}} in extended["selectors"]) == ("extendedResourceName" not in extended)
+
+
+def test_a_release_with_no_name_keeps_its_profiles_classes(render):
+    objects = render("{driverName: b.io, dynamicMig: true}", kube_version="1.36.0")
+    assert "extendedResourceName" not in objects["DeviceClass/1g.5gb.mig.b.io"]["spec"]
 
 
 def test_a_shared_quota_is_refused_where_it_would_leave_out_every_node(render):

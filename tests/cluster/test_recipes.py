@@ -14,7 +14,7 @@ def test_the_quota_counts_devices(cluster, workloads):
     cluster.request("POST", quotas, recipes.manifest("ResourceQuota"))
     eventually(lambda: cluster.get(f"{quotas}/gpus")["status"].get("used"), "the quota to count")
     workloads.claim(workloads.request(count=4), workloads.request("mig", 7, "mig.nvidia.com"))
-    for device_class in ("gpu.nvidia.com", "mig.nvidia.com"):
+    for device_class in ("gpu.nvidia.com", "extended.gpu.nvidia.com", "mig.nvidia.com"):
         with pytest.raises(ApiFailure, match=f"exceeded quota: gpus, requested: {device_class}"):
             workloads.claim(workloads.request(device_class=device_class))
     cluster.request("DELETE", f"{quotas}/gpus")

@@ -1,5 +1,6 @@
 """Pods that ask for nvidia.com/gpu, as each version of Kubernetes treats them, and clusters of mixed versions."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -54,6 +55,12 @@ def test_a_pod_gets_its_gpu_or_waits_where_a_kubelet_lacks_the_gate(cluster, cha
         assert f"node2 (v{old.kubelet.version})" in detail(answers, part)
         assert verdict_on_the_resource(cluster).startswith("warn: node2: the kubelet has DRAExtendedResource off")
         assert len(workloads.running(**on(old)).gpu_nodes()) == 1
+        classes = f"/apis/{cluster.resource_api}/deviceclasses"
+        selectors = cluster.get(f"{classes}/gpu.nvidia.com")["spec"]["selectors"]
+        own = {"metadata": {"name": "own"}, "spec": {"extendedResourceName": "a.io/gpu", "selectors": selectors}}
+        cluster.request("POST", classes, own)
+        assert "DeviceClass own takes any kubelet" in cluster.attempt("draplugin", "doctor")[1]
+        cluster.request("DELETE", f"{classes}/own")
 
         old.restart_kubelet(tools.kubelet(pytestconfig.getoption("--k8s")), True)
         for pod in (whole, part):
@@ -141,7 +148,7 @@ def test_doctor_notices_a_class_that_was_stored_while_the_gate_was_off(cluster, 
     assert "extended-resource" not in checks(cluster)[1]
     cluster.restart_control_plane(gates=True)
     cluster.restart_kubelet(cluster.kubelet, True)
-    assert "extended.gpu.nvidia.com has no extendedResourceName" in verdict_on_the_resource(cluster)
+    assert re.match("warn: DeviceClass extended.gpu.nvidia.com.* has no extendedR", verdict_on_the_resource(cluster))
     chart.helm("upgrade", "draplugin", "charts/draplugin", *chart.values(), major=helm)
     eventually(lambda: verdict_on_the_resource(cluster).startswith("ok:"), "the name", interval=1)
     assert workloads.limited().wait_until_running().gpu_nodes()

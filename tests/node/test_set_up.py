@@ -158,9 +158,11 @@ def test_what_says_nothing_against_a_gpu_leaves_it_healthy(node, command):
     command("fake", "fault", "gpu-4", "failing-queries")
     says(driver, "gpu-4 is Unhealthy: NVML's queries fail")
     assert driver.log.count("is Unhealthy") == 1
-    attributes = {name: device["attributes"].keys() for name, device in node.offered().items()}
-    assert attributes["gpu-1"] - attributes["gpu-0"] == {"productName", "cudaComputeCapability", "addressingMode"}
+    told, untold = (node.offered()[name]["attributes"] for name in ("gpu-1", "gpu-0"))
+    assert (told.keys() - untold.keys(), untold["productName"]) == ({"addressingMode"}, {"string": "Unknown"})
     node.running("job", "gpu-0")
+    command("fake", "repair", "gpu-0")
+    eventually(lambda: node.offered()["gpu-0"]["attributes"]["productName"] == told["productName"], "its name")
 
 
 def test_an_attribute_outlasts_a_scan_in_which_its_query_fails(node, command):

@@ -10,7 +10,9 @@ OutOfSync. Servers from before v1 do not know the field.
 */}}
 {{- $hasGate := or .Values.deviceClass.extendedResourceGate (semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version) }}
 {{- $wanted := include "draplugin.resourceName" . }}
-{{- $resource := and (eq $api "resource.k8s.io/v1") (or $hasGate (not (include "draplugin.isArgoCd" .))) $wanted }}
+{{- $takesNames := and (eq $api "resource.k8s.io/v1") (or $hasGate (not (include "draplugin.isArgoCd" .))) }}
+{{- $resource := and $takesNames $wanted }}
+{{- $isFake := not (include "draplugin.someNodeHasRealGpus" .) }}
 {{- $sharedQuota := and $wanted .Values.deviceClass.sharedQuota }}
 {{- if and $sharedQuota (not $hasGate) }}
   {{- fail "deviceClass.sharedQuota needs Kubernetes 1.36, or deviceClass.extendedResourceGate" }}
@@ -22,7 +24,7 @@ A kubelet whose gate is off starts a pod that asks for an extended resource with
 The scheduler forgets a name when any class loses it, so the class that has it comes after the one that may lose it.
 */}}
 {{- $whole := dict "name" $driver "type" "gpu" }}
-{{- $extended := dict "name" (print "extended." $driver) "type" "gpu" "narrowed" true }}
+{{- $extended := dict "name" (print "extended." $driver) "type" "gpu" "narrowed" true "idle" (or $sharedQuota (not $resource)) }}
 {{- $classes := $sharedQuota | empty | ternary (list $whole $extended) (list $extended $whole) }}
 {{- $_ := merge (last $classes) (dict "resource" $resource "wanted" $wanted "narrowed" true) }}
 {{- if not $wanted }}
@@ -32,24 +34,30 @@ The scheduler forgets a name when any class loses it, so the class that has it c
 {{- if $dynamicMig }}
 {{- $classes = append $classes (dict "name" (print "monitor." $driver) "type" "monitor") }}
 {{- end }}
-{{- if and $resource (or $hasGate $dynamicMig) }}
+{{- /* Under nvidia.com, the profiles' names go with nvidia.com/gpu, unless this is the usual driver for real GPUs. */}}
+{{- $domain := dir ($wanted | default "") }}
+{{- $mayName := or (ne $domain "nvidia.com") (eq $wanted "nvidia.com/gpu") (and (eq $driver "gpu.nvidia.com") (not $isFake)) }}
+{{- if and $takesNames (.Values.deviceClass.extendedResourceName | default "" | trim) (or $hasGate $dynamicMig) }}
 {{- range $profile := .Values.deviceClass.migProfiles }}
 {{- /* As NVIDIA's device plugin spells it. */}}
 {{- $spelled := replace "+" "." $profile }}
-{{- $name := printf "%s/mig-%s" (dir $resource) $spelled }}
-{{- /* With the gate off everywhere, these serve only claims, which any kubelet prepares. */}}
-{{- $classes = append $classes (dict "name" (print $spelled "." $migClass) "type" "mig" "profile" $profile "resource" $name "wanted" $name "narrowed" $hasGate) }}
+{{- $class := dict "name" (print $spelled "." $migClass) "type" "mig" "profile" $profile }}
+{{- /* Where the gate may be off on every kubelet, a narrowed class would serve nobody. */}}
+{{- if and $resource $hasGate $mayName }}
+{{- $name := printf "%s/mig-%s" $domain $spelled }}
+{{- $_ := merge $class (dict "resource" $name "wanted" $name "narrowed" true) }}
+{{- end }}
+{{- $classes = append $classes $class }}
 {{- end }}
 {{- end }}
 
 {{- range $classes }}
 {{- $annotations := dict "draplugin/extended-resource-name" (.wanted | default "") }}
-{{- if not (include "draplugin.someNodeHasRealGpus" $) }}
+{{- if $isFake }}
   {{- $_ := set $annotations "draplugin/fake-gpus" "true" }}
 {{- end }}
-{{- if .resource }}
-  {{- $_ := set $annotations "argocd.argoproj.io/sync-wave" "1" }}
-{{- end }}
+{{- /* The same order for Argo CD, and before the DaemonSets, whose wave ends only once every pod is ready. */}}
+{{- $_ := set $annotations "argocd.argoproj.io/sync-wave" (.resource | empty | ternary "-2" "-1") }}
 ---
 apiVersion: {{ $api }}
 kind: DeviceClass
@@ -64,6 +72,10 @@ spec:
     {{- if .narrowed }}
     - cel:
         expression: "!has(device.attributes['{{ $driver }}'].noExtendedResources)"
+    {{- end }}
+    {{- if .idle }}
+    # With no resource name, this class would only be a way round a quota.
+    - cel: {expression: "false"}
     {{- end }}
   {{- with .resource }}
   extendedResourceName: {{ . | quote }}

@@ -23,6 +23,7 @@
 
 {{- $this := dict "root" . "part" "driver" }}
 {{- $fake := not (include "draplugin.someNodeHasRealGpus" .) }}
+{{- $shipsHook := eq (.Values.cdiHook | default "auto" | trim | lower) "auto" }}
 {{- $kubeletDir := .Values.kubeletDir | trim | clean }}
 {{- /* One level above the shim's, since the driver keeps its fake hardware there, out of the shim's reach. */}}
 {{- $stateDir := printf "%s/plugins/%s" $kubeletDir .Values.driverName }}
@@ -96,7 +97,9 @@ spec:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             # A pod with hostUsers: false needs its device nodes on the host, and a hook that any user can reach.
             - {name: host-dev, mountPath: /host/dev}
+            {{- if $shipsHook }}
             - {name: cdi-hook, mountPath: {{ include "draplugin.hookDir" . | quote }}}
+            {{- end }}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -111,6 +114,8 @@ spec:
         - {name: host, hostPath: {path: {{ $fake | ternary "/proc" "/" }}, type: Directory}}
         {{- if not $fake }}
         - {name: host-dev, hostPath: {path: /dev, type: Directory}}
+        {{- end }}
+        {{- if and $shipsHook (not $fake) }}
         # With no type it is the runtime that makes it, which works also where the kubelet runs in a container.
         - {name: cdi-hook, hostPath: {path: {{ include "draplugin.hookDir" . | quote }}}}
         {{- end }}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from draplugin.cluster.types import JsonObject, SliceDevice
 from draplugin.driver.devices import Device
+from draplugin.gpu.model import UNKNOWN
 from draplugin.gpu.scanner import Scan
 
 PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
@@ -23,7 +24,8 @@ def describe(device: Device, scan: Scan) -> SliceDevice:
             "uuid": compute.uuid if compute else None,
         }
     strings = identity | {
-        "productName": gpu.product,
+        # A selector that meets a device without its attribute fails the pod on every node. So these stay.
+        "productName": gpu.product or UNKNOWN,
         "brand": gpu.brand,
         "architecture": gpu.architecture,
         "addressingMode": gpu.addressing_mode,
@@ -31,7 +33,7 @@ def describe(device: Device, scan: Scan) -> SliceDevice:
         "resource.kubernetes.io/pcieRoot": usable.topology.pcie_root,
     }
     versions = {
-        "cudaComputeCapability": gpu.compute_capability,
+        "cudaComputeCapability": gpu.compute_capability or "0",
         "driverVersion": scan.driver_version,
         "cudaDriverVersion": scan.cuda_version,
     }

@@ -16,10 +16,11 @@ from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
+from draplugin.gpu.model import Reading
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.model import Cure, Health
-from draplugin.health.monitor import HealthMonitor, HealthSettings
+from draplugin.health.monitor import POLLS_TO_FAIL, HealthMonitor, HealthSettings
 from draplugin.health.resets import ResetState, ResetStore, without_advice
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening, Timeline
@@ -190,6 +191,8 @@ class ResetController:
 
     def _run(self, gpu: DeviceState, steps: GpuReset, before: ResetState) -> None:
         set_up = before.to_restore or self._set_up_of(steps)
+        if not (before.to_restore or steps.gpu.is_described or set_up.mig.enabled):
+            log.warning("%s does not tell its MIG layout, and none is on record: if it has one, make it anew", gpu.name)
         state = replace(before, to_restore=set_up, progress="being reset", tries=before.tries + 1, needs=None)
         self._store.put(gpu.uuid, state)
         log.warning("resetting %s (%s)", gpu.name, gpu.uuid)
@@ -219,9 +222,8 @@ class ResetController:
 
     def _test(self, steps: GpuReset) -> None:
         end = time.monotonic() + (self._settings.fabric_seconds or 0)
-        while awaits_fabric(reading := steps.read()) and time.monotonic() < end:
-            if self._stopping.wait(self._settings.poll_seconds):
-                raise NotActive
+        while awaits_fabric(reading := self._read_patiently(steps)) and time.monotonic() < end:
+            self._wait_a_poll()
         # Under FABRIC_MODE=1 a GPU that is not in use has not joined its fabric, and no kernel can run on it.
         is_outside_fabric = self._settings.fabric_seconds is None and awaits_fabric(reading)
         for symptom in symptoms(replace(reading, fabric_state=None) if is_outside_fabric else reading, most_nvlinks=0):
@@ -229,6 +231,18 @@ class ResetController:
                 raise Problem(f"afterwards, {without_advice(symptom.reason)}")
         if not is_outside_fabric:
             steps.run_kernel()
+
+    def _read_patiently(self, steps: GpuReset) -> Reading:
+        """As in polling, one failed reading proves nothing."""
+        for _ in range(POLLS_TO_FAIL - 1):
+            if not (reading := steps.read()).failure:
+                return reading
+            self._wait_a_poll()
+        return steps.read()
+
+    def _wait_a_poll(self) -> None:
+        if self._stopping.wait(self._settings.poll_seconds):
+            raise NotActive
 
     def _test_after_reboot(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
         if gpu.usable:

@@ -52,7 +52,10 @@ def show_kernel_state(hardware: FakeHardware) -> None:
         for device in (root / "sys/bus/pci/devices").glob("*"):
             if device.name not in addresses:
                 device.unlink()
-        put_link(root / "sys/module/nvidia_drm", "." if any("nvidia-drm" in gpu.faults for gpu in state.gpus) else None)
+        if any("nvidia-drm" in gpu.faults for gpu in state.gpus):
+            put_file(root / "sys/module/nvidia_drm/parameters/modeset", "Y\n")
+        else:
+            shutil.rmtree(root / "sys/module/nvidia_drm", ignore_errors=True)
 
 
 def _plug_nvswitch(root: Path) -> None:

@@ -36,7 +36,7 @@ def _reset(hardware: FakeHardware, gpu: FakeGpu) -> tuple[int, str]:
         return _OTHER_ERROR, f"{refusal}its NVLink peers must be reset in the same command"
     has_fabric_manager = "fabric-down" not in gpu.faults and hardware.can_reach(FABRIC_MANAGER_SOCKET)
     if MODELS[gpu.model].architecture == "AMPERE" and not has_fabric_manager:
-        return _OTHER_ERROR, "No reset: the fabric state could not be determined."
+        return _OTHER_ERROR, "No reset: the fabric state could not be determined: Unknown Error"
     # The lock is kept until this process exits, so that nobody opens the GPU in the middle of its reset.
     if "persistence-off" not in gpu.faults or "nvidia-drm" in gpu.faults or not try_lock(hardware.open_device(gpu)):
         return _OTHER_ERROR, f"{refusal}In use by another client"

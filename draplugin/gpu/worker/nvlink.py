@@ -41,6 +41,8 @@ class Links:
             self._surveyed_in = situation
         elif self._has_fields:
             states = self._all_at_once()
+            # A field can fail by itself, which says nothing of its link.
+            states = {link: self._state(link) if states[link] is None else states[link] for link in self._existing}
         else:
             states = {link: self._state(link) for link in self._existing}
         self._polls += 1

@@ -22,8 +22,13 @@ def extended_resources(facts: Facts) -> Iterator[Check]:
     ours = [each for each in facts.snapshot.classes if facts.plan.driver_name in (drivers_of(each) or ())]
     found = [*_lost_names(facts, ours), *_rivals(facts, ours)]
     if served := sorted(filter(None, map(_resource, ours))):
-        found += _old_kubelets(facts)
-    yield from found or [_check(Result.OK, f"pods can ask for {some(served) or 'no extended resource, as configured'}")]
+        found += [*_open_to_old_kubelets(facts, ours), *_old_kubelets(facts)]
+    yield from found or [_check(Result.OK, f"pods can ask for {some(served)}" if served else _who_else(facts))]
+
+
+def _who_else(facts: Facts) -> str:
+    others = [name_of(each) for each in facts.snapshot.classes if _resource(each) == "nvidia.com/gpu"]
+    return "it serves no extended resource" + (f"; nvidia.com/gpu is that of DeviceClass {some(others)}" * bool(others))
 
 
 def _resource(device_class: DeviceClass) -> str:
@@ -40,6 +45,7 @@ def _lost_names(facts: Facts, ours: list[DeviceClass]) -> Iterator[Check]:
         return bool(_annotations(device_class).get(RESOURCE_NAME_ANNOTATION, usually))
 
     if lost := [name_of(each) for each in ours if is_meant_to_have_one(each) and not _resource(each)]:
+        lost.sort(key=lambda name: ".mig." in name)
         detail = (
             f"DeviceClass {some(lost)} has no extendedResourceName, so pods that ask for one stay Pending. "
             "The server drops the field while its gate is off, and an upgrade of Kubernetes does not bring it back"
@@ -70,6 +76,14 @@ def _rival_of(facts: Facts, device_class: DeviceClass) -> str | None:
         if (status_of(node).get("allocatable") or {}).get(resource, "0") != "0":
             return f"a device plugin on {name_of(node)}"
     return None
+
+
+def _open_to_old_kubelets(facts: Facts, ours: list[DeviceClass]) -> Iterator[Check]:
+    names = [name_of(each) for each in ours if _resource(each) and "noExtendedResources" not in str(each["spec"])]
+    if names and any(_old_kubelets(facts)):
+        detail = f"DeviceClass {some(names)} takes any kubelet, so a pod that asks for its resource may get no GPU"
+        selector = f"!has(device.attributes['{facts.plan.driver_name}'].noExtendedResources)"
+        yield _check(Result.FAIL, detail, f"add the selector {selector}")
 
 
 def _old_kubelets(facts: Facts) -> Iterator[Check]:
