@@ -136,7 +136,7 @@ def test_why_has_the_scheduler_reminded_of_a_name_that_it_has_forgotten(cluster,
         cluster.request("DELETE", f"{classes}/brief")
         pod = workloads.limited()
         cluster.run("sh", "-c", fix(stuck(cluster, {pod.name: "extended-resource-off"}), pod))
-        assert pod.wait_until_running().gpu_nodes()
+        assert workloads.limited().wait_until_running().gpu_nodes()
 
 
 @pytest.mark.no_gates

@@ -37,6 +37,8 @@ def wall_in(home, name):
     mount_dev()
     sh("mount --bind", home / "var", "/var")
     mount_cgroups()
+    # A user namespace may mount /proc only while there is one with nothing mounted over its files.
+    sh("mount --mkdir -t proc proc /run/proc")
     for sysctl in SYSCTLS:
         copy = Path("/run", sysctl.replace("/", "."))
         copy.write_text(Path("/proc/sys", sysctl).read_text())

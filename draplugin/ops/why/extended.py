@@ -74,7 +74,8 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
 def _forgotten(context: PodContext, resource: str, device_class: str) -> Cause:
     detail = (
         f"It asks for {resource}, and the scheduler does not know that DeviceClass {device_class} serves that. Unless "
-        f"{_GATE} has been turned off, it forgot when another class gave up the name (kubernetes#141103). Remind it:"
+        f"{_GATE} has been turned off, it forgot when another class gave up the name (kubernetes#141103). "
+        "Remind it, and it will try this pod again within five minutes:"
     )
     fix = f"kubectl annotate --overwrite deviceclass/{device_class} draplugin/retry={int(context.snapshot.now)}"
     return Cause(Code.EXTENDED_RESOURCE_OFF, detail, fix)
