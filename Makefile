@@ -26,7 +26,7 @@ NOT_IN_DEMO = aiohappyeyeballs aiohttp aiohttp-retry aiosignal attrs frozenlist 
 	cel-expr-python prometheus-client tzdata
 
 .PHONY: demo demo-cluster check lint test test-cluster test-matrix test-vm test-gpu wheels bench chaos protos image lock
-.PHONY: kind kind-uninstall kind-down
+.PHONY: test-without-cluster test-cache kind kind-uninstall kind-down
 
 demo: .venv/demo.stamp
 	@PYTHONPATH="$$PWD" $(BIN)/python -m draplugin demo
@@ -46,9 +46,15 @@ lint: .venv/dev.stamp
 		diff -r -x __init__.py -x __pycache__ "$$fresh/$(WIRE)" $(WIRE) || \
 		{ echo "The gRPC stubs are stale: run 'make protos'."; exit 1; }
 
-test: check
-	$(BIN)/pytest -q -n 6 --dist worksteal tests/node tests/chart
+test: .venv/dev.stamp
+	@$(MAKE) --no-print-directory -j 2 test-without-cluster test-cache
 	@$(MAKE) --no-print-directory test-cluster TESTS="-m 'not repeat'"
+
+test-without-cluster: check
+	$(BIN)/pytest -q -n 6 --dist worksteal tests/node tests/chart
+
+test-cache: .venv/dev.stamp
+	@$(BIN)/python -m tests.harness.fill_cache "$(K8S)"
 
 test-cluster: .venv/dev.stamp
 	@if $(BIN)/python -m tests.harness.host; then \

@@ -9,6 +9,7 @@ from tests.cluster.chaos.run import run
 
 
 @pytest.mark.gates(since=34)
+@pytest.mark.repeat
 def test_a_minute_of_chaos(chart, workloads):
     churn, struck = run(chart, workloads, seed=2, seconds=60)
     assert churn.compared

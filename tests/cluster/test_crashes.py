@@ -41,6 +41,7 @@ def test_with_the_driver_dead_and_its_image_gone_pods_go_and_so_do_the_slices(in
         assert install.pids("driver") == []
 
 
+@pytest.mark.repeat
 def test_with_the_driver_crash_looping_pods_go_and_so_do_the_slices(cluster, install, workloads):
     pod = workloads.running()
     # With a file where its fake hardware belongs, the driver exits at every start.
@@ -66,6 +67,7 @@ def test_with_the_driver_frozen_pods_go_even_in_mid_prepare_and_it_is_restarted(
     assert workloads.running(claim).gpu_nodes()
 
 
+@pytest.mark.repeat
 def test_a_prepare_that_wakes_after_its_unprepare_leaves_nothing(install, workloads):
     claim = workloads.claim()
     install.signal("STOP", "driver")
@@ -79,6 +81,7 @@ def test_a_prepare_that_wakes_after_its_unprepare_leaves_nothing(install, worklo
     assert workloads.running(claim).gpu_nodes()
 
 
+@pytest.mark.repeat
 def test_a_pod_goes_while_50_other_prepares_are_held(cluster, install, workloads):
     cluster.run("kubectl", "-n", NAMESPACE, "set", "env", "ds/draplugin-shim", "DRAPLUGIN_PATIENCE=600")
     install.wait_until_ready()
@@ -105,6 +108,7 @@ def test_with_the_shim_dead_the_driver_takes_over(install, workloads):
         assert install.in_front() == "driver"
 
 
+@pytest.mark.repeat
 def test_with_the_shim_frozen_the_driver_takes_over(install, workloads):
     pod = workloads.running()
     install.signal("STOP", "shim")

@@ -101,6 +101,7 @@ def test_a_mistake_in_a_config_is_a_warning_or_a_refusal_and_never_blocks_a_dele
     cluster.run("kubectl", "delete", "deviceclass/old")
 
 
+@pytest.mark.repeat
 def test_a_node_follows_its_labels_and_the_commands_work_with_every_usual_value(cluster, chart, workloads, tmp_path):
     (values := tmp_path / "values.yaml").write_text(USUAL + RECIPE)
     chart.helm(

@@ -12,7 +12,11 @@ from tests.harness.cluster import ApiFailure
 from tests.waiting import eventually
 
 WITH_AND_WITHOUT_GATES = pytest.mark.parametrize(
-    "gates", [pytest.param("off", marks=pytest.mark.no_gates), pytest.param("on", marks=pytest.mark.gates(since=33))]
+    "gates",
+    [
+        pytest.param("off", marks=[pytest.mark.no_gates, pytest.mark.repeat]),
+        pytest.param("on", marks=pytest.mark.gates(since=33)),
+    ],
 )
 
 
@@ -73,6 +77,7 @@ def test_a_job_and_a_shared_claim_move_and_their_gpus_return_while_others_run_on
         workloads.clear()
 
 
+@pytest.mark.repeat
 def test_a_job_leaves_a_gpu_that_has_fallen_off_the_bus(cluster, chart, workloads):
     chart.install("health.evict=true")
     first, neighbour = start_job(workloads), workloads.running()

@@ -80,7 +80,9 @@ def test_unprepare_succeeds_with_the_api_server_down(cluster, install, workloads
     pod.goes()
 
 
-@pytest.mark.parametrize("lost", ["clusterrolebindings", "serviceaccounts"], ids=["403", "401"])
+@pytest.mark.parametrize(
+    "lost", ["clusterrolebindings", pytest.param("serviceaccounts", marks=pytest.mark.repeat)], ids=["403", "401"]
+)
 def test_unprepare_succeeds_with_the_api_server_refusing(cluster, chart, workloads, lost):
     chart.install()
     pod = workloads.running()
@@ -125,6 +127,7 @@ def test_unprepare_succeeds_with_our_directory_full_or_read_only(cluster, chart,
         cluster.run("draplugin", "uninstall")
 
 
+@pytest.mark.repeat
 def test_with_damaged_records_running_pods_keep_their_gpus_and_can_go(cluster, install, workloads):
     pods = [workloads.create() for _ in range(3)]
     records = [install.state / f"claims/{p.wait_until_running().claims()[0]['metadata']['uid']}.json" for p in pods]

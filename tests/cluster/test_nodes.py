@@ -1,11 +1,14 @@
 """What shows only with more than one node."""
 
+import pytest
+
 from tests.cluster.asking import ask
 from tests.cluster.install import Install
 from tests.cluster.workloads import on
 from tests.waiting import eventually
 
 
+@pytest.mark.repeat
 def test_a_reboot_ends_a_fault_and_after_an_uninstall_each_node_is_asked(cluster, chart, workloads):
     with cluster.another_node() as node2:
         there = Install(cluster, node2)

@@ -68,6 +68,7 @@ def real_libcuda():
     return (str(library.stat().st_size),) * 2
 
 
+@pytest.mark.repeat
 def test_with_the_images_hook_a_pod_loads_them_also_after_an_uninstall(cluster, chart, workloads, real_libcuda):
     cluster.load(images.WITH_HOOK, images.WORKLOAD)
     chart.install(*REAL, tag(images.WITH_HOOK), f"nvidiaDriverRoot={nvidia.driver_root()}")
@@ -105,6 +106,7 @@ def test_a_pod_in_a_user_namespace_starts_with_the_hook(new_cluster):
         pod.delete().goes()
 
 
+@pytest.mark.repeat
 def test_with_no_hook_a_pod_loads_them_and_doctor_warns(cluster, chart, workloads, real_libcuda):
     cluster.load(images.WORKLOAD)
     chart.install(*REAL, f"nvidiaDriverRoot={nvidia.driver_root()}", "cdiHook=none")
@@ -116,6 +118,7 @@ def test_with_no_hook_a_pod_loads_them_and_doctor_warns(cluster, chart, workload
     assert (check["result"], "cdiHook is none" in check["detail"]) == ("warn", True)
 
 
+@pytest.mark.repeat
 def test_under_runc_1_1_a_pods_environment_reaches_the_hook_until_the_upgrade(cluster, chart, workloads):
     assert "runc version 1.1." in tools.run(tools.old_runc(), "--version")
     runtime_class = {"metadata": {"name": config.OLD_RUNC}, "handler": config.OLD_RUNC}

@@ -95,7 +95,7 @@ def test_the_kubelets_early_unprepare_of_a_shared_claim_undoes_nothing_under_a_r
     eventually(lambda: not chart.hardware.time_slices(), "the time slice to be undone")
 
 
-@pytest.mark.parametrize("second", ["a.example.com", "z.example.com"])
+@pytest.mark.parametrize("second", ["a.example.com", pytest.param("z.example.com", marks=pytest.mark.repeat)])
 def test_a_second_install_leaves_alone_the_gpus_that_the_first_has_given_away(cluster, chart, workloads, second):
     def offered():
         return [
@@ -117,6 +117,7 @@ def test_a_second_install_leaves_alone_the_gpus_that_the_first_has_given_away(cl
     shutil.rmtree(chart.state.parents[1] / second)
 
 
+@pytest.mark.repeat
 def test_after_a_bad_upgrade_an_uninstall_still_leaves_nothing(chart):
     chart.install()
     chart.upgrade("image.tag=typo", "shim.image.tag=typo")
@@ -138,6 +139,7 @@ def test_the_retirer_stays_off_a_drained_node(cluster, install):
 
 
 @pytest.mark.usefixtures("never_rebooted")
+@pytest.mark.repeat
 def test_pods_run_and_go_through_an_upgrade_from_the_first_release_and_a_rollback(cluster, chart, workloads):
     chart.install_release(images.FIRST_RELEASE)
     failed_before = len(workloads.failed_calls())

@@ -15,7 +15,7 @@ def rescuers(cluster):
     return cluster.items(f"/apis/batch/v1/jobs{label}") + cluster.items(f"/api/v1/pods{label}")
 
 
-@pytest.mark.parametrize("by", ["command", "manifest"])
+@pytest.mark.parametrize("by", ["command", pytest.param("manifest", marks=pytest.mark.repeat)])
 def test_rescue_frees_stuck_pods_and_removes_itself_after_the_last(cluster, workloads, by):
     with example_driver(cluster, DRIVER):
         claim = workloads.template(workloads.request(device_class=DRIVER))

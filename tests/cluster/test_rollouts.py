@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.cluster.install import NAMESPACE, Install, is_ready
 from tests.cluster.workloads import on
 from tests.waiting import eventually
@@ -27,6 +29,7 @@ def controller_may_delete(cluster, name):
     return "only one that works" not in answer
 
 
+@pytest.mark.repeat
 def test_a_bad_tag_and_a_reboot_leave_the_working_pods_and_a_dead_node_halts_no_good_rollout(cluster, chart, workloads):
     with cluster.another_node() as node2:
         there = Install(cluster, node2)
@@ -55,6 +58,7 @@ def test_a_bad_tag_and_a_reboot_leave_the_working_pods_and_a_dead_node_halts_no_
             each.wait_until_ready()
 
 
+@pytest.mark.repeat
 def test_one_crash_in_a_bad_rollout_costs_no_pod_and_a_paused_driver_can_still_be_replaced(cluster, chart, workloads):
     chart.install()
     working = names(chart)

@@ -34,6 +34,7 @@ def test_each_free_gpu_and_instance_is_tested_on_a_cordoned_node_and_nothing_is_
     assert leftovers(cluster) == 0
 
 
+@pytest.mark.repeat
 def test_it_names_what_keeps_a_test_from_running(cluster, chart):
     chart.install("fakeGpus.count=1")
     assert "there is no node elsewhere" in cluster.attempt("draplugin", "selftest", "--node=elsewhere")[1]
@@ -52,7 +53,7 @@ def test_it_names_what_keeps_a_test_from_running(cluster, chart):
     cluster.request("DELETE", "/api/v1/namespaces/confined")
 
 
-@pytest.mark.parametrize("signal", ["INT", "TERM"])
+@pytest.mark.parametrize("signal", ["INT", pytest.param("TERM", marks=pytest.mark.repeat)])
 def test_an_interrupted_run_leaves_nothing(cluster, install, signal):
     claims = f"/apis/{cluster.resource_api}/namespaces/{NAMESPACE}/resourceclaims"
     with cluster.background("draplugin", "selftest", "--parallel=2") as log:

@@ -110,6 +110,7 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
     eventually(lambda: not any(gpu.mig_mode for gpu in chart.hardware.read().gpus), "the command to undo it all")
 
 
+@pytest.mark.repeat
 def test_small_instances_fill_one_gpu_and_leave_the_others_whole(cluster, chart, workloads):
     chart.install("fakeGpus.count=4", "dynamicMig=true")
 
@@ -130,7 +131,10 @@ def test_small_instances_fill_one_gpu_and_leave_the_others_whole(cluster, chart,
         eventually(lambda: instances(chart) == [19] * 5, "all five instances")
 
 
-@pytest.mark.parametrize(("shares", "third"), [("memory", {"requests": {"memory": "30Gi"}}), ("2", None)])
+@pytest.mark.parametrize(
+    ("shares", "third"),
+    [("memory", {"requests": {"memory": "30Gi"}}), pytest.param("2", None, marks=pytest.mark.repeat)],
+)
 def test_namespaces_share_a_gpu_until_it_is_used_up(cluster, chart, workloads, shares, third):
     eventually(lambda: not cluster.get("/api/v1/namespaces/team-a") and not cluster.get("/api/v1/namespaces/team-b"))
     chart.install("fakeGpus.count=1", f"consumableShares={shares}", f"dynamicMig={str(shares == '2').lower()}")
@@ -148,6 +152,7 @@ def test_namespaces_share_a_gpu_until_it_is_used_up(cluster, chart, workloads, s
     assert "published" not in chart.current_log("driver")
 
 
+@pytest.mark.repeat
 def test_a_gpu_is_paired_with_the_nic_behind_its_pcie_root(cluster, install, workloads):
     root = install.devices()["gpu-5"]["attributes"]["resource.kubernetes.io/pcieRoot"]
     nic = {"name": "nic-0", "attributes": {"resource.kubernetes.io/pcieRoot": root}}
@@ -162,6 +167,7 @@ def test_a_bad_config_fails_its_pod_by_name_and_the_pod_goes(cluster, install, w
     pod.delete().goes()
 
 
+@pytest.mark.repeat
 def test_an_rtx_pro_6000_is_offered_with_its_largest_instance_in_every_mode(cluster, chart, workloads):
     chart.install("fakeGpus.count=3", "fakeGpus.model=rtx-pro-6000", "dynamicMig=true", "consumableShares=2")
     chart.on_node("fake", "mig", "gpu-0", "4g.96gb")
@@ -174,6 +180,7 @@ def test_an_rtx_pro_6000_is_offered_with_its_largest_instance_in_every_mode(clus
     assert len(pod.run("ls /dev/dri").split()) == 2
 
 
+@pytest.mark.repeat
 def test_on_a_gb10_shares_of_the_hosts_memory_add_up(chart, workloads):
     chart.install("fakeGpus.count=1", "fakeGpus.model=gb10", "consumableShares=memory")
     part = workloads.running(workloads.template(workloads.request(capacity={"requests": {"memory": "8Gi"}})))

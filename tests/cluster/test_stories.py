@@ -8,6 +8,7 @@ import yaml
 from tests.harness import images, tools
 
 
+@pytest.mark.repeat
 def test_the_install_and_uninstall_stories(cluster, chart):
     if cluster.minor < 34:
         pytest.skip("the example is for resource.k8s.io/v1, which kind's node image has")

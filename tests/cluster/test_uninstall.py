@@ -88,6 +88,7 @@ def test_the_shim_makes_way_for_another_vendors_plugin_and_retires(cluster, inst
         file.unlink()
 
 
+@pytest.mark.repeat
 def test_a_release_of_another_name_takes_over_and_its_pods_are_not_evicted(cluster, install, workloads):
     pod = workloads.running()
     install.uninstall()
@@ -145,7 +146,12 @@ def uninstall_with_no_shim(cluster, chart):
 
 @pytest.mark.parametrize(
     "removal",
-    [delete_the_namespace, delete_templated_objects_rbac_first, remove_the_node_label, uninstall_with_no_shim],
+    [
+        pytest.param(delete_the_namespace, marks=pytest.mark.repeat),
+        delete_templated_objects_rbac_first,
+        pytest.param(remove_the_node_label, marks=pytest.mark.repeat),
+        uninstall_with_no_shim,
+    ],
 )
 def test_one_pod_drains_says_for_what_and_exits_after_the_last_claim(cluster, chart, workloads, removal):
     steps = removal(cluster, chart)
@@ -166,6 +172,7 @@ def test_one_pod_drains_says_for_what_and_exits_after_the_last_claim(cluster, ch
     cluster.request("DELETE", f"/apis/{cluster.resource_api}/resourceslices")
 
 
+@pytest.mark.repeat
 def test_a_pod_that_freezes_in_its_drain_is_stood_in_for_by_its_hook(chart, workloads):
     chart.install("shim.enabled=false")
     pod = workloads.running()
@@ -177,6 +184,7 @@ def test_a_pod_that_freezes_in_its_drain_is_stood_in_for_by_its_hook(chart, work
     eventually(lambda: pod.get() is None and not chart.pods(), "the pod, and then the frozen one, to go")
 
 
+@pytest.mark.repeat
 def test_the_last_pod_outlives_a_stall_and_two_crashes_during_its_drain(chart, workloads):
     chart.install("shim.enabled=false")
     first, second, last = workloads.several_running(3)

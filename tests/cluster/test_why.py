@@ -257,6 +257,7 @@ def test_drivers_that_are_missing(cluster, install, workloads):
     eventually(lambda: not rescuers(cluster), "the rescue's pod to go")
 
 
+@pytest.mark.repeat
 def test_a_silent_kubelet_is_not_explained_until_its_node_is_known_to_be_down(cluster, install, workloads):
     pod = workloads.running()
     cluster.stop("kubelet")

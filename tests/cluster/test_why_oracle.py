@@ -66,7 +66,10 @@ def holders(random, has_gates):
 
 @pytest.mark.parametrize(
     "has_gates",
-    [pytest.param(False, marks=pytest.mark.no_gates), pytest.param(True, marks=pytest.mark.gates(since=34))],
+    [
+        pytest.param(False, marks=[pytest.mark.no_gates, pytest.mark.repeat]),
+        pytest.param(True, marks=pytest.mark.gates(since=34)),
+    ],
 )
 def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
     random, scheduler = Random(f"{SEED} {has_gates}"), Scheduler(workloads)

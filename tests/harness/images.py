@@ -173,14 +173,19 @@ def _unpack(directory):
             daemon.terminate()
 
 
-def give_to_containerd(root):
-    """Makes its root directory, with the images that every node has. They are unpacked once, and then linked."""
+def unpacked():
+    """A root directory for containerd, with the images that every node has."""
     with exclusively("unpacked"):
-        unpacked = _of_this_source("unpacked", _source_digest(), _unpack) / "root"
+        return _of_this_source("unpacked", _source_digest(), _unpack) / "root"
+
+
+def give_to_containerd(root):
+    """Makes its root directory, of links where it can."""
+    source = unpacked()
     root.parent.mkdir(parents=True, exist_ok=True)
-    can_link = unpacked.stat().st_dev == root.parent.stat().st_dev
-    run("cp", "--archive", *(["--link"] if can_link else []), unpacked, root)
+    can_link = source.stat().st_dev == root.parent.stat().st_dev
+    run("cp", "--archive", *(["--link"] if can_link else []), source, root)
     # These are the only files that containerd changes in place.
-    for database in unpacked.glob("*/*.db"):
-        (copy := root / database.relative_to(unpacked)).unlink()
+    for database in source.glob("*/*.db"):
+        (copy := root / database.relative_to(source)).unlink()
         shutil.copy(database, copy)

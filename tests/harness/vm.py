@@ -51,7 +51,7 @@ class VirtualNode:
     def _configure(self, root):
         cluster = self.cluster
         shutil.copy(cluster.kubelet.directory / "kubelet", root / "usr/local/bin")
-        shutil.copytree(tools.runtime() / "lib/cni", root / "opt/cni/bin")
+        shutil.copytree(tools.runtime() / "lib/cni", root / "usr/lib/cni", dirs_exist_ok=True)
         kubelet = config.KUBELET | {
             "cgroupDriver": "systemd",
             "shutdownGracePeriod": f"{SHUTDOWN_SECONDS}s",
