@@ -18,6 +18,7 @@ NODE_ANNOTATION = "draplugin/node"
 TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"
 # On a ResourceClaim: "false" for no device metadata file.
 METADATA_ANNOTATION = "draplugin/device-metadata"
+NODE_CONDITION = "GPUUnhealthy"
 # This file is in the node's state directory for as long as the driver may have tainted the Node.
 NODE_TAINT_FILE = "node-taint"
 # On a DeviceClass: the extendedResourceName that the chart meant it to have, since a server may drop that.
@@ -38,6 +39,10 @@ class NoExtendedResources(StrEnum):
 
 def evicting_taint_key(driver_name: str) -> str:
     return f"{driver_name}/evicting"
+
+
+def draining_taint_key(driver_name: str, gpu: str = "") -> str:
+    return f"{driver_name}/draining-{gpu}"
 
 
 def selector(wanted: Mapping[str, str]) -> str:

@@ -5,6 +5,7 @@ The kubelet is told some of these paths, so a pod must mount them where the host
 
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from draplugin.errors import Problem
 DEFAULT_KUBELET_DIR = "/var/lib/kubelet"
 DEFAULT_CDI_DIR = "/var/run/cdi"
 MAX_SOCKET_PATH = 107
+_ROOM_FOR_A_CLAIM = 64 << 10
 _LONGEST_SOCKET_NAME = "driver-00000000.sock"
 
 
@@ -100,6 +102,17 @@ class NodePaths:
                 tempfile.TemporaryFile(dir=directory, prefix=".").close()
             except OSError as error:
                 raise unwritable(directory, error, "--kubelet-dir") from error
+
+    def why_unwritable(self) -> str | None:
+        """None if there is room for the files of a prepare."""
+        for directory, flag in ((self.claims, "--kubelet-dir"), (self.cdi_dir, "--cdi-dir")):
+            try:
+                # One that has gone is made anew, by a prepare or by a restart.
+                with suppress(FileNotFoundError), tempfile.TemporaryFile(dir=directory, prefix=".") as file:
+                    file.write(bytes(_ROOM_FOR_A_CLAIM))
+            except OSError as error:
+                return str(unwritable(directory, error, flag))
+        return None
 
 
 def _make(directory: Path, flag: str, mode: int) -> None:

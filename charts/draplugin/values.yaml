@@ -77,7 +77,9 @@ mps:
   enabled: false
   # Limit each share of memory (see consumableShares) through MPS, even if its claim does not ask for MPS.
   enforceShares: false
-  # As shim.image. The next two cannot be set for a node group.
+  # The rest cannot be set for a node group. A claim's containers share a /dev/shm of this size with its daemon.
+  shmSize: 4Gi
+  # As shim.image.
   image: {}
   resources:
     requests:
@@ -173,7 +175,7 @@ driver:
 # It outlives `helm uninstall`, until no claim is left.
 shim:
   enabled: true
-  # What is set here overrides `image` for the shim, so that upgrades of the driver can leave it running.
+  # What is set here overrides `image` for the shim alone, so that upgrades of the driver can leave it running.
   # With a tag or repository of its own, it does not take over image.digest.
   image: {}
   resources:

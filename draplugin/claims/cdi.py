@@ -5,8 +5,10 @@ Its name follows from the claim's UID alone, so an unprepare can remove it witho
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from draplugin.claims.model import AllocatedDevice, is_uid
@@ -20,6 +22,7 @@ _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
 _SHARE = "DRAPLUGIN_SHARE"
 _MPS = "DRAPLUGIN_MPS"
 _NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
+HOOK = "nvidia-cdi-hook"
 # A hook is root on the host. If it has no environment, runc 1.1 gives it the container's (CVE-2025-23266).
 HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
 
@@ -122,6 +125,22 @@ class Specs:
 
     def remove_unfinished(self) -> None:
         self.folder.remove_unfinished(self._prefix)
+
+
+def remove_hooks(directory: Path, *, but: Collection[str]) -> None:
+    """Removes our copies of NVIDIA's hook, except those at these paths, and then the directory if it is empty."""
+    folder = SafeDir(directory)
+    for name in (HOOK + rest for rest in folder.names(HOOK)):
+        if str(directory / name) not in but:
+            folder.remove(name)
+    with suppress(OSError):
+        directory.rmdir()
+
+
+def without_mounts(edits: Edits, is_unwanted: Callable[[str], bool]) -> Edits:
+    """`is_unwanted` is given a mount's path in the container."""
+    kept = [mount for mount in edits.get("mounts", []) if not is_unwanted(mount["containerPath"])]
+    return {key: items for key, items in (edits | {"mounts": kept}).items() if items or key != "mounts"}
 
 
 def merged(*edits: Edits) -> Edits:

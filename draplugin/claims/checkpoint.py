@@ -59,6 +59,8 @@ class Checkpoint:
             self.holds.remove(uid)
         finally:
             self.specs.remove(uid)
+        # In between, the claim looked like one that has lost its hold, and `restore_hold` may have made another.
+        self.holds.remove(uid)
         self._unfinished.pop(uid, None)
 
     def forget(self, uid: str) -> None:

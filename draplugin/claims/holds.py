@@ -4,13 +4,13 @@ It does not say that the prepare succeeded. Removing it is all that an unprepare
 """
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from draplugin.claims.model import is_uid
 from draplugin.errors import Problem
+from draplugin.storage import clock
 from draplugin.storage.safe_dir import SafeDir
 
 _SUFFIX = ".hold"
@@ -43,7 +43,7 @@ class Holds:
             return
         try:
             # The time distinguishes this hold from the claim's next one. The kernel's timestamps are too coarse.
-            now = time.time_ns()
+            now = clock.now_ns()
             os.utime(hold, ns=(now, now))
         finally:
             os.close(hold)
@@ -60,7 +60,7 @@ class Holds:
             os.close(descriptor)
 
     def stamp(self, uid: str) -> int | None:
-        """When the hold was made, in nanoseconds; None if there is none."""
+        """When the hold was made, in nanoseconds on the steady clock; None if there is none."""
         status = self.folder.stat(uid + _SUFFIX)
         return status.st_mtime_ns if status else None
 

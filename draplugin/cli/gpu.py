@@ -10,7 +10,7 @@ A GPU is named by its device name, UUID, index or PCI address.
 
 import json
 import signal
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict, replace
 
 import msgspec
@@ -40,8 +40,15 @@ _ACTIONS = {
     "pause": "let go of NVML and offer no GPUs, so that the NVIDIA driver can be unloaded",
     "resume": "end a pause",
 }
+_MOST_REASON_BYTES = 4096
 _FOR_THE_NODE = ("list", "pause", "resume")
 _HAPPENINGS = {"cordon": Happening.CORDONED, "uncordon": Happening.UNCORDONED, "clear": Happening.CLEARED}
+
+
+def reason(text: str) -> str:
+    if (size := len(json.dumps(text))) > _MOST_REASON_BYTES:
+        raise ArgumentTypeError(f"it takes {size} bytes to store, and the limit is {_MOST_REASON_BYTES}: shorten it")
+    return text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,7 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         if name not in _FOR_THE_NODE:
             action.add_argument("gpu")
         if name in ("cordon", "drain"):
-            action.add_argument("--reason", default="", help="shown by 'gpu list' and 'gpu history'")
+            action.add_argument("--reason", type=reason, default="", help="shown by 'gpu list' and 'gpu history'")
         if name in ("list", "history"):
             add_output_argument(action)
         add_where_arguments(action)

@@ -11,8 +11,15 @@ from dataclasses import replace
 
 import msgspec
 
-from draplugin.cli.common.host import add_host_arguments, add_mps_shm_argument, mps_shm_dir, read_boot_id, the_machine
-from draplugin.cli.common.options import add_node_arguments, between, node_settings, option, path, stop_signal, switch
+from draplugin.cli.common.host import (
+    add_host_arguments,
+    add_mps_shm_argument,
+    machine_with_changes,
+    mps_shm_dir,
+    read_boot_id,
+    the_machine,
+)
+from draplugin.cli.common.options import add_node_arguments, between, node_settings, option, stop_signal, switch
 from draplugin.driver.devices import Sharing
 from draplugin.driver.main import Driver
 from draplugin.driver.node_groups import GpuChoice, NodeGroup
@@ -23,11 +30,14 @@ from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import plug_in
 from draplugin.gpu.fake.models import MAX_FAKE_GPUS, MODELS
 from draplugin.gpu.host_files.hook import IN_IMAGE, ShippedHook
+from draplugin.gpu.indexes import Indexes
 from draplugin.gpu.model import canonical
 from draplugin.gpu.scanner import Machine
 from draplugin.health.history import FABRIC_SECONDS
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.xids import Grade, XidPolicy
+from draplugin.ops.node.undo import undo_after_last_claims
+from draplugin.storage.safe_dir import SafeDir
 
 
 class GroupFlags(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
@@ -97,7 +107,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_node_arguments(parser)
     add_host_arguments(parser)
     option(parser, "--cdi-hook", hook, "auto", "nvidia-cdi-hook: auto (the image's or the node's), none or a path")
-    option(parser, "--hook-dir", path, None, "for the image's hook, at the host's path; by default in --kubelet-dir")
     option(parser, "--device-metadata", switch, "true", "mount the device metadata file into containers")
     option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
     add_mps_shm_argument(parser)
@@ -167,6 +176,9 @@ def run(arguments: Namespace) -> None:
         machine = the_machine(arguments, settings.paths, fake=bool(gpus.fake_count), seconds=arguments.nvml_seconds)
         cdi_hook = "none" if gpus.fake_count else arguments.cdi_hook
         shipped = None if gpus.fake_count else ShippedHook(IN_IMAGE, arguments.hook_dir or settings.paths.hooks)
-        return replace(machine, excluded=frozenset(gpus.excluded), cdi_hook=cdi_hook, shipped_hook=shipped)
+        indexes, excluded = Indexes(SafeDir(settings.paths.state)), frozenset(gpus.excluded)
+        return replace(machine, indexes=indexes, excluded=excluded, cdi_hook=cdi_hook, shipped_hook=shipped)
 
-    Driver(settings=settings, groups=groups_of(arguments), machine_for=machine_for, boot_id=boot_id).run(stop)
+    driver = Driver(settings=settings, groups=groups_of(arguments), machine_for=machine_for, boot_id=boot_id)
+    driver.run(stop)
+    undo_after_last_claims(settings.paths, machine_with_changes(arguments, settings.paths), driver.is_uninstalled)

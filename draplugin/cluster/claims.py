@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.api import Api
 from draplugin.cluster.quantity import quantity
-from draplugin.cluster.types import AllocatedDevices, AllocationResult, Consumer, ResourceClaim, Toleration
+from draplugin.cluster.types import AllocatedDevices, AllocationResult, Consumer, JsonObject, ResourceClaim, Toleration
 from draplugin.errors import Problem
 
 
@@ -32,6 +32,8 @@ class Allocation:
     pods: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     is_shared_by_name: bool = False
+    # By request, the amount of memory that it names, as it is spelled there.
+    memory_requests: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class ClaimReader:
             {pod["uid"]: pod["name"] for pod in consumers_of(found)},
             found["metadata"].get("annotations") or {},
             is_shared_by_name(found),
+            {result["request"]: memory for result in results if (memory := _memory_request(found, result))},
         )
 
 
@@ -102,12 +105,20 @@ def is_shared_by_name(claim: ResourceClaim) -> bool:
 
 def tolerations_of(claim: ResourceClaim, result: AllocationResult) -> list[Toleration]:
     """They are read from the request, since the first schedulers with device taints do not copy them to the result."""
+    return list((_request_of(claim, result) or result).get("tolerations") or [])
+
+
+def _memory_request(claim: ResourceClaim, result: AllocationResult) -> str | None:
+    return ((_request_of(claim, result).get("capacity") or {}).get("requests") or {}).get("memory")
+
+
+def _request_of(claim: ResourceClaim, result: AllocationResult) -> JsonObject:
     name, _, sub_name = result.get("request", "").partition("/")
     for request in ((claim.get("spec") or {}).get("devices") or {}).get("requests") or []:
         if request.get("name") == name:
             chosen = next((each for each in request.get("firstAvailable") or [] if each["name"] == sub_name), None)
-            return list((chosen or request.get("exactly") or request).get("tolerations") or [])
-    return list(result.get("tolerations") or [])
+            return dict(chosen or request.get("exactly") or request)
+    return {}
 
 
 def _allocated_devices_of(claim: ResourceClaim) -> AllocatedDevices | None:

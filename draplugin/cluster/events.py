@@ -77,6 +77,15 @@ class EventRecorder:
             body = {"status": {"conditions": [updated[-1] | {"lastHeartbeatTime": timestamp()}]}}
             self.api.request("PATCH", f"/api/v1/nodes/{self.node_name}/status", body)
 
+    def remove_node_condition(self, node: Node, kind: str) -> None:
+        if any(each["type"] == kind for each in (node.get("status") or {}).get("conditions") or []):
+            body = {"status": {"conditions": [{"type": kind, "$patch": "delete"}]}}
+            try:
+                self.api.request("PATCH", f"/api/v1/nodes/{self.node_name}/status", body)
+            except ApiError as error:
+                if error.status != HTTPStatus.FORBIDDEN:  # With no admission policy, the chart gives no such right.
+                    raise
+
     def claim_conditions(self, claim: Claim, wanted: Mapping[str, Condition]) -> None:
         """Set one condition on each of these devices, by name. Whatever others wrote there stays."""
         found = self._claim(claim) or {}

@@ -1,29 +1,43 @@
 """A local copy of a few API objects, kept current by a watch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.types import Node, ResourceSlice
+from draplugin.cluster.pod_mounts import ReadOnlyMounts
+from draplugin.cluster.types import Metadata, Node, ResourceSlice
 from draplugin.timing import Loop, Signal
 
 # A watch that ends sooner than this counts as a failure, and is followed by a growing pause.
 _HEALTHY_WATCH_SECONDS = 1
 
 
-_Kind = TypeVar("_Kind", Node, ResourceSlice)
+_Kind = TypeVar("_Kind")
 
 
 class Informer(Generic[_Kind]):
-    def __init__(self, *, api: Api, what: str, path: Callable[[], str], fields: str, changed: Signal) -> None:
-        """`path` is asked before each list, since it may depend on the API version. `fields` is a field selector."""
+    def __init__(
+        self,
+        *,
+        api: Api,
+        what: str,
+        path: Callable[[], str],
+        fields: str,
+        changed: Signal,
+        keep: Callable[[Any], _Kind] = lambda whole: whole,
+    ) -> None:
+        """`path` is asked before each list, since it may depend on the API version. `fields` is a field selector.
+
+        `keep` gives the part of an object that is needed.
+        """
+        self._keep = keep
         self._api = api
         self._path = path
         self._query = {"fieldSelector": fields}
         self._changed = changed
-        # By name; None until the first list. It is replaced and never modified, so any thread may read it.
+        # By `_key`; None until the first list. It is replaced and never modified, so any thread may read it.
         self.objects: dict[str, _Kind] | None = None
         # Why the objects may be out of date.
         self.failure: str | None = None
@@ -39,7 +53,7 @@ class Informer(Generic[_Kind]):
             self._set_failure(str(error))
             raise
         self._set_failure(None)
-        objects = {item["metadata"]["name"]: item for item in listed["items"] or []}
+        objects = {_key(item["metadata"]): self._keep(item) for item in listed["items"] or []}
         self._replace(objects)
         version: str | None = listed["metadata"]["resourceVersion"]
         # A watch that times out is resumed from its last version, since a new list costs the server far more.
@@ -64,9 +78,9 @@ class Informer(Generic[_Kind]):
             metadata = event["object"]["metadata"]
             version = metadata["resourceVersion"]
             if event["type"] == "DELETED":
-                objects.pop(metadata["name"], None)
+                objects.pop(_key(metadata), None)
             elif event["type"] != "BOOKMARK":
-                objects[metadata["name"]] = event["object"]
+                objects[_key(metadata)] = self._keep(event["object"])
             self._replace(objects)
         return version
 
@@ -81,8 +95,12 @@ class Informer(Generic[_Kind]):
             self._changed.notify()
 
 
+def _key(metadata: Metadata) -> str:
+    return metadata["uid"] if metadata.get("namespace") else metadata["name"]
+
+
 class NodeCache:
-    """This node's Node object and ResourceSlices."""
+    """This node's Node object, ResourceSlices and pods."""
 
     def __init__(self, *, api: Api, node_name: str) -> None:
         self.api = api
@@ -102,11 +120,21 @@ class NodeCache:
             fields=f"spec.nodeName={node_name}",
             changed=self.changed,
         )
+        self.pods_changed = Signal()
+        self._pods: Informer[ReadOnlyMounts] = Informer(
+            api=api,
+            what="the node's pods",
+            path=lambda: "/api/v1/pods",
+            fields=f"spec.nodeName={node_name}",
+            changed=self.pods_changed,
+            keep=ReadOnlyMounts.of,
+        )
         api.authorization_changed.subscribe(self.changed.notify)
         self.loops = [
             Loop("checking the pod's token", self._check_token, longest_retry=5, wake_on=[api.authorization_changed]),
             self._nodes.loop,
             self._slices.loop,
+            self._pods.loop,
         ]
 
     def _check_token(self) -> float:
@@ -123,6 +151,13 @@ class NodeCache:
     def slices(self) -> list[ResourceSlice]:
         """Every driver's."""
         return list((self._slices.objects or {}).values())
+
+    def will_soon_have(self, pod_uids: Iterable[str]) -> bool:
+        """Whether one of these pods is missing, although the watch works."""
+        return not self._pods.failure and not (self._pods.objects or {}).keys() >= set(pod_uids)
+
+    def read_only_mounts(self) -> list[ReadOnlyMounts]:
+        return [mounts for mounts in (self._pods.objects or {}).values() if mounts.claims and mounts.paths]
 
     @property
     def failure(self) -> str | None:

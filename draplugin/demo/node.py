@@ -100,7 +100,9 @@ class StandInNode:
 
     def add_pod(self, claim: Claim) -> None:
         """Create a pod with the claim's name, and make the claim that pod's own, as if it came from a template."""
-        pod = self.api.put("pods", {"metadata": {"namespace": claim.namespace, "name": claim.name}})["metadata"]
+        pod = self.api.put(
+            "pods", {"metadata": {"namespace": claim.namespace, "name": claim.name}, "spec": {"nodeName": NODE_NAME}}
+        )["metadata"]
         (found,) = self.api.items("resourceclaims", {"fieldSelector": f"metadata.name={claim.name}"})
         found["metadata"]["ownerReferences"] = [{"kind": "Pod", "name": pod["name"], "uid": pod["uid"]}]
         found["status"]["reservedFor"] = [{"resource": "pods", "name": pod["name"], "uid": pod["uid"]}]

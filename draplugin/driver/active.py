@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
+from draplugin.claims.cdi import remove_hooks
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.claims import ClaimReader
 from draplugin.cluster.events import EventRecorder
@@ -34,12 +35,13 @@ from draplugin.driver.publish.publisher import Publisher
 from draplugin.driver.publish.report import ReportWriter
 from draplugin.driver.remediation.evict import Evictor
 from draplugin.driver.remediation.history import HistoryWriter
-from draplugin.driver.remediation.node_taint import EvictingTaint
+from draplugin.driver.remediation.node_taint import AbandonedDrains, EvictingTaint
 from draplugin.driver.remediation.reset import ResetController
 from draplugin.driver.taints import Taints
 from draplugin.driver.usage import UsageReporter
 from draplugin.errors import NotActive, Problem
 from draplugin.gpu.configurator import ChangeHooks
+from draplugin.gpu.model import ComputeMode
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.monitor import HealthMonitor, HealthSettings
 from draplugin.health.overrides import OverrideStore
@@ -83,6 +85,9 @@ class _DriverChangeHooks(ChangeHooks):
 
     def keep_closed(self, uuid: str) -> AbstractContextManager[object]:
         return self.monitor.watchers.keep_closed(uuid)
+
+    def compute_mode(self, uuid: str) -> int:
+        return self.monitor.compute_modes.get(uuid, ComputeMode.DEFAULT)
 
     def minor_changed(self) -> None:
         self.scanner.look_again(urgently=True)
@@ -177,7 +182,16 @@ class ActiveDriver:
             timeline=timeline,
         )
         taints = Taints(paths.driver_name, context.health.evict, self.evictor.only_we_evict)
+        health_reporter = HealthReporter(
+            recorder=recorder,
+            cache=cache,
+            reservations=self.reservations,
+            observer=observer,
+            node_condition=context.health.node_condition,
+        )
         self._preparer = Preparer(
+            cache=cache,
+            warn=health_reporter.warn,
             checkpoint=runtime.checkpoint,
             reservations=self.reservations,
             orphans=orphans,
@@ -205,13 +219,6 @@ class ActiveDriver:
             kubelet_gate=KubeletGate(machine.processes),
             is_fake_beside_real=context.is_fake_beside_real,
         )
-        health_reporter = HealthReporter(
-            recorder=recorder,
-            cache=cache,
-            reservations=self.reservations,
-            observer=observer,
-            node_condition=context.health.node_condition,
-        )
 
         # Each of these means that the snapshot may have changed, which wakes every loop in the second list.
         self._signals = [
@@ -225,6 +232,9 @@ class ActiveDriver:
             resets.changed,
             mps_monitor.changed,
         ]
+        self._undo_loop = Loop(
+            "undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=[observer.changed]
+        )
         self._loops = [
             observer.loop,
             self.publisher.loop,
@@ -234,8 +244,9 @@ class ActiveDriver:
             self.resets.loop,
             mps_monitor.loop,
             ReportWriter(folder=state, observer=observer, machine=machine).loop,
-            Reconciler(preparer=self._preparer, scanner=scanner, wake_on=observer.changed).loop,
-            Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=[observer.changed]),
+            Reconciler(preparer=self._preparer, scanner=scanner, wake_on=[observer.changed, cache.pods_changed]).loop,
+            AbandonedDrains(settings=settings, cache=cache).loop,
+            self._undo_loop,
         ]
         self._prepares_in_flight = 0
         self._prepare_ended = threading.Condition()
@@ -248,6 +259,11 @@ class ActiveDriver:
         for loop in (*self._monitor.loops, *self._loops):
             loop.start()
 
+    def finish_changes(self) -> None:
+        """Call this before `stop`. A reset or an undo can take minutes, and prepares go on meanwhile."""
+        self.resets.stop()
+        self._undo_loop.stop()
+
     def stop(self) -> None:
         """Return once nothing more will be written, so that the next driver can take the active lock."""
         with self._prepare_ended:
@@ -255,7 +271,6 @@ class ActiveDriver:
             self._prepare_ended.wait_for(lambda: self._prepares_in_flight == 0)
         for signal in self._signals:
             signal.unsubscribe(self.observer.changed.notify)
-        self.resets.stop()
         self.evictor.stop()
         for loop in self._loops:
             loop.stop()
@@ -268,9 +283,10 @@ class ActiveDriver:
                 raise NotActive
             self._prepares_in_flight += 1
         try:
-            return {claim.uid: self._prepare_one(claim, deadline) for claim in claims}
+            results = {claim.uid: self._prepare_one(claim, deadline) for claim in claims}
+            self.observer.note_prepare(has_failed=any(result.error for result in results.values()))
+            return results
         finally:
-            self.observer.note_prepare()
             with self._prepare_ended:
                 self._prepares_in_flight -= 1
                 self._prepare_ended.notify()
@@ -329,3 +345,5 @@ class ActiveDriver:
         with suppress(OSError):
             self._context.runtime.restore_holds()
             self._context.runtime.checkpoint.tidy()
+            if (settings := self._context.settings).hook_dir not in (None, settings.paths.hooks):
+                remove_hooks(settings.paths.hooks, but=self._context.runtime.checkpoint.specs.hook_paths())

@@ -11,6 +11,7 @@ from draplugin.claims.model import DeviceHealth
 from draplugin.cluster.types import Condition
 from draplugin.gpu.scanner import UsableGpu
 from draplugin.health.model import Cure, Finding, Identity, Outage
+from draplugin.storage import clock
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def for_the_slice(gpu: DeviceState) -> GpuNote:
     if product := GpuRow.of(gpu).product:
         note["product"] = product
     if gpu.outage:
-        note["since"] = datetime.fromtimestamp(gpu.outage.since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        since = datetime.fromtimestamp(gpu.outage.since + clock.behind_wall(), UTC)
+        note["since"] = since.strftime("%Y-%m-%dT%H:%M:%SZ")
     return note
 
 

@@ -5,17 +5,18 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 
 import msgspec
 
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
-from draplugin.cluster.api import Api
+from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.driver.active import ActiveDriver, DriverContext
 from draplugin.driver.node_groups import GpuChoice, Membership, NodeGroup, NodeGroups
 from draplugin.driver.usage import USAGE_PATH, NodeUsage
-from draplugin.errors import NotActive
+from draplugin.errors import NotActive, Problem
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.overrides import OverrideStore
 from draplugin.logs import ChangeLogger
@@ -50,6 +51,7 @@ class Driver:
         self._has_real_gpus = any(not group.gpus.fake_count for group in groups)
         self._overrides = OverrideStore(SafeDir(settings.paths.state))
         self._overrides.refresh()
+        self._overrides.set_spare_aside()
         api = Api(settings.kubeconfig, waits_out_throttling=False, lazy=True)
         self._cache = NodeCache(api=api, node_name=settings.node_name)
         # None until the node's group is known.
@@ -71,7 +73,7 @@ class Driver:
         runtime = self._runtime
         if port := self._settings.probe_port:
             checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready}
-            serve_probes(port, checks, {USAGE_PATH: self._usage_page})
+            serve_probes(port, checks, {USAGE_PATH: self._usage_page}, self._settings.pod_uid)
         if port := self._settings.metrics_port:
             from draplugin.driver.metrics import DriverMetrics
             from draplugin.plugin.metrics import serve_metrics
@@ -88,6 +90,15 @@ class Driver:
         if self._context:
             self._context.scanner.stop()
         runtime.close()
+
+    def is_uninstalled(self) -> bool:
+        """An uninstall takes away our account and its rights."""
+        query = {"fieldSelector": f"metadata.name={self._settings.node_name}"}
+        try:
+            self._cache.api.request("GET", "/api/v1/nodes", query=query)
+        except Problem as problem:
+            return isinstance(problem, ApiError) and problem.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        return False
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, PrepareResult]:
         if active := self._active:
@@ -107,6 +118,7 @@ class Driver:
             active.publisher.withdraw()
             wait_until(lambda: not active.publisher.has_slices(), _WITHDRAW_SECONDS)
             wait_until(lambda: not active.hardware.changes(), _UNDO_SECONDS)
+        self._runtime.remove_hooks()
 
     def _usage_page(self) -> tuple[str, str]:
         usage = active.usage.report() if (active := self._active) else NodeUsage(why_none="its driver is not active")
@@ -229,6 +241,8 @@ class Driver:
 
     def _deactivate(self) -> None:
         if active := self._active:
+            log.info("making way for another driver")
+            active.finish_changes()
             self._active = None
             active.stop()
             log.info("this is no longer the active driver")

@@ -8,12 +8,13 @@ from draplugin.cluster.events import Event, EventRecorder
 from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem
+from draplugin.mps import closed_door
 from draplugin.mps.daemon_dir import DaemonDir, Request
 from draplugin.timing import Loop, Signal
 
 log = logging.getLogger(__name__)
 
-_CONSEQUENCE = "CUDA processes that were using it have failed, and any that start while it is down have no limits"
+_CONSEQUENCE = "CUDA processes that were using it have failed, and so have any that started while it was down"
 _SECONDS_PER_EVENT = 10
 
 
@@ -48,6 +49,10 @@ class MpsMonitor:
                 self._report(home, request, trouble)
             if trouble:
                 troubles[home.uid] = trouble
+                # The MPS pod does this too, but it may be what has died.
+                with suppress(OSError), home.locked() as is_locked:
+                    if is_locked and not home.is_running():
+                        closed_door.close(home)
         self._reported = {home: each for home, each in self._reported.items() if home in requests}
         self._quiet_until = {home: each for home, each in self._quiet_until.items() if home in requests}
         if troubles != self.troubles:

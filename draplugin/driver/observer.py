@@ -12,8 +12,8 @@ from draplugin.driver.node_groups import Membership
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
-from draplugin.gpu.scanner import Scan
-from draplugin.health.monitor import HealthMonitor
+from draplugin.gpu.configurator import PROHIBITED
+from draplugin.health.monitor import HealthMonitor, HealthSnapshot
 from draplugin.health.resets import ResetStore
 from draplugin.timing import Loop, Signal
 
@@ -49,12 +49,11 @@ class NodeObserver:
         self.missing_features: set[Feature] = set()
         self._held_elsewhere = conflicts.held_by_other_installs()
         self._uncounted_shares = self._find_uncounted_shares()
+        self._unwritable = conflicts.paths.why_unwritable()
         # The latest snapshot, and the inputs that it was built from.
         self._cached: tuple[object, NodeSnapshot] | None = None
         self.changed = Signal()
-        self.loop = Loop(
-            "looking for holders that the scheduler does not know of", self._look_for_holders, wake_on=[self.changed]
-        )
+        self.loop = Loop("looking for what the scheduler cannot see", self._look, wake_on=[self.changed])
 
     def snapshot(self) -> NodeSnapshot | None:
         """None until every GPU has had its first reading."""
@@ -67,11 +66,12 @@ class NodeObserver:
             self._conflicts.find(scan),
             self._cache.failure,
             self._sharing.dynamic_mig and self.missing_features.isdisjoint((Feature.COUNTERS, Feature.SAFE_COUNTERS)),
-            self._withheld(scan) | self._group.leaving(self._names.catalog(scan)),
+            self._withheld(health) | self._group.leaving(self._names.catalog(scan)),
             self._resets.latest,
             self._auto_reset,
             self._mps_troubles(),
             self._group.name,
+            self._unwritable,
         )
         shared = self._uncounted_shares if self._sharing.shares else frozenset()
         if cached is None or cached[0] != (health, inputs, shared):
@@ -83,16 +83,19 @@ class NodeObserver:
         records = filter(None, map(self._reservations.record, troubles := self._mps.troubles))
         return {record.claim: troubles[record.claim.uid] for record in records}
 
-    def note_prepare(self) -> None:
-        if self._sharing.shares and self._sharing.dynamic_mig:
+    def note_prepare(self, *, has_failed: bool) -> None:
+        if has_failed or (self._sharing.shares and self._sharing.dynamic_mig):
             self.loop.wake()
 
-    def _withheld(self, scan: Scan) -> dict[str, str]:
+    def _withheld(self, health: HealthSnapshot) -> dict[str, str]:
+        scan = health.scan
         others, uuids = self._held_elsewhere, self._names.uuids(scan)
         withheld = {name: f"it is held by {others[uuid]}" for name, uuid in uuids.items() if uuid in others}
         for name, usable in self._names.catalog(scan).gpus.items():
             if not usable.gpu.is_described:
                 withheld[name] = "NVML does not describe it"
+            elif usable.gpu.uuid in health.prohibited:
+                withheld[name] = PROHIBITED
         why = "is still shared by claims from before consumableShares was turned off"
         return withheld | {name: f"{name} {why}" for name in self._uncounted_shares if not self._sharing.shares}
 
@@ -109,9 +112,10 @@ class NodeObserver:
             if allocated.share and not allocated.admin_access
         )
 
-    def _look_for_holders(self) -> float:
-        found = self._conflicts.held_by_other_installs(), self._find_uncounted_shares()
-        if found != (self._held_elsewhere, self._uncounted_shares):
-            self._held_elsewhere, self._uncounted_shares = found
+    def _look(self) -> float:
+        conflicts = self._conflicts
+        found = conflicts.held_by_other_installs(), self._find_uncounted_shares(), conflicts.paths.why_unwritable()
+        if found != (self._held_elsewhere, self._uncounted_shares, self._unwritable):
+            self._held_elsewhere, self._uncounted_shares, self._unwritable = found
             self.changed.notify()
         return 1 if any(found) else 10

@@ -21,6 +21,7 @@ class Mode(StrEnum):
     PAUSED = "Paused"
     NO_GPUS = "NoGPUs"
     YIELDING = "Yielding"
+    NO_DISK = "NoDisk"
     NO_API_SERVER = "NoAPIServer"
     BLIND = "Blind"
     PARTIAL = "Partial"
@@ -70,6 +71,7 @@ def build_snapshot(
     auto_reset: bool = False,
     mps_troubles: Mapping[Claim, str] | None = None,
     node_group: str = "",
+    unwritable: str | None = None,
 ) -> NodeSnapshot:
     scan, verdicts = health.scan, health.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
@@ -104,7 +106,7 @@ def build_snapshot(
                 own = (resets or {}).get(gpu.uuid, ResetState()).applied_to(own)
                 instances[name] = replace(gpu, name=name, verdict=own, not_offered="", outage=health.outages.get(key))
     mps_troubles = mps_troubles or {}
-    mode, why = _mode(scan, [*gpus, *instances.values()], conflict, api_failure, describe_mps(mps_troubles))
+    mode, why = _mode(scan, [*gpus, *instances.values()], conflict, unwritable, api_failure, describe_mps(mps_troubles))
     return NodeSnapshot(
         scan,
         health.overrides,
@@ -132,13 +134,20 @@ def describe_mps(troubles: Mapping[Claim, str]) -> list[str]:
 
 
 def _mode(
-    scan: Scan, gpus: list[DeviceState], conflict: str | None, api_failure: str | None, mps: list[str]
+    scan: Scan,
+    gpus: list[DeviceState],
+    conflict: str | None,
+    unwritable: str | None,
+    api_failure: str | None,
+    mps: list[str],
 ) -> tuple[Mode, str]:
     """The mode, and why."""
     if not scan.gpus:
         return Mode.PAUSED if scan.paused else Mode.NO_GPUS, "; ".join(scan.troubles)
     if conflict:
         return Mode.YIELDING, conflict
+    if unwritable:
+        return Mode.NO_DISK, unwritable
     if api_failure:
         return Mode.NO_API_SERVER, api_failure
     if unknown := [gpu.verdict.reason for gpu in gpus if gpu.usable and gpu.verdict.health == Health.UNKNOWN]:

@@ -1,6 +1,6 @@
 """Joins the GPUs' usage to the claims that hold them, for `draplugin top` and the metrics. It works only when asked.
 
-`NodeUsage` is served as JSON on the probe port, which has no authentication. So it has no name of a pod, claim or
+`NodeUsage` is served as JSON on the probe port, to those who may list our pods. It has no name of a pod, claim or
 namespace: `top` looks those up with its user's own rights. A later version may only add fields.
 """
 
@@ -17,6 +17,7 @@ from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import NodeSnapshot, instance_ids
 from draplugin.health.model import Health
 from draplugin.health.usage import Observation, UsageTracker
+from draplugin.storage import clock
 
 USAGE_PATH = "/usage"
 
@@ -102,7 +103,7 @@ class UsageReporter:
             stamp, reserved_at = self._holds.stamp(uid), self._reservations.reserved_at(uid)
             if stamp is None or reserved_at is None:
                 continue  # It has just been unprepared.
-            held_seconds = max(0, (time.time_ns() - stamp) // 10**9)
+            held_seconds = max(0, (clock.now_ns() - stamp) // 10**9)
             # Two requests can have the same device. One that has it for work then counts, and not admin access.
             admin_first = sorted(record.allocated_devices, key=lambda each: not each.admin_access)
             for device, each in {each.device: each for each in admin_first}.items():

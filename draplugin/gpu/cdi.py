@@ -10,10 +10,9 @@ from itertools import filterfalse
 from posixpath import basename, dirname, isabs, join, normpath, relpath
 from typing import Any
 
-from draplugin.claims.cdi import HOOK_ENV, Edits
+from draplugin.claims.cdi import HOOK, HOOK_ENV, Edits
 from draplugin.gpu.host_files.device_nodes import DeviceNode
 from draplugin.gpu.host_files.finder import DriverFiles, Mount
-from draplugin.gpu.host_files.hook import HOOK
 from draplugin.gpu.host_files.libraries import TRIPLET
 
 _LIBRARY_DIR = f"/usr/lib/{TRIPLET}"

@@ -39,13 +39,19 @@ class Changes:
     time_slice: int = 0
     # The compute mode was DEFAULT, and we have set EXCLUSIVE_PROCESS for MPS.
     exclusive_process: bool = False
+    # The other way round, for a claim that does not use MPS.
+    default_compute_mode: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.mig_mode or self.instances or self.time_slice or self.exclusive_process)
+        return bool(self.mig_mode or self.instances or self.time_slice or self.compute_mode)
+
+    @property
+    def compute_mode(self) -> bool:
+        return self.exclusive_process or self.default_compute_mode
 
     def __str__(self) -> str:
         devices = (ours.device for ours in self.instances)
-        settings = ["a time slice" * bool(self.time_slice), "a compute mode" * self.exclusive_process]
+        settings = ["a time slice" * bool(self.time_slice), "a compute mode" * self.compute_mode]
         return ", ".join(filter(None, ["MIG mode" * self.mig_mode, *devices, *settings]))
 
     def instance(self, device: str) -> OurInstance | None:

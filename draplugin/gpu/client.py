@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,8 @@ class NvmlClient:
         self._fake_hardware = fake_hardware
         self._deadline = deadline
         self._worker: subprocess.Popen[bytes] | ForkedWorker | None = None
+        self._excused: object = None
+        self._minors: Collection[int] = ()
         self._flushed = threading.Event()
         self._wakeup: socket.socket | None = None
 
@@ -75,13 +77,21 @@ class NvmlClient:
 
     def has_open(self, device_node: str) -> bool:
         """Whether the worker has this file of /dev open, as far as this system tells."""
-        with suppress(OSError):
-            descriptors = Path(f"/proc/{self._worker.pid}/fd").iterdir() if self._worker else ()
-            return any(descriptor.readlink().name == device_node for descriptor in descriptors)
-        return False
+        return self._worker is not None and process_has_open(Path(f"/proc/{self._worker.pid}"), device_node)
 
-    def inventory(self, library: Path, wanted: Wanted = lambda: True) -> Inventory:
-        for answer in list(self._answers({}, library, 0, wanted)):
+    def may_have_open(self, gpu: Gpu) -> bool:
+        """A worker that is starting has yet to open its GPUs, and one that is exiting no longer shows them."""
+        return self.is_running() and (gpu.minor in self._minors or self.has_open(f"nvidia{gpu.minor}"))
+
+    def excuse(self) -> None:
+        """The worker may be stuck on a GPU that the next one will not touch, so that one can start all the same."""
+        self._excused = self._worker
+
+    def inventory(
+        self, library: Path, wanted: Wanted = lambda: True, minors: Collection[int] | None = None
+    ) -> Inventory:
+        """With `minors`, the other GPUs are hidden from NVML."""
+        for answer in list(self._answers({} if minors is None else {"minors": sorted(minors)}, library, 0, wanted)):
             return msgspec.convert(answer, Inventory)
         raise Problem("the search for GPUs was called off")
 
@@ -101,6 +111,7 @@ class NvmlClient:
         """
         switched = [gpu.uuid for gpu in gpus if gpu.has_nvswitch and libcuda]
         task = _about(gpus) | {"seconds": seconds, "usage": with_usage, "switched": switched, "libcuda": str(libcuda)}
+        task["stall_seconds"] = self._deadline / 2
         with closing(self._answers(task, library, seconds, wanted)) as answers:
             for answer in answers:
                 if "flushed" in answer:
@@ -184,12 +195,13 @@ class NvmlClient:
         return output
 
     def check_not_stuck(self) -> None:
-        if self._worker and self.is_running():
+        if self._worker and self._worker is not self._excused and self.is_running():
             raise WorkerUnresponsive(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
 
     def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Generator[Any, None, None]:
         self.check_not_stuck()
         task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
+        self._minors = task.get("minors", ())
         self._worker = worker = self._start(json.dumps(task))
         assert worker.stdin
         assert worker.stdout
@@ -232,6 +244,16 @@ class NvmlClient:
                         *lines, unfinished = (unfinished + chunk).split(b"\n")
                         yield from lines
                         last_heard = time.monotonic()
+
+
+def process_has_open(process: Path, device_node: str) -> bool:
+    """`process` is a directory of /proc."""
+    with suppress(OSError):
+        for descriptor in (process / "fd").iterdir():
+            with suppress(OSError):  # It has just closed this one, and may still have the others.
+                if descriptor.readlink().name == device_node:
+                    return True
+    return False
 
 
 def _reading(fields: dict[str, Any]) -> Reading:

@@ -18,6 +18,8 @@ from draplugin.paths import unwritable
 
 log = logging.getLogger(__name__)
 
+PROHIBITED = "its compute mode is PROHIBITED, so no CUDA program can use it; end that with 'nvidia-smi -c DEFAULT'"
+
 
 class ChangeHooks:
     """Tells the rest of the driver about a change. These defaults do nothing, as suits `draplugin undo`."""
@@ -25,6 +27,10 @@ class ChangeHooks:
     def keep_closed(self, uuid: str) -> AbstractContextManager[object]:
         """Inside this, none of our workers has the GPU open, which would keep its MIG mode from changing."""
         return nullcontext()
+
+    def compute_mode(self, uuid: str) -> int:
+        """As last polled."""
+        return ComputeMode.DEFAULT
 
     def minor_changed(self) -> None:
         """A change of MIG mode has given a GPU another device node."""
@@ -40,6 +46,8 @@ class GpuConfigurator:
         self._uuid = uuid
         self._hooks = hooks
         self.made = self._log.read(uuid)
+        # The latest poll may be from before we put such a mode back.
+        self._has_had_other_mode = False
 
     def check_not_stuck(self) -> None:
         """A change that timed out may yet happen, for as long as its worker lives."""
@@ -83,17 +91,28 @@ class GpuConfigurator:
                 raise
             self._note(time_slice=level)
 
-    def set_exclusive_process(self, scan: Scan, gpu: Gpu, *, is_wanted: bool) -> None:
-        """With this compute mode only the MPS server can use the GPU. A mode that the admin has set stays."""
+    def set_compute_mode(self, scan: Scan, gpu: Gpu, wanted: ComputeMode) -> None:
+        """For as long as claims have the GPU, whatever mode the admin or earlier software has set."""
+        self._has_had_other_mode |= self._hooks.compute_mode(gpu.uuid) != ComputeMode.DEFAULT
+        if wanted == ComputeMode.DEFAULT and not (self._has_had_other_mode or self.made.compute_mode):
+            return
         with _failing_as(f"cannot set the compute mode of {gpu.uuid}"):
-            if is_wanted and not self.made.exclusive_process:
-                if self._worker.compute_mode(scan.library, gpu) != ComputeMode.DEFAULT:
-                    return
-                self._note(exclusive_process=True)
-            if self.made.exclusive_process:
-                mode = ComputeMode.EXCLUSIVE_PROCESS if is_wanted else ComputeMode.DEFAULT
-                self._worker.compute_mode(scan.library, gpu, mode)
-                self._note(exclusive_process=is_wanted)
+            if (present := self._worker.compute_mode(scan.library, gpu)) == ComputeMode.PROHIBITED:
+                raise Problem(PROHIBITED)
+            if not self.made.compute_mode:
+                self._has_had_other_mode = present != ComputeMode.DEFAULT
+            if present != wanted:
+                if not self.made.compute_mode:
+                    is_default = wanted == ComputeMode.DEFAULT
+                    self._note(exclusive_process=not is_default, default_compute_mode=is_default)
+                self._worker.compute_mode(scan.library, gpu, wanted)
+
+    def restore_compute_mode(self, scan: Scan, gpu: Gpu) -> None:
+        with _failing_as(f"cannot put back the compute mode of {gpu.uuid}"):
+            self._has_had_other_mode |= self.made.default_compute_mode
+            found = ComputeMode.EXCLUSIVE_PROCESS if self.made.default_compute_mode else ComputeMode.DEFAULT
+            self._worker.compute_mode(scan.library, gpu, found)
+            self._note(exclusive_process=False, default_compute_mode=False)
 
     def surplus(self, is_wanted: Callable[[str], bool]) -> list[OurInstance]:
         """Instances that no claim has, and those that a failure left half made."""
@@ -120,17 +139,21 @@ class GpuConfigurator:
         The compute mode is kept with the time slice, since both are settings of the whole GPU.
         """
         failures = []
-        for ours in self.surplus(is_wanted):
+
+        def attempt(step: Callable[..., None], *arguments: object) -> None:
             try:
-                self.destroy_instance(scan, gpu, ours)
+                step(scan, gpu, *arguments)
             except Problem as problem:
                 failures.append(problem)
-        if self.made.exclusive_process and not time_slice:
-            self.set_exclusive_process(scan, gpu, is_wanted=False)
+
+        for ours in self.surplus(is_wanted):
+            attempt(self.destroy_instance, ours)
+        if self.made.compute_mode and not time_slice:
+            attempt(self.restore_compute_mode)
         if self.made.time_slice and not time_slice:
-            self.set_time_slice(scan, gpu, 0)
+            attempt(self.set_time_slice, 0)
         if self.made.mig_mode and not (self.made.instances or mig_mode):
-            self.leave_mig_mode(scan, gpu)
+            attempt(self.leave_mig_mode)
         if failures:
             raise failures[0]
 

@@ -118,6 +118,8 @@ class Failure(StrEnum):
     NOT_LISTED = "not-listed"
     # This process may not open the GPU, which may be in perfect health.
     NO_ACCESS = "no-access"
+    # A call for this GPU does not return, while those for others do.
+    STALLED = "stalled"
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,7 @@ class Reading:
     uncorrected_errors: int | None = None
     energy: int | None = None
     is_persistent: bool = True
+    compute_mode: int | None = None
     # The IDs of its MIG instances; None outside MIG mode.
     mig_instances: list[int] | None = None
     # It has no bearing on the GPU's health. None if it was not ready in time.

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,9 +57,17 @@ def has_nvswitch(host: Root) -> bool:
 
 
 def find_absences(
-    inventory: Inventory, bus: list[PciGpu], excluded: Set[str], own_dev: Path, information: Callable[[str], str]
+    inventory: Inventory,
+    bus: list[PciGpu],
+    indexes: Mapping[str | None, int],
+    excluded: Set[str],
+    own_dev: Path,
+    information: Callable[[str], str],
 ) -> Absences:
-    """`own_dev` is where NVML opens GPUs. `information` gives what the kernel module says of the GPU at an address."""
+    """`indexes` is by address, and `own_dev` is where NVML opens GPUs.
+
+    `information` gives what the kernel module says of the GPU at an address.
+    """
     unmatched = set(excluded).difference(*map(identifiers, inventory.gpus))
     found = Absences(passed_over={uuid: f"{uuid} is excluded" for uuid in sorted(unmatched) if uuid.startswith("GPU-")})
     listed = {gpu.pci_bus_id for gpu in inventory.gpus}
@@ -74,11 +82,11 @@ def find_absences(
         gpu for index, gpu in enumerate(each for each in bus if each.driver == "nvidia") if index in inventory.denied
     ]
     unexplained = []
-    for index, gpu in enumerate(bus):
+    for gpu in bus:
         if gpu.address in listed:
             continue
         said = information(gpu.address) if gpu.driver == "nvidia" else ""
-        if {gpu.address, str(index), *re.findall(r"GPU-[-0-9a-f]{36}", said)} & unmatched:
+        if {gpu.address, str(indexes.get(gpu.address)), *re.findall(r"GPU-[-0-9a-f]{36}", said)} & unmatched:
             found.passed_over[gpu.address] = f"{gpu.address} is excluded"
         elif gpu.driver and re.search("vfio|pci-stub", gpu.driver):
             found.passed_over[gpu.address] = f"{gpu.address} is bound to {gpu.driver}"

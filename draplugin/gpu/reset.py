@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draplugin.errors import Busy, Problem
-from draplugin.gpu.client import NvmlClient, ProgramFailed
+from draplugin.gpu.client import NvmlClient, ProgramFailed, process_has_open
 from draplugin.gpu.model import Gpu, MigState, Reading
 from draplugin.gpu.scanner import Machine, Scan
 
@@ -148,7 +148,7 @@ def processes_using(processes: Path, device_node: str) -> list[str]:
     found = []
     for process in processes.glob("[0-9]*"):
         with suppress(OSError):
-            if any(_points_at(descriptor, device_node) for descriptor in (process / "fd").iterdir()):
+            if process_has_open(process, device_node):
                 name = (process / "comm").read_text(errors="replace").strip()
                 found += [] if name in _NVIDIAS_DAEMONS else [f"{name} (PID {process.name})"]
     return found
@@ -157,10 +157,4 @@ def processes_using(processes: Path, device_node: str) -> list[str]:
 def _reads(file: Path, word: str) -> bool:
     with suppress(OSError):
         return file.read_text().strip() == word
-    return False
-
-
-def _points_at(descriptor: Path, device_node: str) -> bool:
-    with suppress(OSError):
-        return descriptor.readlink().name == device_node
     return False

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from draplugin.claims.cdi import Edits
@@ -21,8 +21,10 @@ from draplugin.gpu.host_files.finder import DAEMON_SOCKETS, DriverFiles, FileFin
 from draplugin.gpu.host_files.hook import ShippedHook
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import stamp
-from draplugin.gpu.model import Gpu, Inventory, Reading, identifiers
+from draplugin.gpu.indexes import Indexes
+from draplugin.gpu.model import Failure, Gpu, Inventory, Reading, identifiers
 from draplugin.gpu.pci import ANY_GPU, find_absences, gpus_on_bus, has_nvswitch
+from draplugin.gpu.stalls import Stalls
 from draplugin.gpu.topology import Topology, host_memory, read_topology
 from draplugin.reasons import Reason
 from draplugin.timing import Backoff, Deadline, Loop, Signal
@@ -30,6 +32,7 @@ from draplugin.timing import Backoff, Deadline, Loop, Signal
 log = logging.getLogger(__name__)
 
 _CHECK_FILES_SECONDS = 10
+_INFORMATION_SECONDS = 10
 # A full scan this often catches the changes that show neither in a file nor in the health monitor.
 _RESCAN_SECONDS = 300
 # Each MIG instance that we make or destroy asks for a scan too.
@@ -56,6 +59,11 @@ class Machine:
     makes_device_nodes: bool = False
     # Workers start from this while it runs.
     fork_server: ForkServer = field(default_factory=ForkServer)
+    indexes: Indexes = field(default_factory=Indexes)
+
+    @cached_property
+    def stalls(self) -> Stalls:
+        return Stalls(self.worker, self.own_dev)
 
     def worker(self, job: str) -> NvmlClient:
         """One for each job, so that a hang in one does not hold up another."""
@@ -143,7 +151,13 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
     earlier = [usable.gpu for usable in previous.gpus] if previous else []
     ailing = ailing_gpus(inventory, earlier, bus, information, partial(_read, machine, library))
     inventory = replace(inventory, gpus=(*(as_known(gpu, earlier) for gpu in inventory.gpus), *ailing))
-    absent = find_absences(inventory, bus, machine.excluded, machine.own_dev, information)
+    cards = machine.indexes.update(inventory.gpus, bus)
+    indexes = {name: index for index, card in cards.items() for name in (card.uuid, card.address)}
+    inventory = replace(inventory, gpus=tuple(replace(gpu, index=indexes[gpu.uuid]) for gpu in inventory.gpus))
+    if machine.stalls.minors:
+        inventory = replace(inventory, denied=(), left_out=())  # NVML tells the same of the GPUs that we hide from it.
+    absent = find_absences(inventory, bus, indexes, machine.excluded, machine.own_dev, information)
+    absent.troubles.extend(f"NVML's calls for /dev/nvidia{minor} stall" for minor in sorted(machine.stalls.minors))
     gpus, troubles, passed_over, set_up_faults = [], absent.troubles, absent.passed_over, absent.set_up_faults
     is_switched = has_nvswitch(machine.host)
     for gpu in map(as_the_admin_has_it, inventory.gpus):
@@ -194,7 +208,7 @@ def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[P
             machine.load_module(UVM)
     for library in candidates:
         try:
-            return library, machine.worker("discover").inventory(library, wanted)
+            return library, machine.stalls.inventory(library, wanted)
         except WorkerUnresponsive:
             raise
         except Problem as problem:
@@ -203,6 +217,8 @@ def _start_nvml(machine: Machine, finder: FileFinder, wanted: Wanted) -> tuple[P
 
 
 def _read(machine: Machine, library: Path, gpu: Gpu) -> Reading:
+    if gpu.minor in machine.stalls.minors:
+        return Reading(failure=Failure.LOST)
     try:
         return machine.worker("discover").read(library, gpu)
     except Problem as problem:
@@ -213,7 +229,7 @@ def _information(machine: Machine, address: str) -> str:
     """Reading this file takes the kernel module's locks, which a failed GPU may hold for ever."""
     file = machine.host.local(f"/proc/driver/nvidia/gpus/{address}/information")
     try:
-        return machine.worker("read information").run_program("cat", ["cat", str(file)], {})
+        return machine.worker("read information").run_program("cat", ["cat", str(file)], {}, _INFORMATION_SECONDS)
     except Problem:
         return ""
 

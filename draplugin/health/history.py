@@ -1,4 +1,4 @@
-"""Works out a GPU's verdict from all that has been seen of it. These are pure functions, and times are Unix seconds.
+"""Works out a GPU's verdict from all that has been seen of it. These are pure functions of the steady clock.
 
 A serious event, such as an XID, is reported only once. So it is remembered as a *fault* until something shows a repair.
 A *symptom* is found by polling, and lasts for as long as the polls find it. A GPU that was taken out of service for
@@ -75,6 +75,13 @@ class Expected:
 _ON_ITS_OWN = Expected()
 
 
+def in_boot(history: History, boot_id: str) -> History:
+    if boot_id == history.boot_id:
+        return history
+    history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None)
+    return replace(history, awaits_fabric_since=None, failed_at=0)
+
+
 def after_event(history: History, finding: Finding, now: float, settle: float) -> History:
     if finding.health != Health.UNHEALTHY:
         return replace(history, concern=finding, concern_until=now + _MILD_EVENT_FACTOR * settle)
@@ -85,10 +92,7 @@ def after_event(history: History, finding: Finding, now: float, settle: float) -
 def after_reading(
     history: History, reading: Reading, boot_id: str, now: float, settle: float, expected: Expected = _ON_ITS_OWN
 ) -> History:
-    if boot_id != history.boot_id:
-        history = replace(history, boot_id=boot_id, fault=None, counters=None, concern=None)
-        history = replace(history, awaits_fabric_since=None, failed_at=0)
-    history, reading = _allowing_for_fabric(history, reading, now, expected.fabric_seconds)
+    history, reading = _allowing_for_fabric(in_boot(history, boot_id), reading, now, expected.fabric_seconds)
     found = tuple(symptoms(reading, max(history.most_nvlinks, expected.nvlinks)))
     if reading.failure is None:
         counters = (reading.energy, reading.uncorrected_errors) if reading.is_persistent else (None, None)

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
 from draplugin.gpu.client import Evidence
-from draplugin.gpu.model import Event, EventKind, Failure, Gpu, MigState, Reading
+from draplugin.gpu.kernel_log import KernelLog
+from draplugin.gpu.model import ComputeMode, Event, EventKind, Failure, Gpu, MigState, Reading
 from draplugin.gpu.reset import GpuSetUp
 from draplugin.gpu.scanner import GpuScanner, Machine, Scan, UsableGpu
+from draplugin.health.filters import Damper, Echoes
 from draplugin.health.history import (
     FABRIC_SECONDS,
     Expected,
@@ -20,6 +22,7 @@ from draplugin.health.history import (
     after_reading,
     after_reset,
     after_silence,
+    in_boot,
     verdict,
 )
 from draplugin.health.model import Finding, Health, Identity, Outage
@@ -29,6 +32,7 @@ from draplugin.health.usage import UsageTracker
 from draplugin.health.watchers import Assignment, Watchers
 from draplugin.health.xids import XidPolicy
 from draplugin.logs import ChangeLogger
+from draplugin.storage import clock
 from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import Loop, Signal
 
@@ -68,6 +72,8 @@ class HealthSnapshot:
     verdicts: dict[str, Finding]
     outages: dict[str, Outage] = field(default_factory=dict)
     identities: dict[str, Identity] = field(default_factory=dict)
+    # The UUIDs of those whose compute mode lets nobody use them.
+    prohibited: frozenset[str] = frozenset()
 
 
 class HealthMonitor:
@@ -92,6 +98,17 @@ class HealthMonitor:
         self._gpus: dict[str, Gpu] = {}
         self._store = HistoryStore(folder)
         self._histories, self._cleared_up_to = self._store.load()
+        self._stalls = machine.stalls
+        position = self._store.log_position(boot_id)
+        self._kernel_log = KernelLog(machine.own_dev / "kmsg", -1 if position is None else position)
+        if position is None:
+            position = max((xid.sequence for xid in self._kernel_log.take()), default=-1)
+        self._log_position = position
+        # By UUID, the time of a `gpu clear` that may be newer than some XIDs which are still to be taken from the log.
+        self._cleared_at: dict[str, float] = {}
+        self._echoes, self._damper = Echoes(), Damper()
+        # By UUID, as last polled.
+        self.compute_modes: dict[str, int] = {}
         # By UUID: when the last reading expires, and the reason to give for Unknown after that.
         self._evidence: dict[str, tuple[float, str]] = {}
         self._was_read: set[str] = set()
@@ -113,12 +130,14 @@ class HealthMonitor:
     def stop(self) -> None:
         self.loop.stop()
         self.watchers.stop()
+        self._kernel_log.close()
         with suppress(OSError):
             self._save()
 
     def forget_instance(self, uuid: str, instance: int) -> None:
         """Its faults end with it, and its ID will be used again."""
         with self._lock:
+            self._apply_kernel_log()
             self._histories.pop(instance_key(uuid, instance), None)
         self.loop.wake()
 
@@ -130,7 +149,8 @@ class HealthMonitor:
     def note_reset(self, uuid: str) -> None:
         """The GPU has been reset and has passed its test."""
         with self._lock:
-            self._histories[uuid] = after_reset(self._history(uuid), time.time())
+            self._apply_kernel_log()
+            self._histories[uuid] = after_reset(self._history(uuid), clock.now())
             for key in self._instances_of(uuid):
                 del self._histories[key]
             self._read_until[uuid] = time.monotonic()
@@ -148,7 +168,7 @@ class HealthMonitor:
         readings = {uuid: item for uuid, item in evidence.items() if isinstance(item, Reading)}
         with self._lock:
             for uuid, item in evidence.items():
-                if isinstance(item, Event):
+                if isinstance(item, Event) and not self._is_echo("NVML", uuid, item):
                     self._apply_event(uuid, item)
             # Those with the most NVLinks first, since the others are compared with them.
             for uuid in sorted(readings, key=lambda uuid: -(readings[uuid].nvlinks_up or 0)):
@@ -164,6 +184,12 @@ class HealthMonitor:
         if reading.failure == Failure.NOT_LISTED:
             self._scanner.look_again()  # A scan tells a lost GPU from one that was taken away.
             return
+        if reading.failure == Failure.STALLED and (gpu := self._gpus.get(uuid)):
+            self._stalls.add(gpu.minor)
+            self._scanner.look_again()
+            reading = replace(reading, failure=Failure.LOST)
+        if reading.compute_mode is not None:
+            self.compute_modes[uuid] = reading.compute_mode
         is_vague = reading.failure not in (None, *Failure)
         self._failed_polls[uuid] = self._failed_polls[uuid] + 1 if is_vague else 0
         # Readings can arrive out of order, and an older one's lower counters would look like a reset.
@@ -189,16 +215,41 @@ class HealthMonitor:
             for usable in gpus:
                 self.usage.forget(usable.gpu.uuid)
             self._evidence |= {usable.gpu.uuid: (0, reason) for usable in gpus}
+        self._scanner.look_again()  # A scan finds out whether one GPU is the cause.
         self.loop.wake()
+
+    def _is_echo(self, source: str, uuid: str, event: Event) -> bool:
+        return event.kind == EventKind.XID and self._echoes.is_echo(source, uuid, event)
+
+    def _apply_kernel_log(self) -> None:
+        if not ((scan := self._scanner.latest) and scan.driver_version):
+            self._kernel_log.read()  # Which GPU has an address is known only once NVML answers.
+            return
+        uuids = {history.pci_bus_id: uuid for uuid, history in self._histories.items()}
+        uuids |= {usable.gpu.pci_bus_id: usable.gpu.uuid for usable in scan.gpus}
+        is_heard = {usable.gpu.uuid for usable in self.watchers.listened_to} & self._was_read
+        cleared_at, self._cleared_at = self._cleared_at, {}
+        for xid in self._kernel_log.take():
+            self._log_position = max(self._log_position, xid.sequence)
+            if (uuid := uuids.get(xid.pci_bus_id)) is None or self._is_echo("log", uuid, xid.event):
+                continue
+            if clock.after_boot(xid.seconds_after_boot) < cleared_at.get(uuid, 0):
+                continue
+            self._apply_event(uuid, xid.event)
+            if uuid not in is_heard and (history := self._history(uuid)).fault:
+                # A reset since the last reading may have come before this XID, and would pass for its cure.
+                self._histories[uuid] = replace(history, counters=None)
+                self.watchers.check_now()
 
     def _apply_event(self, uuid: str, event: Event) -> None:
         if finding := self._settings.xids.judge(event):
             key = uuid if event.instance is None else instance_key(uuid, event.instance)
-            self._histories[key] = after_event(self._history(key), finding, time.time(), self._settings.settle_seconds)
+            history = in_boot(self._history(key), self._boot_id)
+            self._histories[key] = after_event(history, finding, clock.now(), self._settings.settle_seconds)
         elif event.kind == EventKind.MIG_CHANGED:
             self._scanner.look_again()
         elif event.kind == EventKind.XID:
-            state_log = self._state_logs.setdefault(uuid, ChangeLogger(log))
+            state_log = self._state_logs.setdefault(f"{uuid} {event.number}", ChangeLogger(log))
             state_log.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
 
     def _apply_reading(self, uuid: str, reading: Reading) -> None:
@@ -215,7 +266,7 @@ class HealthMonitor:
                 serial=gpu.serial or history.serial,
                 mig=gpu.mig if gpu.is_described else history.mig,
             )
-        self._histories[uuid] = after_reading(history, reading, self._boot_id, time.time(), settle, expected)
+        self._histories[uuid] = after_reading(history, reading, self._boot_id, clock.now(), settle, expected)
         if reading.failure is None:
             if self._mig_instances.setdefault(uuid, reading.mig_instances) != reading.mig_instances:
                 self._mig_instances[uuid] = reading.mig_instances
@@ -226,7 +277,7 @@ class HealthMonitor:
                 if key in present:
                     # Of its GPU's reading, only the signs of a reset concern an instance.
                     counters = Reading(energy=reading.energy, is_persistent=reading.is_persistent)
-                    self._histories[key] = after_reading(history, counters, self._boot_id, time.time(), settle)
+                    self._histories[key] = after_reading(history, counters, self._boot_id, clock.now(), settle)
 
     def _nvlinks_of_same_model(self, uuid: str) -> int:
         """Only NVSwitches give each GPU as many. In a mesh, or with bridges, one rightly has fewer than another."""
@@ -242,6 +293,7 @@ class HealthMonitor:
             if scan is None:
                 return
             self._apply_clears(overrides)
+            self._apply_kernel_log()
             verdicts = self._judge(scan)
             self.watchers.assign(self._assignment(scan, overrides))
             if verdicts is not None:
@@ -249,7 +301,9 @@ class HealthMonitor:
                 of_this_boot = {key: each for key, each in self._histories.items() if each.boot_id == self._boot_id}
                 outages = {key: outage for key, history in of_this_boot.items() if (outage := history.outage)}
                 identities = {key: history.identity for key, history in self._histories.items()}
-                if (health := HealthSnapshot(scan, overrides, verdicts, outages, identities)) != before:
+                prohibited = frozenset(u for u, mode in self.compute_modes.items() if mode == ComputeMode.PROHIBITED)
+                health = HealthSnapshot(scan, overrides, self._damper.damped(verdicts), outages, identities, prohibited)
+                if health != before:
                     self.latest = health
         if self.latest is not before:
             self.changed.notify()
@@ -258,14 +312,14 @@ class HealthMonitor:
         self._update()
         # This comes last, so that a fault is reported even if the disk is full.
         self._save()
-        # Each reading wakes this, so the delay is only for noticing that there are none.
-        return _GRACE_SECONDS
+        # Each reading wakes this too.
+        return min(self._settings.poll_seconds, _GRACE_SECONDS)
 
     def _save(self) -> None:
         with self._saving:
             with self._lock:
-                histories = dict(self._histories)
-            self._store.save(histories, self._cleared_up_to)
+                histories, position = dict(self._histories), self._log_position
+            self._store.save(histories, self._cleared_up_to, (self._boot_id, position))
 
     def _apply_clears(self, overrides: Overrides) -> None:
         for uuid, serial in overrides.clears.items():
@@ -273,6 +327,8 @@ class HealthMonitor:
                 log.info("forgetting the past of %s, as the operator asked", uuid)
                 for key in (uuid, *self._instances_of(uuid)):
                     self._histories.pop(key, None)
+                    self._damper.forget(key)
+                self._cleared_at[uuid] = serial / 1000
                 self._was_read.discard(uuid)
                 self._evidence.pop(uuid, None)
                 self.watchers.check_now()
@@ -285,11 +341,11 @@ class HealthMonitor:
         for uuid in self._histories.keys() - present:
             if not scan.passed_over.keys().isdisjoint((uuid, self._histories[uuid].pci_bus_id)):
                 del self._histories[uuid]
-        now, settle = time.time(), self._settings.settle_seconds
+        now, settle = clock.now(), self._settings.settle_seconds
         verdicts = {key: verdict(history, None, now, settle) for key, history in self._histories.items() if "/" in key}
         for uuid in (present | self._histories.keys()) - verdicts.keys():
             silence = None
-            if uuid in present:
+            if uuid in present and self._gpus[uuid].minor not in self._stalls.minors:
                 first_due = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
                 until, reason = self._evidence.setdefault(uuid, first_due)
                 silence = reason if time.monotonic() > until else None
@@ -315,6 +371,7 @@ class HealthMonitor:
 
         # A change of MIG instances needs no new listener.
         gpus = [replace(usable, gpu=replace(usable.gpu, mig=MigState())) for usable in scan.gpus]
+        gpus = [usable for usable in gpus if usable.gpu.minor not in self._stalls.minors]
         listened_to, closed = tuple(filterfalse(is_closed, gpus)), tuple(filter(is_closed, gpus))
         libcuda = None if self._settings.fabric_seconds is None else scan.libcuda
         return Assignment(scan.library, listened_to, closed, libcuda=libcuda)

@@ -27,10 +27,14 @@ class Overrides:
 class OverrideStore:
     def __init__(self, folder: SafeDir) -> None:
         self._folder = folder
-        self._file = ChecksummedFile(folder, "orders.json")
+        self._file = ChecksummedFile(folder, "orders.json", has_spare=True)
         # As of the last `refresh`.
         self.latest = Overrides()
         self.changed = Signal()
+
+    def set_spare_aside(self) -> None:
+        """So that a GPU can be cordoned on a full disk, even if none ever was."""
+        self._file.set_spare_aside()
 
     def refresh(self) -> None:
         if (overrides := self.read()) != self.latest:

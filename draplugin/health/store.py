@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 class HistoryStore:
     def __init__(self, folder: SafeDir) -> None:
-        self._file = ChecksummedFile(folder, "health.json")
+        self._file = ChecksummedFile(folder, "health.json", has_spare=True)
         self._saved: object = None
 
     def load(self) -> tuple[dict[str, History], int]:
@@ -31,7 +32,19 @@ class HistoryStore:
             body.clear()
             return {}, 0
 
-    def save(self, histories: Mapping[str, History], cleared: int) -> None:
+    def log_position(self, boot_id: str) -> int | None:
+        """The last record of the kernel's log that the loaded histories account for; -1 for none.
+
+        None if they are of this boot and do not say. NVML was listened to then, and a logged XID may have been cured.
+        """
+        with suppress(LookupError, TypeError, ValueError):
+            position = self._file.body["kernel_log"]
+            if position["boot_id"] == boot_id:
+                return int(position["sequence"])
+        return None if any(each.get("boot_id") == boot_id for each in self._file.body.get("gpus", {}).values()) else -1
+
+    def save(self, histories: Mapping[str, History], cleared: int, kernel_log: tuple[str, int] = ("", -1)) -> None:
+        """`kernel_log` is a boot's ID and the position in its log."""
         # Counters grow with every reading, and those from the time of the fault are enough.
         essentials = (
             {
@@ -39,12 +52,13 @@ class HistoryStore:
                 for uuid, each in histories.items()
             },
             cleared,
+            kernel_log,
         )
         if essentials == self._saved:
             return
         stored = self._file.body.get("gpus", {})
         gpus = {uuid: stored.get(uuid, {}) | _encode(each) for uuid, each in histories.items()}
-        self._file.update(gpus=gpus, cleared=cleared)
+        self._file.update(gpus=gpus, cleared=cleared, kernel_log={"boot_id": kernel_log[0], "sequence": kernel_log[1]})
         self._saved = essentials
 
 

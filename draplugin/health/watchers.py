@@ -79,6 +79,10 @@ class Watchers:
                 self._assignment = assignment
                 self._reconsider()
 
+    @property
+    def listened_to(self) -> tuple[UsableGpu, ...]:
+        return self._assignment.listened_to
+
     def _reconsider(self) -> None:
         for worker, loop in zip(self._workers, self.loops, strict=True):
             worker.reconsider()
@@ -98,9 +102,9 @@ class Watchers:
         self._keep_closed.add(uuid)
         try:
             self.assign()
-            nodes = [usable.node.name for usable in self._assignment.untouched if usable.gpu.uuid == uuid]
+            gpus = [usable.gpu for usable in self._assignment.untouched if usable.gpu.uuid == uuid]
             workers = self._workers
-            wait_until(lambda: not any(w.has_open(n) for w in workers for n in nodes), _HANDOVER_SECONDS, 0.005)
+            wait_until(lambda: not any(w.may_have_open(g) for w in workers for g in gpus), _HANDOVER_SECONDS, 0.005)
             yield
         finally:
             self._keep_closed.discard(uuid)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draplugin.errors import Problem
+from draplugin.mps import closed_door, mounts
 from draplugin.mps.daemon_dir import CONTROL, PID_FILE, PIPE_DIRECTORY, DaemonDir, DaemonSettings, Request
 from draplugin.storage.flock import try_lock
 from draplugin.timing import wait_until
@@ -28,6 +30,7 @@ _MIB_PER_UNIT = {"M": 1, "G": 1 << 10, "T": 1 << 20}
 class ControlDaemon:
     home: DaemonDir
     shm: Path
+    shm_bytes: int
 
     def start(self, request: Request) -> subprocess.Popen[bytes]:
         self._lay_out(request)
@@ -52,17 +55,26 @@ class ControlDaemon:
 
     def _lay_out(self, request: Request) -> None:
         """Running containers have the pipe and shm directories mounted, so those two are never made anew."""
-        for directory in (self.shm, self.home.pipes, self.home.path / "log"):
+        self._mount_shm()
+        for directory in (self.home.pipes, self.home.path / "log"):
             directory.mkdir(exist_ok=True)
             directory.chmod(0o1777)
         for stale in self.home.pipes.iterdir():
             with suppress(OSError):
-                stale.unlink()
+                if stale != self.home.control_socket:
+                    stale.unlink()
+        closed_door.close(self.home)
         for name in ("bin", "lib", "dev"):
             shutil.rmtree(self.home.path / name, ignore_errors=True)
             (self.home.path / name).mkdir()
         for name, target in request.files.items():
             (self.home.path / name).symlink_to(target)
+
+    def _mount_shm(self) -> None:
+        """A tmpfs of its own bounds it. A directory that containers can write to may be in use, and stays."""
+        self.shm.mkdir(0o700, exist_ok=True)
+        if not self.shm.stat().st_mode & stat.S_ISVTX:
+            mounts.mount("tmpfs", self.shm, mounts.NOSUID | mounts.NODEV, "tmpfs", f"size={self.shm_bytes},mode=1777")
 
     def has_died(self) -> bool:
         """Also if a server that it started is still there."""
@@ -76,7 +88,7 @@ class ControlDaemon:
             return True
 
     def is_listening(self) -> bool:
-        return os.path.lexists(self.home.pipes / "control")
+        return os.path.lexists(self.home.control_socket) and not closed_door.is_closed(self.home)
 
     def set_limits(self, settings: DaemonSettings) -> tuple[str, ...]:
         """Returns what the daemon then reports, since it says nothing when it ignores a command."""
@@ -134,6 +146,12 @@ class ControlDaemon:
         except OSError as error:
             raise Problem(f"nvidia-cuda-mps-control cannot be run ({error.strerror})") from error
         return done.stdout.strip()
+
+
+def remove_shm(directory: Path) -> None:
+    with suppress(OSError):
+        mounts.unmount(directory)
+    shutil.rmtree(directory, ignore_errors=True)
 
 
 def _limits(settings: DaemonSettings) -> dict[str, str]:

@@ -90,6 +90,10 @@ class DaemonDir:
     def pipes(self) -> Path:
         return self.path / "pipe"
 
+    @property
+    def control_socket(self) -> Path:
+        return self.pipes / "control"
+
     def request(self) -> Request | None:
         return self._read(_REQUEST, Request)
 

@@ -6,7 +6,6 @@ claims of its own daemons have ended, while its successor takes the new ones.
 
 import logging
 import os
-import shutil
 import subprocess
 import threading
 import time
@@ -16,8 +15,9 @@ from pathlib import Path
 
 from draplugin.errors import Problem
 from draplugin.logs import ChangeLogger
+from draplugin.mps import closed_door
 from draplugin.mps.clean_up import CleanUp
-from draplugin.mps.control import ControlDaemon
+from draplugin.mps.control import ControlDaemon, remove_shm
 from draplugin.mps.daemon_dir import DaemonDir, Request, Status, daemon_dirs
 from draplugin.paths import NodePaths, unwritable
 from draplugin.timing import Loop, wait_until, why_failing
@@ -34,9 +34,10 @@ _MOST_DAEMONS = 256
 
 
 class Supervisor:
-    def __init__(self, *, paths: NodePaths, shm: Path, pod: str, clean_up: CleanUp) -> None:
+    def __init__(self, *, paths: NodePaths, shm: Path, shm_bytes: int, pod: str, clean_up: CleanUp) -> None:
         self._paths = paths
         self._shm = shm
+        self._shm_bytes = shm_bytes
         self._pod = pod
         self._clean_up = clean_up
         self._is_draining = False
@@ -71,6 +72,9 @@ class Supervisor:
         self._loop.stop()
         log.info("leaving: no MPS control daemon runs in this pod")
 
+    def will_be_restarted(self) -> bool:
+        return not self._is_draining
+
     def why_not_ready(self) -> str | None:
         if time.monotonic() > self._last_round + _STALLED_SECONDS:
             return "the supervisor has stalled"
@@ -80,7 +84,7 @@ class Supervisor:
         # These are listed first, since each is made after its daemon's directory.
         shm_names, homes = os.listdir(self._shm), daemon_dirs(self._paths.mps)
         for name in set(shm_names) - {home.path.name for home in homes}:
-            shutil.rmtree(self._shm / name, ignore_errors=True)
+            remove_shm(self._shm / name)
         for home, child in self._children.copy().items():
             if child.poll() is not None and home not in homes:
                 del self._children[home]
@@ -98,7 +102,7 @@ class Supervisor:
     def _look_after(self, home: DaemonDir) -> None:
         with home.locked() as is_locked:
             if is_locked and (request := home.request()):
-                self._converge(ControlDaemon(home, self._shm / home.path.name), request)
+                self._converge(ControlDaemon(home, self._shm / home.path.name, self._shm_bytes), request)
 
     def _converge(self, daemon: ControlDaemon, request: Request) -> None:
         home, status = daemon.home, daemon.home.status()
@@ -108,7 +112,7 @@ class Supervisor:
         try:
             if request.has_ended:
                 daemon.stop()
-                shutil.rmtree(daemon.shm, ignore_errors=True)
+                remove_shm(daemon.shm)
                 home.remove()
                 log.info("stopped the MPS control daemon of claim %s", request.claim)
             elif daemon.has_died() or has_lost_socket or status.settings != request.settings:
@@ -135,6 +139,7 @@ class Supervisor:
         self._children[daemon.home] = daemon.start(request)
         wait_until(lambda: daemon.is_listening() or daemon.has_died(), _START_SECONDS, interval=0.005)
         if daemon.has_died():
+            closed_door.close(daemon.home)
             self._due[daemon.home] = time.monotonic() + _RESTART_SECONDS
             hint = "; this NVIDIA driver may be too old for multiUser" if request.settings.multi_user else ""
             raise Problem(f"it exited at once, saying {daemon.last_output()!r}{hint}")

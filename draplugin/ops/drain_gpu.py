@@ -1,17 +1,20 @@
 """The part of `draplugin gpu drain` that follows the cordon: moving one GPU's pods off it."""
 
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from draplugin.cluster.api import Api
 from draplugin.cluster.claims import is_shared_by_name
-from draplugin.cluster.node_taint import set_taint
+from draplugin.cluster.node_taint import DRAIN_RENEWAL_SECONDS, set_taint
 from draplugin.cluster.types import AllocationResult, ResourceClaim
 from draplugin.driver.devices import gpu_of
+from draplugin.names import draining_taint_key
 from draplugin.ops.eviction import evict_all
 from draplugin.ops.view.objects import full_name
 from draplugin.ops.view.workloads import Workload, claims_with, workloads_with
+from draplugin.timing import Loop
 
 _POLL_SECONDS = 1
 
@@ -26,7 +29,13 @@ class GpuDrain:
 
     def run(self, seconds: float) -> bool:
         """True once no claim has the GPU, other than for admin access."""
-        end, is_tainted, key = time.monotonic() + seconds, False, f"{self.driver_name}/draining-{self.gpu}"
+        end, is_tainted, key = time.monotonic() + seconds, False, draining_taint_key(self.driver_name, self.gpu)
+
+        def renew_taint() -> float:
+            set_taint(self.api, self.node, key, wanted=True, value=secrets.token_hex(4))
+            return DRAIN_RENEWAL_SECONDS
+
+        renewing = Loop("renewing the node's taint", renew_taint)
         try:
             while True:
                 # Each round looks again, for pods that the scheduler placed before it saw the cordon.
@@ -38,12 +47,14 @@ class GpuDrain:
                         f"Pods share claim {', '.join(shared)} by name, so their replacements would get this GPU "
                         f"again. Until the claim has moved, node {self.node} has the taint {key}."
                     )
+                    renew_taint()
+                    renewing.start()
                     is_tainted = True
-                    set_taint(self.api, self.node, key, wanted=True)
                 time.sleep(_POLL_SECONDS)
                 evict_all(self.api, self._workloads(), self._workloads, end - time.monotonic(), self.say)
         finally:
             if is_tainted:
+                renewing.stop()
                 set_taint(self.api, self.node, key, wanted=False)
         for claim in claims:
             pods = ", ".join(map(str, workloads_with(self.api, [claim], self.node))) or "no pod"

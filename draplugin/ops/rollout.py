@@ -1,10 +1,8 @@
 """Tells the chart's rollout policy which of our pods the DaemonSet controller may delete.
 
-That policy keeps a pod that is not Ready, since its replacement may never start. But a refused deletion halts the
-rollout on every node. So the retirer marks a pod as soon as keeping it serves no purpose.
-
-The controller decides from its cache, so its request can arrive just after the pod has become Ready again. So the
-retirer also protects a pod, Ready or not, for as long as its replacement fails to become Ready.
+The controller deletes an old pod that is not Ready, even if its replacement can never start. It decides from its
+cache, so the pod may be Ready again when the request arrives. So the policy keeps an old pod whatever its state, until
+it is marked here. A refusal halts the rollout on every node, so a pod is marked as soon as keeping it serves nothing.
 """
 
 import logging
@@ -17,17 +15,17 @@ from typing import Self
 from draplugin.cluster.api import Api, unless_gone
 from draplugin.cluster.types import Pod
 from draplugin.ops.uninstall.helm import Release
-from draplugin.ops.view.objects import condition, labels_of, moment, name_of, status_of
+from draplugin.ops.view.objects import condition, is_staying, labels_of, moment, name_of, status_of
 
 log = logging.getLogger(__name__)
 
 MARK = "draplugin/Replaceable"
-_ROLLING_SECONDS = 5
-_AT_REST_SECONDS = 10
+# On a pod and its template: a digest of the chart's template, which the policy knows too.
+TEMPLATE = "draplugin/template"
+_ROLLING_SECONDS = 1
+_AT_REST_SECONDS = 5
 # Every new pod takes a few seconds to become Ready, so a pod is not marked in that time.
 _STARTING_SECONDS = 10
-# A revision that works elsewhere gets time to pull its image, so that a good rollout meets no protected pod.
-_PULLING_SECONDS = 60
 # A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
 _RUNS_UNREADY_SECONDS = 60
 # So that a dead node cannot halt rollouts for good.
@@ -51,9 +49,14 @@ class PodState:
     has_condition: bool = False
     is_marked: bool = False
     is_protected: bool = False
+    # When it last became Ready or stopped being so, as the API spells it.
+    changed_at: str = ""
+    # Whether the chart has changed its template since.
+    is_outdated: bool = False
+    created_at: str = ""
 
     @classmethod
-    def of(cls, pod: Pod) -> Self:
+    def of(cls, pod: Pod, template: str | None) -> Self:
         ready, container = condition(pod, "Ready"), (status_of(pod).get("containerStatuses") or [{}])[0]
         since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
         started_at = ((container.get("state") or {}).get("running") or {}).get("startedAt")
@@ -68,7 +71,14 @@ class PodState:
             has_condition=bool(mark),
             is_marked=mark.get("status") == "True" and mark.get("lastTransitionTime") == since,
             is_protected=mark.get("status") == "False",
+            changed_at=since,
+            created_at=pod["metadata"]["creationTimestamp"],
+            is_outdated=_template_of(pod) != template,
         )
+
+
+def _template_of(pod: Pod) -> str | None:
+    return (pod["metadata"].get("annotations") or {}).get(TEMPLATE)
 
 
 def _target_node(pod: Pod) -> str:
@@ -89,10 +99,18 @@ def _working_revisions(pods: Sequence[PodState]) -> set[str]:
     return {pod.revision for pod in pods if pod.unready_since is None}
 
 
-def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: bool) -> Iterator[tuple[PodState, str]]:
-    """Of one DaemonSet's pods, those that are not Ready and need not be kept, each with the reason."""
+def replaceable(
+    pods: Sequence[PodState], now: float, *, some_are_misscheduled: bool, all_are_updated: bool = False
+) -> Iterator[tuple[PodState, str]]:
+    """Of one DaemonSet's pods, those that the policy would keep for nothing, each with the reason.
+
+    With `all_are_updated`, each node that matches has a new pod.
+    """
     working_revisions = _working_revisions(pods)
     for pod, others in _with_others_on_its_node(pods):
+        if pod.is_outdated and (reason := _why_replaced(pod, others, some_are_misscheduled and all_are_updated)):
+            yield pod, reason
+            continue
         # The controller deletes a node's only pod when that node no longer matches the DaemonSet.
         if pod.unready_since is None or not (others or some_are_misscheduled):
             continue
@@ -110,15 +128,23 @@ def replaceable(pods: Sequence[PodState], now: float, *, some_are_misscheduled: 
             yield pod, "it has not been Ready for an hour"
 
 
-def to_protect(pods: Sequence[PodState], now: float) -> set[PodState]:
-    """Of one DaemonSet's pods, those beside which every other pod has been unready for too long."""
-    working_revisions = _working_revisions(pods)
+def _why_replaced(pod: PodState, others: Sequence[PodState], lone_pods_are_misscheduled: bool) -> str | None:
+    if any(other.unready_since is None and not other.is_outdated for other in others):
+        return "its replacement is Ready"
+    # After two upgrades in a row, the controller makes room by deleting the younger of the two.
+    older = [other for other in others if other.is_outdated and other.created_at <= pod.created_at]
+    if older and any(each.unready_since is None for each in (pod, *older)):
+        return "an older pod stays for its replacement"
+    return "its node no longer matches" if lone_pods_are_misscheduled and not others else None
 
-    def is_overdue(pod: PodState) -> bool:
-        allowed = _PULLING_SECONDS if pod.revision in working_revisions else _STARTING_SECONDS
-        return pod.unready_since is not None and now - moment(pod.unready_since) > allowed
 
-    return {pod for pod, others in _with_others_on_its_node(pods) if others and all(map(is_overdue, others))}
+def to_protect(pods: Sequence[PodState]) -> set[PodState]:
+    """For a rollout that the chart knows nothing of, as after `kubectl set image`: those whose replacements fail."""
+    return {
+        pod
+        for pod, others in _with_others_on_its_node(pods)
+        if others and not pod.is_outdated and all(other.is_failing for other in others)
+    }
 
 
 class RolloutWatcher:
@@ -141,11 +167,11 @@ class RolloutWatcher:
         # After an uninstall the policy is gone, and so is our right to set a pod's condition.
         if not self._release.is_installed(self._api):
             return _AT_REST_SECONDS
-        listed = self._release.pods(self._api, self._part)
-        pods = [PodState.of(pod) for pod in listed if "deletionTimestamp" not in pod["metadata"]]
-        self._update_conditions(pods, some_are_misscheduled=misscheduled)
+        listed, template = self._release.pods(self._api, self._part), _template_of(daemonset["spec"]["template"])
+        pods = [PodState.of(pod, template) for pod in listed if is_staying(pod)]
         is_observed = status.get("observedGeneration") == metadata["generation"]
         is_updated = status.get("updatedNumberScheduled", 0) >= status.get("desiredNumberScheduled", 0)
+        self._update_conditions(pods, some_are_misscheduled=misscheduled, all_are_updated=is_observed and is_updated)
         # Only then has every condition been removed. One that was left would count in the next rollout.
         none_to_delete = not misscheduled and len({pod.node for pod in pods}) == len(pods)
         is_settled = is_observed and is_updated and none_to_delete and len({pod.revision for pod in pods}) <= 1
@@ -155,13 +181,12 @@ class RolloutWatcher:
         # A longer list is fetched less often.
         return _ROLLING_SECONDS + len(pods) / 100
 
-    def _update_conditions(self, pods: Sequence[PodState], *, some_are_misscheduled: bool) -> None:
-        now = time.time()
-        reasons = dict(replaceable(pods, now, some_are_misscheduled=some_are_misscheduled))
-        protected = to_protect(pods, now) - reasons.keys()
+    def _update_conditions(self, pods: Sequence[PodState], **state: bool) -> None:
+        reasons = dict(replaceable(pods, time.time(), **state))
+        protected = to_protect(pods) - reasons.keys()
         for pod in pods:
             if pod in reasons and not pod.is_marked:
-                mark = {"status": "True", "message": reasons[pod], "lastTransitionTime": pod.unready_since}
+                mark = {"status": "True", "message": reasons[pod], "lastTransitionTime": pod.changed_at}
                 self._patch(pod, mark, f"may be replaced: {reasons[pod]}")
             elif pod in protected and not pod.is_protected:
                 reason = "the other pod on its node is not Ready"

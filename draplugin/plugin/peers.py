@@ -14,6 +14,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from draplugin.plugin.rpc import PeerClient
+from draplugin.storage import clock
 from draplugin.storage.flock import is_locked, try_lock
 from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import wait_until
@@ -59,11 +60,13 @@ class Peer:
         return self.folder.path / f"{self.name}.sock"
 
     def has(self, flag: Flag) -> bool:
-        return is_locked(self.folder, f"{self.name}.{flag}")
+        # A kubelet that restarts runs the hook a second time.
+        return is_locked(self.folder, f"{self.name}.{flag}", shared=flag == Flag.WATCHED)
 
     def watch(self) -> None:
         with suppress(FileNotFoundError):
-            fcntl.flock(self.folder.open(f"{self.name}.{Flag.WATCHED}"), fcntl.LOCK_SH)
+            descriptor = self.folder.open(f"{self.name}.{Flag.WATCHED}")
+            wait_until(lambda: try_lock(descriptor, fcntl.LOCK_SH), seconds=1)
 
     def wait_while(self, flag: Flag) -> None:
         is_locked(self.folder, f"{self.name}.{flag}", wait=True)
@@ -85,10 +88,8 @@ class Peers:
     def __init__(self, folder: SafeDir, role: Role) -> None:
         self._folder = folder
         name = f"{role}-{os.urandom(4).hex()}"
-        # It is locked before it gets its real name, or a peer could remove it as a dead process's file.
-        self._locks = {Flag.ALIVE: self._create(f".{name}")}
-        self.set(Flag.ALIVE, True)
-        folder.rename(f".{name}", f"{name}.{Flag.ALIVE}")
+        self._locks = {Flag.ALIVE: self._create_locked(name, Flag.ALIVE)}
+        self._setting = threading.Lock()
         self._locks |= {flag: self._create(f"{name}.{flag}") for flag in Flag if flag != Flag.ALIVE}
         self.me = Peer(os.fstat(self._locks[Flag.ALIVE]).st_mtime_ns, name, folder)
         self._clients: dict[Peer, PeerClient] = {}
@@ -98,8 +99,22 @@ class Peers:
     def _create(self, name: str) -> int:
         return self._folder.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
 
+    def _create_locked(self, name: str, flag: Flag) -> int:
+        """It gets its real name last, or a peer could remove it as a dead process's file."""
+        descriptor = self._create(f".{name}")
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.utime(descriptor, ns=(clock.now_ns(),) * 2)
+        self._folder.rename(f".{name}", f"{name}.{flag}")
+        return descriptor
+
     def set(self, flag: Flag, is_set: bool) -> None:
-        fcntl.flock(self._locks[flag], fcntl.LOCK_EX if is_set else fcntl.LOCK_UN)
+        with self._setting:
+            if not is_set:
+                fcntl.flock(self._locks[flag], fcntl.LOCK_UN)
+            elif not wait_until(lambda: try_lock(self._locks[flag]), seconds=0.1, interval=0.001):
+                # A peer reads a flag by locking it, and has frozen just then. It can keep the old file.
+                old, self._locks[flag] = self._locks[flag], self._create_locked(self.me.name, flag)
+                os.close(old)
 
     def all(self) -> list[Peer]:
         return living_peers(self._folder)

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 
+from draplugin.claims.cdi import remove_hooks
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.kubelet.checkpoint import pending_unprepares, restore_hold
 from draplugin.logs import also_write
@@ -13,7 +14,8 @@ from draplugin.plugin.peers import Flag, Peers, Role
 from draplugin.plugin.rpc import PeerHandler, PeerServer
 from draplugin.plugin.service import PluginService
 from draplugin.plugin.settings import NodeSettings
-from draplugin.plugin.watchdog import MountedDirectory, Watchdog
+from draplugin.plugin.watchdog import MountedDirectories, Watchdog, is_in_pod
+from draplugin.storage import clock
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import Loop, why_failing
@@ -27,6 +29,7 @@ class PluginRuntime:
     def __init__(self, *, settings: NodeSettings, role: Role) -> None:
         self._paths = paths = settings.paths
         paths.create()
+        clock.join(SafeDir(paths.state))
         also_write(role, Journal(SafeDir(paths.state)).append)
         self.checkpoint = Checkpoint(paths)
         self.peers = Peers(SafeDir(paths.run), role)
@@ -36,14 +39,15 @@ class PluginRuntime:
         self._was_registered = False
         self._is_draining = False
         self._patience = settings.patience
-        self._registry = MountedDirectory(paths.registry)
+        self._hook_dir = settings.hook_dir
+        hooks = [self._hook_dir.parent] if self._hook_dir and self._hook_dir.parent.is_dir() else []
+        self._mounts = MountedDirectories(paths.registry, paths.cdi_dir, paths.state, paths.state.parent, *hooks)
         self._claims_directory = self.checkpoint.folder.descriptor()
 
         self._retry_loop = Loop("retrying the removal of unprepared claims' files", self._finish_unprepares)
         self.loops = [self.election.loop, self.service.health_relay.loop, self._retry_loop]
-        # Outside a pod, nothing would start the process again.
-        if "KUBERNETES_SERVICE_HOST" in os.environ and settings.probe_port is not None:
-            self.loops.append(Watchdog(self).loop)
+        if is_in_pod() and settings.probe_port is not None:
+            self.loops.append(Watchdog(self.why_unreachable, self.why_not_alive, self.will_be_restarted).loop)
 
     def listen(self, handler: PeerHandler) -> None:
         """Answer the node's other drivers and shims, and let them count on this process."""
@@ -68,7 +72,7 @@ class PluginRuntime:
     def why_unreachable(self) -> str | None:
         if not (socket := self.peers.me.socket).exists():
             return f"{socket} was removed"
-        return self._why_claims_are_gone() or self._registry.why_stale()
+        return self._why_claims_are_gone() or self._mounts.why_stale()
 
     def _why_claims_are_gone(self) -> str | None:
         """Making the directory again would not do, since the active driver's lock is on the old one."""
@@ -76,7 +80,7 @@ class PluginRuntime:
 
     def why_not_working(self) -> str | None:
         """For the readiness probe: what keeps going wrong, whether or not a restart would cure it."""
-        return self._why_claims_are_gone() or self._registry.why_stale() or why_failing(self._patience)
+        return self._why_claims_are_gone() or self._mounts.why_stale() or why_failing(self._patience)
 
     def why_not_registered(self) -> str | None:
         """None from the first registration on. A later one takes only seconds, and should not make readiness flap."""
@@ -111,6 +115,11 @@ class PluginRuntime:
             held = self.checkpoint.holds.uids()
             for uid in held - {claim.uid for claim in pending_unprepares(self.checkpoint)}:
                 self.checkpoint.unprepare(uid)
+
+    def remove_hooks(self) -> None:
+        """For the node's last process. The next driver copies the hook there again."""
+        with suppress(OSError):
+            remove_hooks(self._hook_dir or self._paths.hooks, but=self.checkpoint.specs.hook_paths())
 
     def close(self) -> None:
         self._retry_loop.stop()

@@ -15,3 +15,7 @@ class NodeSettings:
     metrics_port: int | None = None
     # How long a plugin may be away before it counts as gone rather than as restarting.
     patience: float = 20
+    # Where the driver copies NVIDIA's hook to, if that is not in the kubelet's directory.
+    hook_dir: Path | None = None
+    # Only those who may list our pods know this, so `top` proves its right with it.
+    pod_uid: str | None = None

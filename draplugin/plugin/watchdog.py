@@ -6,9 +6,11 @@ The liveness probe is not enough: after its own restart the kubelet runs the sta
 import logging
 import os
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
+from draplugin.plugin.probes import Check
 from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
@@ -18,48 +20,60 @@ _FULL_CHECK_SECONDS = 30
 _LOG_SECONDS = 0.5
 
 
-class MountedDirectory:
-    """A pod's mount stays with the directory that it was made from, even if the host removes that and makes another."""
+class MountedDirectories:
+    """A pod's mount stays with the directory that it was made from, even if the host removes or moves that one."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._original = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    def __init__(self, *paths: Path) -> None:
+        self._originals = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in paths}
+        self._sources = self._read_sources()
 
     def why_stale(self) -> str | None:
-        original = os.fstat(self._original)
+        sources = self._read_sources()
+        for path in self._originals:
+            has_moved = path in sources and sources[path] != self._sources.get(path)
+            if has_moved or self._is_replaced(path):
+                return f"{path} was replaced, and this pod still has the old one"
+        return None
+
+    def _is_replaced(self, path: Path) -> bool:
+        original = os.fstat(self._originals[path])
         try:
-            is_same = os.path.samestat(original, os.stat(self._path))
+            is_same = os.path.samestat(original, os.stat(path))
         except OSError:
-            return None  # A restart helps only once there is a new one.
+            return False  # A restart helps only once there is a new one.
         # The new one may show through the read-only mount of its parent. Outside a pod it can simply be used.
-        is_stale = original.st_nlink == 0 if is_same else not os.access(self._path, os.W_OK)
-        return f"{self._path} was replaced, and this pod still has the old one" if is_stale else None
+        return original.st_nlink == 0 if is_same else not os.access(path, os.W_OK)
+
+    def _read_sources(self) -> dict[Path, bytes]:
+        """For those that are mount points, where their directories now are in the host's file system."""
+        wanted = {bytes(path): path for path in self._originals}
+        with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+            rows = (line.split(maxsplit=5)[3:5] for line in mounts)
+            return {wanted[target]: source for source, target in rows if target in wanted}
+        return {}
 
 
-class WatchedProcess(Protocol):
-    def why_unreachable(self) -> str | None:
-        """A cheap check, made every few seconds."""
-
-    def why_not_alive(self) -> str | None:
-        """The full check, made less often."""
-
-    def will_be_restarted(self) -> bool: ...
+def is_in_pod() -> bool:
+    """Outside one, nothing would start the process again."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 class Watchdog:
-    def __init__(self, process: WatchedProcess) -> None:
-        self._process = process
+    def __init__(self, cheap_check: Check, full_check: Check, will_be_restarted: Callable[[], bool]) -> None:
+        self._cheap_check = cheap_check
+        self._full_check = full_check
+        self._will_be_restarted = will_be_restarted
         self._next_full_check = time.monotonic() + _FULL_CHECK_SECONDS
         self._failed_before = False
         self.loop = Loop("checking on this process", self._step)
 
     def _step(self) -> float:
         if self._failed_before or time.monotonic() > self._next_full_check:
-            trouble, self._next_full_check = self._process.why_not_alive(), time.monotonic() + _FULL_CHECK_SECONDS
+            trouble, self._next_full_check = self._full_check(), time.monotonic() + _FULL_CHECK_SECONDS
         else:
-            trouble = self._process.why_unreachable()
+            trouble = self._cheap_check()
         # A single failure may come from a stall of the whole node, so it takes two in a row.
-        if trouble and self._failed_before and self._process.will_be_restarted():
+        if trouble and self._failed_before and self._will_be_restarted():
             log.error("exiting, to be restarted: %s", trouble)
             time.sleep(_LOG_SECONDS)
             os._exit(1)

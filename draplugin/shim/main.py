@@ -33,7 +33,7 @@ class Shim:
         self._in_hook = in_hook
         self._last_fit_driver = time.monotonic()
         self._driver_is_fit = self._driver_is_gone = self._driver_is_refused = False
-        self._slices_withdrawn = False
+        self._slices_withdrawn = self._condition_removed = self._is_uninstalled = False
         self._state_log = ChangeLogger(log)
         self._driver_loop = Loop("watching the driver", self._look_for_driver)
         self._slices_loop = Loop("withdrawing the node's slices", self._withdraw_if_no_driver, longest_retry=30)
@@ -44,7 +44,7 @@ class Shim:
         runtime = self._runtime
         if port := self._settings.probe_port:
             checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready}
-            serve_probes(port, checks | {"/retirable": self._why_needed})
+            serve_probes(port, checks | {"/retirable": self._answer_retirer}, key=self._settings.pod_uid)
         if port := self._settings.metrics_port:
             self.serve_metrics(port)
         runtime.listen(self)
@@ -74,10 +74,12 @@ class Shim:
     def final_cleanup(self) -> None:
         self._runtime.unprepare_leftovers()
         self._tidy()
+        self._runtime.remove_hooks()
         try:
             self._withdraw()
+            self._remove_condition()
         except Problem as problem:
-            log.info("leaving the node's slices for the kubelet to remove: %s", problem)
+            log.info("cannot clean up in the API, and the kubelet will remove any slices: %s", problem)
 
     def _why_no_driver(self) -> str | None:
         if not self._driver_is_gone:
@@ -90,6 +92,13 @@ class Shim:
     def _why_not_ready(self) -> str | None:
         runtime = self._runtime
         return (None if runtime.election.other_plugin else runtime.why_not_registered()) or runtime.why_not_working()
+
+    def _answer_retirer(self) -> str | None:
+        """It asks only after an uninstall."""
+        if self._driver_is_gone and not self._is_uninstalled:
+            self._is_uninstalled = True
+            self._slices_loop.wake()
+        return self._why_needed()
 
     def _why_needed(self) -> str | None:
         peers = self._runtime.peers
@@ -120,7 +129,7 @@ class Shim:
             if not was_refused:
                 self._slices_loop.wake()
         elif answering:
-            self._slices_withdrawn = False
+            self._slices_withdrawn = self._condition_removed = self._is_uninstalled = False
         elif gone and not was_gone:
             for frozen in drivers:
                 peers.disconnect(frozen)  # This ends the prepares that are waiting for it.
@@ -132,7 +141,17 @@ class Shim:
     def _withdraw_if_no_driver(self) -> float:
         if self._driver_is_gone or self._driver_is_refused:
             self._withdraw()
+        if self._is_uninstalled:
+            self._remove_condition()
         return 60
+
+    def _remove_condition(self) -> None:
+        """Nobody keeps it up to date any more, and auto-repair would go on acting on it."""
+        if self._withdraws and not self._condition_removed:
+            from draplugin.shim.withdraw import remove_node_condition
+
+            remove_node_condition(self._settings.node_name, self._settings.kubeconfig)
+            self._condition_removed = True
 
     def _withdraw(self) -> None:
         settings = self._settings

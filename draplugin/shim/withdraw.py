@@ -1,4 +1,4 @@
-"""Deletes this node's ResourceSlices, and any taint that the driver left on the Node, when there is no driver to do so.
+"""Deletes this node's ResourceSlices, and what the driver left on the Node, when there is no driver to do so.
 
 While a shim is registered the kubelet does not delete the slices, and they would keep attracting pods. These are a few
 requests, so they are made with the standard library: the Kubernetes client would double the shim's size.
@@ -19,7 +19,7 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from draplugin.errors import Problem
-from draplugin.names import OUR_LABEL, RESOURCE_API_VERSIONS, selector
+from draplugin.names import NODE_CONDITION, OUR_LABEL, RESOURCE_API_VERSIONS, selector
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUT_SECONDS = 5
@@ -60,6 +60,14 @@ def remove_node_taint(node_name: str, key: str, kubeconfig: Path | None) -> None
             _check(_request(access, "PATCH", path, patch)[0])
 
 
+def remove_node_condition(node_name: str, kubeconfig: Path | None) -> None:
+    patch = {"status": {"conditions": [{"type": NODE_CONDITION, "$patch": "delete"}]}}
+    with _connecting(kubeconfig) as access:
+        status, _ = _request(access, "PATCH", f"/api/v1/nodes/{node_name}/status", patch)
+    if status != HTTPStatus.FORBIDDEN:  # The chart gives this right along with the driver's right to set it.
+        _check(status)
+
+
 @contextmanager
 def _connecting(kubeconfig: Path | None) -> Iterator[_Access]:
     try:
@@ -84,7 +92,7 @@ def _request(access: _Access, method: str, path: str, patch: object = None) -> t
     try:
         headers = {"Authorization": f"Bearer {access.token.strip()}"} if access.token else {}
         body = None if patch is None else json.dumps(patch)
-        headers |= {"Content-Type": "application/merge-patch+json"} if body else {}
+        headers |= {"Content-Type": "application/strategic-merge-patch+json"} if body else {}
         connection.request(method, url.path.rstrip("/") + path, body, headers)
         response = connection.getresponse()
         return response.status, response.read() if body else b""

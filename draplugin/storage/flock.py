@@ -20,8 +20,8 @@ def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     return True
 
 
-def is_locked(folder: SafeDir, name: str, *, wait: bool = False) -> bool:
-    """Whether some process has this file locked. With `wait`, return only once none has."""
+def is_locked(folder: SafeDir, name: str, *, wait: bool = False, shared: bool = False) -> bool:
+    """Whether some process has this file locked, alone or `shared`. With `wait`, return only once none has."""
     try:
         descriptor = folder.open(name)
     except FileNotFoundError:
@@ -29,7 +29,7 @@ def is_locked(folder: SafeDir, name: str, *, wait: bool = False) -> bool:
     try:
         if wait:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
-        return not try_lock(descriptor, fcntl.LOCK_SH)
+        return not try_lock(descriptor, fcntl.LOCK_EX if shared else fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
 

@@ -42,11 +42,11 @@ class Journal:
             os.close(file)
 
     def entries(self) -> list[dict[str, str]]:
-        """Oldest first. A line that a crash or a full disk has cut is left out."""
+        """In the order of writing. A line that a crash or a full disk has cut is left out."""
         entries = []
         for name in (self._previous, self._current):
             with suppress(FileNotFoundError):
                 for line in self.folder.read(name).splitlines():
                     with suppress(ValueError, AttributeError, RecursionError):
                         entries.append({key: str(value) for key, value in json.loads(line).items()})
-        return sorted(entries, key=lambda entry: entry.get("time", ""))
+        return entries

@@ -73,6 +73,15 @@ class SafeDir:
             if durable:
                 os.fsync(directory)
 
+    def overwrite(self, name: str, content: bytes) -> None:
+        """Replace the start of a file in place, which takes no free space and is not atomic."""
+        with _Closing(self.open(name, os.O_WRONLY)) as file:
+            while content:
+                content = content[os.write(file, content) :]
+            os.fsync(file)
+        with suppress(OSError):
+            os.utime(self.path, follow_symlinks=False)  # Readers watch the directory for changes.
+
     def remove_unfinished(self, prefix: str = "") -> None:
         """Remove what crashed writers left. Only safe while nobody writes."""
         for name in self.names(prefix, _SCRATCH):

@@ -23,13 +23,14 @@ PARTS = ("driver", "shim", "retirer")
 )
 def test_a_digest_wins_but_the_drivers_never_over_what_the_shim_was_given(render, own, shim):
     objects = render(f"image: {{repository: r.example/d, tag: new, digest: '{ONE}'}}\nshim: {{image: {own}}}")
-    assert [pod(objects, part)["containers"][0]["image"] for part in PARTS] == [f"r.example/d@{ONE}", shim, shim]
+    main = f"r.example/d@{ONE}"
+    assert [pod(objects, part)["containers"][0]["image"] for part in PARTS] == [main, shim, main]
 
 
 def test_the_shim_alone_can_be_pinned_by_digest(render):
     objects = render(f"image: {{tag: new, digest: null}}\nshim: {{image: {{digest: '{TWO}'}}}}")
     images = [pod(objects, part)["containers"][0]["image"] for part in PARTS]
-    assert images == ["draplugin:new", f"draplugin@{TWO}", f"draplugin@{TWO}"]
+    assert images == ["draplugin:new", f"draplugin@{TWO}", "draplugin:new"]
 
 
 def test_a_short_digest_is_refused_by_name(render):

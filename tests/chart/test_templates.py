@@ -7,7 +7,7 @@ import draplugin
 from draplugin.cli.serve import model
 from draplugin.gpu.fake.models import MODELS
 from draplugin.ops.uninstall.helm import Release
-from tests.chart.rendering import CHART, environment, pod
+from tests.chart.rendering import CHART, environment, pod, rendered
 
 
 @pytest.mark.parametrize("values", ["", "fakeGpus: {count: 8}", "shim: {enabled: false}"])
@@ -101,3 +101,25 @@ def test_the_device_class_is_in_the_servers_version(render):
     assert version() == "v1"
     assert version("", "--api-versions=resource.k8s.io/v1beta1/DeviceClass") == "v1beta1"
     assert version("resourceApiVersion: resource.k8s.io/v1beta2") == "v1beta2"
+
+
+@pytest.mark.parametrize(
+    "values",
+    ["health: {evict: true}", "nodeGroups: [{name: a, nodeSelector: {a: b}, health: {nodeCondition: true}}]"],
+)
+def test_a_right_that_only_the_admission_policy_confines_is_refused_without_it(values):
+    with pytest.raises(ValueError, match=r"health\.\w+ needs admissionPolicy.create"):
+        rendered(f"{values}\nadmissionPolicy: {{create: false}}")
+
+
+def test_a_pods_digest_changes_only_with_its_own_template():
+    def digests(values):
+        objects = rendered(f"shim: {{image: {{tag: pinned}}}}\n{values}")
+        templates = (objects[f"DaemonSet/draplugin-{part}"]["spec"]["template"] for part in ("driver", "shim"))
+        found = [template["metadata"]["annotations"]["draplugin/template"] for template in templates]
+        assert found[0] in str(objects["ValidatingAdmissionPolicy/draplugin-driver.gpus.rollout"])
+        assert found[1] in str(objects["ValidatingAdmissionPolicy/draplugin-shim.gpus"])
+        return found
+
+    before, after = digests(""), digests("image: {tag: next}\nmaxSurge: 1")
+    assert [old == new for old, new in zip(before, after, strict=True)] == [False, True]

@@ -6,12 +6,17 @@ import pytest
 
 from tests.cluster.chaos.churn import clash, is_running
 from tests.cluster.chaos.run import run
+from tests.cluster.install import Install
+from tests.cluster.workloads import Workloads
 
 
-@pytest.mark.gates(since=34)
 @pytest.mark.repeat
-def test_a_minute_of_chaos(chart, workloads):
-    churn, struck = run(chart, workloads, seed=2, seconds=60)
+def test_a_minute_of_chaos(new_cluster):
+    cluster = new_cluster(gates=True)
+    if cluster.minor < 34:
+        pytest.skip("it needs shares, which came with Kubernetes 1.34")
+    with cluster:
+        churn, struck = run(Install(cluster), Workloads(cluster), seed=2, seconds=60)
     assert churn.compared
     assert struck
 

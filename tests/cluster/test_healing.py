@@ -104,13 +104,19 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
     chart.install()
     ours, node = workloads.running(), "/api/v1/nodes/node1"
     assert "cannot delete resource" in refusal("driver", "DELETE", ours.path)
-    assert all("cannot patch resource" in refusal(part, "PATCH", node, {}) for part in ("driver", "shim"))
+    assert "cannot patch resource" in refusal("shim", "PATCH", node, {})
+    taint = {"key": "gpu.nvidia.com/evicting", "effect": "NoSchedule"}
+    eventually(lambda: "may only remove the taint" in refusal("driver", "PATCH", node, {"spec": {"taints": [taint]}}))
+    conditions = [*cluster.get(node)["status"]["conditions"], {"type": "GPUUnhealthy", "status": "True"}]
+    assert "only remove the condition" in refusal(
+        "driver", "PATCH", f"{node}/status", {"status": {"conditions": conditions}}
+    )
+    assert "only set a pod's" in refusal("driver", "PATCH", f"{node}/status", {"status": {"capacity": {"cpu": "99"}}})
 
     chart.upgrade("health.evict=true", r"nodeSelector.kubernetes\.io/hostname=node1")
     chart.wait_until_ready()
     cluster.request("POST", "/api/v1/nodes", {"metadata": {"name": "elsewhere"}})
     cluster.request("POST", PODS, {"metadata": {"name": "theirs"}, "spec": workloads.spec(nodeName="elsewhere")})
-    taint = {"key": "gpu.nvidia.com/evicting", "effect": "NoSchedule"}
     assert (
         refusal("driver", "DELETE", ours.path) == refusal("driver", "PATCH", node, {"spec": {"taints": [taint]}}) == ""
     )
@@ -125,9 +131,9 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
             "only set a pod's DisruptionTarget",
         ),
         ("driver", "PATCH", f"{ours.path}/status", {"metadata": {"labels": {"a": "b"}}}, "not change the metadata"),
-        ("driver", "PATCH", "/api/v1/nodes/elsewhere", {}, "only taint node node1"),
+        ("driver", "PATCH", "/api/v1/nodes/elsewhere", {}, "only change node node1"),
         ("driver", "PATCH", node, {"spec": {"taints": [taint | {"effect": "NoExecute"}]}}, "only set and remove"),
-        ("shim", "PATCH", node, {"spec": {"unschedulable": True}}, "only set and remove"),
+        ("shim", "PATCH", node, {"spec": {"unschedulable": True}}, "only remove"),
         ("shim", "PATCH", node, {"metadata": {"labels": {"a": "b"}}}, "not change the metadata"),
         ("shim", "DELETE", ours.path, None, "cannot delete resource"),
     ]:
@@ -173,3 +179,19 @@ def test_gpu_drain_obeys_a_disruption_budget_and_moves_a_shared_claim_and_then_t
     assert device not in chart.offered()
     gpu("uncordon", device)
     eventually(lambda: device in chart.offered(), "the GPU to return")
+
+
+@pytest.mark.repeat
+def test_the_taint_of_a_drain_that_is_killed_goes_by_itself(cluster, install, workloads):
+    def taints():
+        return cluster.get("/api/v1/nodes/node1")["spec"].get("taints")
+
+    stubborn = workloads.running(workloads.claim(), script="sleep 9999", terminationGracePeriodSeconds=600)
+    with cluster.background("draplugin", "gpu", "drain", gpu := stubborn.devices()[0], "--node=node1"):
+        values = set()
+        eventually(lambda: values.update(each["value"] for each in taints() or []) or len(values) > 5, "renewals")
+        cluster.run("kill", "-KILL", *cluster.run("pgrep", "-f", "draplugin gpu drain").split())
+    assert taints()
+    assert "removed the taint" not in install.log("driver")
+    eventually(lambda: not taints(), "the taint to go")
+    install.on_node("gpu", "uncordon", gpu)

@@ -78,8 +78,6 @@ def test_with_the_images_hook_a_pod_loads_them_also_after_an_uninstall(cluster, 
     (hook,) = cluster.path(HOOK_DIR).iterdir()
     on_node = f"{HOOK_DIR}/{hook.name}"
     assert checks(cluster)[1]["cdi-hook"]["detail"] == f"node1: containers are set up by {on_node}"
-    shim = chart.pods("shim")[0]["metadata"]["name"]
-    assert "No such file" in cluster.attempt("kubectl", "exec", "-n", NAMESPACE, shim, "--", "rm", on_node)[1]
 
     status, body = ask(cluster, "selftest")
     (failed,) = (row for row in body["gpus"] if row["result"] != "skipped")
@@ -90,6 +88,8 @@ def test_with_the_images_hook_a_pod_loads_them_also_after_an_uninstall(cluster, 
     restart_container(pod)
     assert libcuda_of(pod) == real_libcuda
     pod.delete().goes()
+    chart.wait_until_nothing_is_left()
+    assert not cluster.path(HOOK_DIR).exists()
 
 
 def test_a_pod_in_a_user_namespace_starts_with_the_hook(new_cluster):

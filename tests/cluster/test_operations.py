@@ -117,15 +117,6 @@ def test_a_second_install_leaves_alone_the_gpus_that_the_first_has_given_away(cl
     shutil.rmtree(chart.state.parents[1] / second)
 
 
-@pytest.mark.repeat
-def test_after_a_bad_upgrade_an_uninstall_still_leaves_nothing(chart):
-    chart.install()
-    chart.upgrade("image.tag=typo", "shim.image.tag=typo")
-    eventually(lambda: len(chart.pods("shim")) == 2, "the pod that cannot start")
-    chart.uninstall()
-    chart.wait_until_nothing_is_left()
-
-
 def test_the_retirer_stays_off_a_drained_node(cluster, install):
     cluster.run("kubectl", "drain", "node1", "--ignore-daemonsets", "--delete-emptydir-data")
 

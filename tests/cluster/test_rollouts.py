@@ -29,7 +29,6 @@ def controller_may_delete(cluster, name):
     return "only one that works" not in answer
 
 
-@pytest.mark.repeat
 def test_a_bad_tag_and_a_reboot_leave_the_working_pods_and_a_dead_node_halts_no_good_rollout(cluster, chart, workloads):
     with cluster.another_node() as node2:
         there = Install(cluster, node2)
@@ -81,6 +80,24 @@ def test_one_crash_in_a_bad_rollout_costs_no_pod_and_a_paused_driver_can_still_b
     eventually(lambda: names(chart).isdisjoint(working), "both pods to be replaced", seconds=240)
     chart.on_node("gpu", "resume")
     chart.wait_until_ready()
+
+
+def test_a_bad_rollout_costs_no_pod_with_the_retirer_down_or_after_an_uninstall(cluster, chart, workloads):
+    chart.install()
+    working, pod = names(chart), workloads.running()
+    eventually(lambda: all(controller_may_delete(cluster, name) for name in working), "pods at rest to be free to go")
+    retirer = eventually(lambda: chart.pids("retire .*"), "the retirer")
+    cluster.run("kill", "-STOP", *retirer)
+    chart.upgrade("image.tag=typo", "shim.image.tag=typo")
+    eventually(lambda: not any(controller_may_delete(cluster, name) for name in working), "the Ready pods' protection")
+    cluster.run("kill", "-CONT", *retirer)
+
+    chart.uninstall()
+    (shim,) = working & names(chart)
+    cluster.reboot()
+    pod.delete().goes()
+    eventually(lambda: shim in refused_deletions(cluster), "the refusal")
+    chart.wait_until_nothing_is_left()
 
 
 def test_the_retirer_may_mark_only_our_pods(cluster, install):

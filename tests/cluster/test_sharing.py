@@ -102,7 +102,21 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
     assert "published" not in chart.current_log("driver")
     assert chart.slices() == slices
 
-    chart.uninstall()
+    chart.helm("uninstall", "draplugin")
+    chart.says("driver", "for a pod that still runs")
+    eventually(lambda: not chart.slices(), "the slices to go")
+    assert instances(chart) == [0]
+    pod.delete().goes()
+    chart.wait_until_nothing_is_left()
+    assert not any(gpu.mig_mode for gpu in chart.hardware.read().gpus)
+
+
+@pytest.mark.repeat
+def test_what_a_driver_that_was_dead_at_the_uninstall_has_left_can_be_undone(cluster, chart, workloads):
+    chart.install("fakeGpus.count=1", "dynamicMig=true")
+    pod = workloads.running(mig_request(workloads, "7g.80gb"))
+    with chart.kept_down("driver"):
+        chart.uninstall()
     pod.delete().goes()
     assert instances(chart) == [0]
     debug = ["kubectl", "debug", "node/node1", "--profile=sysadmin", f"--image={images.DRIVER}", "--"]
@@ -196,12 +210,12 @@ def test_shares_fill_one_gpu_after_another_and_a_monitor_starts_beside_a_tainted
     assert sorted(pod.devices()[0] for pod in workloads.several_running(4)) == ["gpu-0", "gpu-0", "gpu-1", "gpu-1"]
     workloads.clear()
     # Without padding, the 1.34 scheduler crashes on a count beyond the length of the slice.
-    # On 1.36 one request gets no two shares of one GPU.
-    count = 4 if cluster.minor < 36 else 2
     classes = f"/apis/{cluster.resource_api}/deviceclasses"
     cluster.request("POST", classes, {"metadata": {"name": "of-any-type"}, "spec": {}})
-    several = workloads.running(workloads.template(workloads.request(count=count, device_class="of-any-type")))
-    assert several.gpu_nodes() == ["nvidia0", "nvidia1"]
+    several = workloads.create(workloads.template(workloads.request(count=4, device_class="of-any-type")))
+    # On 1.36 one request gets no two shares of one GPU.
+    verdict = "2 shares of gpu-0" if cluster.minor < 36 else "cannot allocate all claims"
+    several.wait_for(lambda: verdict in str(several.events()), "to be told")
     cluster.request("DELETE", f"{classes}/of-any-type")
     workloads.clear()
     chart.upgrade("fakeGpus.count=3")

@@ -29,3 +29,13 @@ def test_top_tells_a_busy_pod_from_an_idle_one_and_names_a_node_that_hangs(clust
     finally:
         install.signal("CONT", "driver")
     assert (status, body["unanswered"]) == (4, [{"node": "node1", "reason": "no answer in 1 s"}])
+
+
+def test_another_pod_learns_no_more_from_our_ports_than_a_probe(install, workloads):
+    def answer(part, page):
+        (ours,) = install.pods(part)
+        return pod.run(f"printf 'GET {page} HTTP/1.0\\r\\n\\r\\n' | nc {ours['status']['podIP']} 8081").splitlines()[-1]
+
+    pod = workloads.running()
+    assert [answer("driver", page) for page in ("/usage", "/usage?key=", "/usage?key=None")] == ["401 Unauthorized"] * 3
+    assert (answer("shim", "/retirable"), answer("shim", "/readyz")) == ("503 Service Unavailable", "200 OK")

@@ -233,3 +233,22 @@ def test_draplugin_uninstall_shows_the_pods_and_evicts_only_when_told_and_allowe
         cluster.request("DELETE", f"{budgets}/guard")
         eventually(lambda: "Nothing of draplugin in namespace draplugin is left" in log.read_text(), "the end")
     install.wait_until_nothing_is_left()
+
+
+def test_the_nodes_condition_goes_with_its_value_and_with_an_uninstall(cluster, chart, workloads):
+    def condition():
+        conditions = cluster.get("/api/v1/nodes/node1")["status"]["conditions"]
+        return [each["status"] for each in conditions if each["type"] == "GPUUnhealthy"]
+
+    chart.install("health.nodeCondition=true")
+    pod = workloads.running(workloads.only("gpu-0"))
+    chart.on_node("fake", "xid", "gpu-1", "119")
+    eventually(lambda: condition() == ["True"], "the condition")
+    chart.upgrade()
+    eventually(lambda: not condition(), "the condition to go")
+    chart.upgrade("health.nodeCondition=true")
+    eventually(lambda: condition() == ["True"], "the condition to return")
+    chart.uninstall()
+    eventually(lambda: not condition(), "the condition to go while a pod runs")
+    pod.delete().goes()
+    chart.wait_until_nothing_is_left()

@@ -111,7 +111,10 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
 
         for case in (case for case in pending if "no-free-device" in answers[case.name]):
             detail = answers[case.name]["no-free-device"]
-            named = (" more" not in detail and set(re.findall(r"default/(holder\d+)", detail))) or held.keys()
+            if not (named := set(re.findall(r"default/(holder\d+)", detail))):
+                wrong.append(("it names no holder", case, detail))
+            elif re.search(r"\d more", detail):
+                named = held.keys()
             for name in named:
                 scheduler.remove(held[name][0], name)
             if not scheduler.places(case):

@@ -64,9 +64,9 @@ class Workloads:
         return {"resourceClaims": claims, "containers": [container]} | basics | more
 
     def create(self, *claims, labels=None, **options):
-        return self._place(self.spec(*claims, **options), labels)
+        return self.place(self.spec(*claims, **options), labels)
 
-    def _place(self, spec, labels=None):
+    def place(self, spec, labels=None):
         name = f"pod-{next(self._numbers)}"
         body = {"metadata": {"name": name, "labels": labels}, "spec": spec}
         pod = Pod(self, name)
@@ -85,7 +85,7 @@ class Workloads:
         return spec | ({"initContainers": [first]} if init else {})
 
     def limited(self, *arguments, **options):
-        return self._place(self.limited_spec(*arguments, **options))
+        return self.place(self.limited_spec(*arguments, **options))
 
     def running(self, *claims, **options):
         return self.create(*claims, **options).wait_until_running()

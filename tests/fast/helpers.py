@@ -59,7 +59,7 @@ class TestNode(StandInNode):
 
     def running(self, name, *devices):
         claim = self.allocate(name, *devices)
-        assert self.prepare(claim).error == ""
+        assert (error := self.prepare(claim).error) == "", error
         return claim
 
     def unprepare(self, claim):

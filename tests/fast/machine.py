@@ -29,7 +29,7 @@ from draplugin.gpu.topology import Topology
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.paths import NodePaths
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Deadline, Signal
+from draplugin.timing import Deadline
 
 GPUS = {
     f"gpu-{n}": UsableGpu(
@@ -80,7 +80,7 @@ class Machine:
             node_name="node",
             boot_id=str(self.boots),
         )
-        self.reconciler = Reconciler(preparer=self.driver, scanner=SimpleNamespace(latest=scan), wake_on=Signal())
+        self.reconciler = Reconciler(preparer=self.driver, scanner=SimpleNamespace(latest=scan), wake_on=[])
 
     def _look_at_gpus(self):
         changes = ChangeLog(SafeDir(self.paths.changes), "")

@@ -35,7 +35,7 @@ def wall_in(home, name):
     sh("ip link set lo up")
     sh("mount -t tmpfs tmpfs /run")
     mount_dev()
-    sh("mount --bind", home / "var", "/var")
+    sh("mount --rbind", home / "var", "/var")
     mount_cgroups()
     # A user namespace may mount /proc only while there is one with nothing mounted over its files.
     sh("mount --mkdir -t proc proc /run/proc")

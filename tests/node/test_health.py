@@ -134,7 +134,8 @@ def test_while_nvml_hangs_or_its_worker_dies_health_is_unknown_and_the_rest_goes
     os.kill(int(eventually(lambda: workers(driver))[0]), signal.SIGKILL)
     assert {gpu.health for gpu in mode_becomes(node, "Blind").gpus} == {"Unknown"}
     says(driver, "NVML did not answer in 3 s")
-    assert len(workers(driver)) <= 2
+    # Two that listen, and one that looks for all GPUs or one for each.
+    assert len(workers(driver)) <= 2 + 4
     assert probe(port, "/healthz")[0] == 200
     node.unprepare(claim)
     command("fake", "repair")

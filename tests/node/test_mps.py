@@ -5,11 +5,12 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from draplugin.mps.control import ControlDaemon
+from draplugin.mps.control import ControlDaemon, remove_shm
 from draplugin.mps.daemon_dir import daemon_dirs
 from tests.fast.driver.configs import mps
 from tests.fast.helpers import QUICK, exits, frozen, mode_becomes, says
@@ -18,6 +19,7 @@ from tests.waiting import eventually
 
 pytestmark = pytest.mark.skipif(host.why_not() is not None, reason="it needs root")
 EXCLUSIVE_PROCESS = 3
+CUDA_ERROR_NO_DEVICE, CUDA_ERROR_MPS_CONNECTION_FAILED = 100, 805
 LIMITS = {"defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "10Gi"}
 
 
@@ -27,7 +29,9 @@ def _no_daemon_outlives_the_test(node):
     for process in node.processes:
         process.kill()
     for home in daemon_dirs(node.paths.mps):
-        ControlDaemon(home, node.home).stop()
+        ControlDaemon(home, node.home, 0).stop()
+    for shm in node.home.glob("shm/*"):
+        remove_shm(shm)
 
 
 def real_control():
@@ -275,3 +279,29 @@ def test_a_hung_daemon_a_lost_socket_and_a_damaged_request_each_concern_only_the
     assert pid_of(node, hung) == pid
     node.unprepare(hung)
     eventually(lambda: not is_alive(pid), "the hung daemon to be killed")
+
+
+def test_while_its_daemon_is_down_cuda_refuses_to_start_and_its_shm_has_a_bound(node):
+    def start_cuda():
+        """With no GPU here, NVIDIA's libcuda finds no device once it has decided to do without MPS."""
+        (libcuda,) = nvidia.driver_root().glob("usr/lib/**/libcuda.so.*.*")
+        program = f"import ctypes; print(ctypes.CDLL('{libcuda}').cuInit(0))"
+        options = {"cwd": mounts(node, claim)["/dev/nvidia-mps"], "env": {"CUDA_MPS_PIPE_DIRECTORY": "."}}
+        return int(subprocess.check_output([sys.executable, "-c", program], **options))
+
+    the_driver = driver(node)
+    mps_pod = supervisor(node, "first", "--mps-shm-size=2Mi")
+    claim = running(node, "job", mps(**LIMITS), "gpu-0")
+    with pytest.raises(OSError, match="No space"):
+        (mounts(node, claim)["/dev/shm"] / "large").write_bytes(bytes(3 << 20))
+
+    with frozen(the_driver):
+        mps_pod.kill()
+        os.kill(pid_of(node, claim), signal.SIGKILL)
+        eventually(lambda: start_cuda() == CUDA_ERROR_NO_DEVICE, "CUDA to go round MPS, with nobody to stop it")
+    mode_becomes(node, "Partial")
+    assert start_cuda() == CUDA_ERROR_MPS_CONNECTION_FAILED
+    supervisor(node)
+    assert limits(node, claim) == ["50.0", "10G"]
+    node.unprepare(claim)
+    nothing_is_left(node)

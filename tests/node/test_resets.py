@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import signal
 import subprocess
 from contextlib import contextmanager
 
@@ -323,3 +324,21 @@ def test_a_degraded_gpu_has_a_taint_for_information_where_the_server_has_that(no
     eventually(lambda: "Degraded" in str(node.api.items("resourceslices")), "the slice")
     assert taints(node, "gpu-1") == [("degraded", "thermal", "None")] * has_the_effect
     node.running("job", "gpu-1")
+
+
+def test_prepares_go_on_while_a_new_driver_waits_for_a_reset(node, command):
+    old = node.driver(*AUTO, gpus=2)
+    node.shim()
+    command("fake", "fault", "gpu-1", "reset-hangs")
+    command("fake", "xid", "gpu-1", "119")
+    says(old, "resetting gpu-1")
+    new = node.start("serve", "--fake-gpus=2", *AUTO)
+    old.popen.terminate()
+    says(old, "making way for another driver")
+    node.running("job", "gpu-0")
+    assert "is now the active driver" not in new.log
+    hung = eventually(
+        lambda: subprocess.run(["pgrep", "-P", str(old.popen.pid), "-f", "gpu-reset"], capture_output=True).stdout
+    )
+    os.kill(int(hung), signal.SIGKILL)
+    says(new, "is now the active driver")

@@ -20,8 +20,8 @@ int nvmlDeviceGetMinorNumber(long gpu, unsigned *minor) {
   *minor = gpu - 1;
   return 0;
 }
-/* It is EXCLUSIVE_PROCESS already, as an admin may have set it. */
-int nvmlDeviceGetComputeMode(long gpu, int *mode) { return !(*mode = 3); }
+int nvmlDeviceGetComputeMode(long gpu, int *mode) { return *mode = 0; }
+int nvmlDeviceSetComputeMode(long gpu, int mode) { return 0; }
 int nvmlDeviceGetCudaComputeCapability(long gpu, int *major, int *minor) {
   *major = 8, *minor = 9;
   return 0;

@@ -103,6 +103,37 @@ def test_a_force_deleted_pods_container_keeps_its_gpu(node, chart, workloads):
     goes(node, runs(new))
 
 
+def test_an_xid_in_the_kernels_log_counts_though_it_came_while_the_driver_was_down(node, chart, workloads):
+    def kernel_says(text):
+        """A firewall's log prefix is the one way to start a line of the kernel's own with no module of ours."""
+        rule = f"OUTPUT -o lo -p udp --dport 9 -j LOG --log-prefix '{text}'"
+        node.run(f"iptables -A {rule} && bash -c 'echo >/dev/udp/127.0.0.1/9' && iptables -D {rule}")
+
+    def replace_the_driver():
+        node.cluster.run("kubectl", "-n", NAMESPACE, "delete", "pods", "-l", "app.kubernetes.io/component=driver")
+        wait_until_ready(chart)
+
+    # The fake machine gets the real kernel's log.
+    kmsg = f"{STATE}-fake/root/dev/kmsg"
+    node.run(f"ln -sf /dev/kmsg {kmsg}")
+    node.run("echo '<4>NVRM: Xid (PCI:0000:1a:00): 79, forged' >/dev/kmsg")
+    kernel_says("NVRM: Xid (0000:1c:00): 119,")
+    replace_the_driver()
+    eventually(lambda: chart.offered() == ["gpu-0"], "the fault")
+    assert "XID 119" in in_the_driver(chart, "gpu", "list")
+
+    in_the_driver(chart, "gpu", "clear", "gpu-1")
+    replace_the_driver()
+    kernel_says("NVRM: Xid (0000:1a:00): 54,")
+    eventually(lambda: "XID 54" in in_the_driver(chart, "gpu", "list"), "a later XID")
+    node.run("date --set '+3 hours'")
+    replace_the_driver()
+    listed = in_the_driver(chart, "gpu", "list")
+    assert ("XID 54" in listed, "XID 119" in listed) == (True, False)
+    in_the_driver(chart, "gpu", "clear", "gpu-0")
+    node.run(f"date --set '-3 hours'; rm {kmsg}; touch {kmsg}")
+
+
 def test_a_graceful_shutdown_is_not_held_up_and_strands_no_pod(node, chart, workloads):
     # The kubelet stops a critical pod together with ours, and any other before them.
     pods = [runs(workloads.create()), runs(workloads.create(priorityClassName="system-node-critical"))]

@@ -13,9 +13,19 @@ updateStrategy:
   rollingUpdate: {maxSurge: {{ .root.Values.maxSurge }}, maxUnavailable: 0}
 {{- end -}}
 
+{{/* By this the rollout policy tells a pod of this revision from one that is being replaced. */}}
+{{- define "draplugin.templateDigest" -}}
+{{- $file := printf "%s/%s.yaml" .root.Template.BasePath .part -}}
+{{- $daemonSet := include $file (set (omit .root "") "IsDigesting" true) | fromYaml -}}
+{{ ($daemonSet.spec).template | toJson | sha256sum | trunc 16 }}
+{{- end -}}
+
 {{- define "draplugin.podMetadata" -}}
 {{- /* Stay while an autoscaler empties the node, and do not keep it from doing so. */ -}}
 {{- $annotations := dict "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "false" -}}
+{{- if not .root.IsDigesting }}
+  {{- $_ := set $annotations "draplugin/template" (include "draplugin.templateDigest" .) }}
+{{- end -}}
 metadata:
   {{- include "draplugin.podLabelsAndAnnotations" (dict "root" .root "part" .part "annotations" $annotations) | nindent 2 }}
 {{- end -}}
@@ -65,6 +75,8 @@ affinity:
 {{- $values := .root.Values -}}
 - name: DRAPLUGIN_NODE_NAME
   valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+- name: DRAPLUGIN_POD_UID
+  valueFrom: {fieldRef: {fieldPath: metadata.uid}}
 - {name: DRAPLUGIN_DRIVER_NAME, value: {{ $values.driverName | quote }}}
 - {name: DRAPLUGIN_KUBELET_DIR, value: {{ include "draplugin.literal" ($values.kubeletDir | trim | clean) }}}
 - {name: DRAPLUGIN_SUPERVISED, value: "true"}
@@ -72,6 +84,19 @@ affinity:
 - {name: DRAPLUGIN_PROBE_PORT, value: "8081"}
 - {name: DRAPLUGIN_METRICS_PORT, value: {{ include "draplugin.metricsPort" . | quote }}}
 {{ include "draplugin.logEnv" .root }}
+{{- end -}}
+
+{{/* Empty unless some node gets the image's hook. */}}
+{{- define "draplugin.hookDir" -}}
+{{- if and (include "draplugin.someNodeHasRealGpus" .) (eq (.Values.cdiHook | default "auto" | trim | lower) "auto") -}}
+{{ .Values.hookDir | default "/var/lib/draplugin" | trim | clean }}
+{{- end -}}
+{{- end -}}
+
+{{- define "draplugin.hookEnv" -}}
+{{- with include "draplugin.hookDir" . }}
+- {name: DRAPLUGIN_HOOK_DIR, value: {{ include "draplugin.literal" (print . "/" $.Values.driverName) }}}
+{{- end }}
 {{- end -}}
 
 {{- define "draplugin.logEnv" -}}
@@ -111,4 +136,18 @@ readinessProbe:
   httpGet: {path: /readyz, port: probes}
   periodSeconds: 4
   timeoutSeconds: 3
+{{- end -}}
+
+{{/* Takes one of these pods, or its template, and gives the values that it was made with, as YAML. */}}
+{{- define "draplugin.placesOf" -}}
+{{- range (first .spec.containers).env }}
+{{- if eq .name "DRAPLUGIN_DRIVER_NAME" }}
+driverName: {{ .value | quote }}
+{{- end }}
+{{- end }}
+{{- range .spec.volumes }}
+{{- if has .name (list "kubelet" "cdi") }}
+{{ .name }}Dir: {{ .hostPath.path | quote }}
+{{- end }}
+{{- end }}
 {{- end -}}

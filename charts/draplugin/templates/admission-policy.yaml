@@ -1,6 +1,8 @@
 {{- if (.Values.admissionPolicy).create }}
 {{- range $part := include "draplugin.nodeParts" . | splitList " " }}
 {{- $this := dict "root" $ "part" $part }}
+{{- $setsTaint := and (eq $part "driver") (include "draplugin.someNodeHas" (list $ "evict" "true")) | empty | not }}
+{{- $setsCondition := and (eq $part "driver") (include "draplugin.someNodeHas" (list $ "node-condition" "true")) | empty | not }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -14,12 +16,23 @@ spec:
         operations: [CREATE, UPDATE, DELETE]
         resources: [resourceslices]
       # These are confined even while health.evict is off, so that no right ever comes before its limit.
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status, pods/status]}
       - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
   matchConditions:
     - name: is-the-{{ $part }}
-      expression: request.userInfo.username == "system:serviceaccount:{{ $.Release.Namespace }}:{{ include "draplugin.name" $this }}"
+      expression: >-
+        request.userInfo.username == "system:serviceaccount:{{ $.Release.Namespace }}:{{ include "draplugin.name" $this }}"
+        {{- if eq $part "shim" }} ||
+        {{- /* The rule for the shim's rollouts is here since this policy outlives `helm uninstall`, and a rollback resets it. */}}
+        ({{ include "draplugin.isDaemonSetController" $ }} &&
+        request.operation == "DELETE" && request.namespace == {{ $.Release.Namespace | quote }} &&
+        dyn(oldObject).spec.?serviceAccountName.orValue("") == {{ include "draplugin.name" $this | quote }})
+        {{- end }}
   variables:
+    - {name: isRollout, expression: '{{ include "draplugin.isDaemonSetController" $ }}'}
+    {{- if eq $part "shim" }}
+    {{- include "draplugin.rolloutVariables" (dict "root" $ "parts" (list "shim")) | nindent 4 }}
+    {{- end }}
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
     - {name: kind, expression: request.resource.resource}
@@ -29,33 +42,50 @@ spec:
     - name: spec
       expression: 'request.operation == "DELETE" ? variables.before.spec : variables.after.spec'
     - {name: taint, expression: '"{{ $.Values.driverName }}/evicting"'}
+    {{- range $side := list "before" "after" }}
+    - name: {{ $side }}Taints
+      expression: variables.{{ $side }}.spec.?taints.orValue([])
+    - name: {{ $side }}Conditions
+      expression: variables.{{ $side }}.status.?conditions.orValue([])
+    {{- end }}
+    - name: condition
+      expression: 'variables.kind == "pods" ? "DisruptionTarget" : "GPUUnhealthy"'
   validations:
-    - expression: variables.node != ""
+    {{- if eq $part "shim" }}
+    - {expression: "!variables.isRollout || variables.isReplaceable", message: {{ include "draplugin.rolloutRefusal" $ | quote }}}
+    {{- end }}
+    - expression: variables.isRollout || variables.node != ""
       message: this token is not bound to a pod on a node, so it may not write ResourceSlices, pods or nodes
     - expression: variables.kind != "resourceslices" || variables.spec.?nodeName.orValue("") == variables.node
       messageExpression: '"this token may only write the ResourceSlices of node " + variables.node'
     - expression: variables.kind != "resourceslices" || variables.spec.driver == {{ $.Values.driverName | quote }}
       message: this token may only write the ResourceSlices of {{ $.Values.driverName }}
-    - expression: variables.kind != "pods" || variables.spec.?nodeName.orValue("") == variables.node
+    - expression: variables.isRollout || variables.kind != "pods" || variables.spec.?nodeName.orValue("") == variables.node
       messageExpression: '"this token may only evict the pods of node " + variables.node'
     - expression: >-
-        variables.kind != "pods" || request.operation == "DELETE" ||
-        (variables.after.status.?conditions.orValue([]).filter(c, c.type != "DisruptionTarget") ==
-        variables.before.status.?conditions.orValue([]).filter(c, c.type != "DisruptionTarget") &&
+        variables.kind == "resourceslices" || request.operation == "DELETE" ||
+        (variables.afterConditions.filter(c, c.type != variables.condition) ==
+        variables.beforeConditions.filter(c, c.type != variables.condition) &&
         variables.after.status.all(field, field == "conditions" || field in variables.before.status) &&
         variables.before.status.all(field, field == "conditions" ||
         (field in variables.after.status && variables.after.status[field] == variables.before.status[field])))
-      message: this token may only set a pod's DisruptionTarget condition
+      message: this token may only set a pod's DisruptionTarget condition, and its node's GPUUnhealthy
+    {{- if not $setsCondition }}
+    - expression: variables.kind != "nodes" || variables.afterConditions.all(c, c in variables.beforeConditions)
+      message: this token may only remove the condition GPUUnhealthy
+    {{- end }}
     - expression: variables.kind != "nodes" || variables.after.metadata.name == variables.node
-      messageExpression: '"this token may only taint node " + variables.node'
+      messageExpression: '"this token may only change node " + variables.node'
     - expression: >-
         variables.kind != "nodes" ||
-        (variables.after.spec.?taints.orValue([]).filter(t, t.key != variables.taint || t.effect != "NoSchedule") ==
-        variables.before.spec.?taints.orValue([]).filter(t, t.key != variables.taint || t.effect != "NoSchedule") &&
+        (variables.afterTaints.all(t, t in variables.beforeTaints
+        {{- if $setsTaint }} || (t.key == variables.taint && t.effect == "NoSchedule"){{ end }}) &&
+        variables.beforeTaints.all(t, t in variables.afterTaints || t.key == variables.taint ||
+        t.key.startsWith("{{ $.Values.driverName }}/draining-")) &&
         variables.after.spec.all(field, field == "taints" || field in variables.before.spec) &&
         variables.before.spec.all(field, field == "taints" ||
         (field in variables.after.spec && variables.after.spec[field] == variables.before.spec[field])))
-      messageExpression: '"this token may only set and remove the taint " + variables.taint + ":NoSchedule"'
+      messageExpression: '"this token may only {{ if $setsTaint }}set and {{ end }}remove the taint " + variables.taint + ":NoSchedule"'
     - expression: >-
         variables.kind == "resourceslices" || request.operation == "DELETE" ||
         ["labels", "annotations", "finalizers", "ownerReferences"].all(field,

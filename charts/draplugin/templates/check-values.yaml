@@ -54,3 +54,39 @@
 {{- if and (.Values.mps).enforceShares (not (include "draplugin.someNodeHas" (list $ "mps" "true"))) }}
   {{- fail "mps.enforceShares needs mps.enabled" }}
 {{- end }}
+
+{{- range $flag, $value := dict "evict" "health.evict" "node-condition" "health.nodeCondition" }}
+  {{- if and (include "draplugin.someNodeHas" (list $ $flag "true")) (not ($.Values.admissionPolicy).create) }}
+    {{- fail (printf "%s needs admissionPolicy.create: nothing else confines a node's rights to its own pods and Node" $value) }}
+  {{- end }}
+{{- end }}
+
+{{- /* What a node has stored lies under these three, so they stay as the pods that work have them. */}}
+{{- $wanted := dict "driverName" .Values.driverName "kubeletDir" (.Values.kubeletDir | trim | clean) "cdiDir" (.Values.cdiDir | trim | clean) }}
+{{- $hasChanged := false }}
+{{- range $part := list "driver" "shim" }}
+  {{- with lookup "apps/v1" "DaemonSet" $.Release.Namespace (include "draplugin.name" (dict "root" $ "part" $part)) }}
+    {{- $hasChanged = or $hasChanged (not (deepEqual $wanted (include "draplugin.placesOf" .spec.template | fromYaml))) }}
+  {{- end }}
+{{- end }}
+{{- $accounts := list (print (include "draplugin.prefix" $) "-driver") (print (include "draplugin.prefix" $) "-shim") }}
+{{- $pods := list }}
+{{- if $hasChanged }}{{ $pods = (lookup "v1" "Pod" .Release.Namespace "").items }}{{ end }}
+{{- range $pod := $pods }}
+  {{- if and (has $pod.spec.serviceAccountName $accounts) (first ($pod.status.containerStatuses | default list) | default dict).ready }}
+    {{- range $key, $old := include "draplugin.placesOf" $pod | fromYaml }}
+      {{- if eq $old (get $wanted $key) }}
+      {{- else if ne $key "cdiDir" }}
+        {{- fail (printf "%s cannot change from %s to %s, since pod %s works with the old one. Uninstall, run 'draplugin uninstall' until nothing is left, and install again" $key $old (get $wanted $key) $pod.metadata.name) }}
+      {{- else }}
+        {{- range $claim := (lookup (include "draplugin.resourceApi" $) "ResourceClaim" "" "").items }}
+          {{- range ((($claim.status).allocation).devices).results }}
+            {{- if and (eq .driver $.Values.driverName) (eq .pool $pod.spec.nodeName) }}
+              {{- fail (printf "cdiDir cannot change from %s while claim %s/%s has its files there: end the GPU pods first" $old $claim.metadata.namespace $claim.metadata.name) }}
+            {{- end }}
+          {{- end }}
+        {{- end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}

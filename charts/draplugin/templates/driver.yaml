@@ -4,7 +4,7 @@
 {{ include "draplugin.hostEnv" . }}
 {{- if include "draplugin.someNodeHasRealGpus" . }}
 - {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" (.Values.cdiHook | default "auto") }}}
-- {name: DRAPLUGIN_HOOK_DIR, value: {{ include "draplugin.literal" (include "draplugin.hookDir" .) }}}
+{{- include "draplugin.hookEnv" . }}
 {{- end }}
 - {name: DRAPLUGIN_DEVICE_METADATA, value: {{ ne (toString .Values.deviceMetadata) "false" | quote }}}
 {{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
@@ -17,13 +17,9 @@
 {{- end }}
 {{- end }}
 
-{{- define "draplugin.hookDir" -}}
-{{ .Values.hookDir | default "/var/lib/draplugin" | trim | clean }}/{{ .Values.driverName }}
-{{- end }}
-
 {{- $this := dict "root" . "part" "driver" }}
 {{- $fake := not (include "draplugin.someNodeHasRealGpus" .) }}
-{{- $shipsHook := eq (.Values.cdiHook | default "auto" | trim | lower) "auto" }}
+{{- $hookDir := include "draplugin.hookDir" . }}
 {{- $kubeletDir := .Values.kubeletDir | trim | clean }}
 {{- /* One level above the shim's, since the driver keeps its fake hardware there, out of the shim's reach. */}}
 {{- $stateDir := printf "%s/plugins/%s" $kubeletDir .Values.driverName }}
@@ -97,8 +93,8 @@ spec:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             # A pod with hostUsers: false needs its device nodes on the host, and a hook that any user can reach.
             - {name: host-dev, mountPath: /host/dev}
-            {{- if $shipsHook }}
-            - {name: cdi-hook, mountPath: {{ include "draplugin.hookDir" . | quote }}}
+            {{- if $hookDir }}
+            - {name: cdi-hook, mountPath: {{ $hookDir | quote }}}
             {{- end }}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
@@ -115,9 +111,9 @@ spec:
         {{- if not $fake }}
         - {name: host-dev, hostPath: {path: /dev, type: Directory}}
         {{- end }}
-        {{- if and $shipsHook (not $fake) }}
+        {{- if $hookDir }}
         # With no type it is the runtime that makes it, which works also where the kubelet runs in a container.
-        - {name: cdi-hook, hostPath: {path: {{ include "draplugin.hookDir" . | quote }}}}
+        - {name: cdi-hook, hostPath: {path: {{ $hookDir | quote }}}}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

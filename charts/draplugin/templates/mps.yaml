@@ -35,6 +35,7 @@ spec:
             {{- include "draplugin.nodeEnv" $this | nindent 12 }}
             {{- include "draplugin.hostEnv" . | nindent 12 }}
             - {name: DRAPLUGIN_MPS_SHM_DIR, value: /shm}
+            - {name: DRAPLUGIN_MPS_SHM_SIZE, value: {{ (.Values.mps).shmSize | default "4Gi" | quote }}}
           # It has no liveness probe, since a restart of the container would end every daemon.
           readinessProbe:
             httpGet: {path: /readyz, port: 8081}
@@ -53,7 +54,8 @@ spec:
             - {name: kubelet, mountPath: {{ $kubeletDir | quote }}, readOnly: true, mountPropagation: HostToContainer}
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
-            - {name: shm, mountPath: /shm}
+            # It mounts a tmpfs here for each daemon, which the runtime must see.
+            - {name: shm, mountPath: /shm, mountPropagation: Bidirectional}
             {{- if $fake }}
             - {name: host, mountPath: /host/proc, readOnly: true}
             {{- else }}
@@ -63,7 +65,6 @@ spec:
         - {name: kubelet, hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}}
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
-        # A tmpfs that the host already has, so that we mount nothing there.
         - {name: shm, hostPath: {path: /dev/shm/draplugin-{{ .Values.driverName }}, type: DirectoryOrCreate}}
         - {name: host, hostPath: {path: {{ $fake | ternary "/proc" "/" }}, type: Directory}}
 {{- end }}

@@ -3,6 +3,8 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 # Its own node only, which RBAC cannot say: for the slice's owner, and to see a device plugin's GPUs.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+# Its own node's too, to mount nothing into a volume that is read-only.
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 # For health: a condition on a claim's devices, Events, and the Node's condition. The admission policy narrows these.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [update, patch]}
 - apiGroups: [resource.k8s.io]
@@ -10,13 +12,14 @@
   resourceNames: [{{ .Values.driverName | quote }}]
   verbs: ["associated-node:update", "associated-node:patch"]
 - {apiGroups: [""], resources: [events], verbs: [create]}
-{{- if include "draplugin.someNodeHas" (list . "node-condition" "true") }}
-- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- if (.Values.admissionPolicy).create }}
+# For its own Node's condition and taints. Unless the values ask for those, the policy lets it only remove them.
+- {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
 {{- end }}
 {{- if include "draplugin.someNodeHas" (list . "evict" "true") }}
-# To evict a failed GPU's pods, and to taint the node meanwhile. The admission policy confines these to its own node.
+# To evict a failed GPU's pods. The admission policy confines these to its own node.
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
-- {apiGroups: [""], resources: [pods/status, nodes], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 {{- end }}
 # For when the preStop hook has to leave in a frozen driver's place.
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
@@ -26,6 +29,10 @@
 {{- if include "draplugin.someNodeHas" (list . "evict" "true") }}
 # To remove the taint of a driver that has died.
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+{{- end }}
+{{- if include "draplugin.someNodeHas" (list . "node-condition" "true") }}
+# To remove the condition GPUUnhealthy after an uninstall.
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{- end }}
 {{- end }}
 {{- range $part := include "draplugin.nodeParts" . | splitList " " }}

@@ -76,7 +76,8 @@ spec:
             {{- end }}
       containers:
         - name: retirer
-          {{- include "draplugin.image" (dict "root" $ "part" "shim") | nindent 10 }}
+          {{- /* Not the shim's, which may be pinned to an older version than the rollout policy needs. */}}
+          {{- include "draplugin.image" $this | nindent 10 }}
           command: [draplugin, retire, "--namespace={{ .Release.Namespace }}", "--prefix={{ $prefix }}"]
           env:
             {{- include "draplugin.logEnv" $ | nindent 12 }}

@@ -1,9 +1,6 @@
 {{- if and (.Values.admissionPolicy).create .Values.shim.enabled }}
 {{- /*
-In a rollout the DaemonSet controller deletes a node's old pod as soon as that pod is not Ready, even if the new one can
-never start. So a bad image tag and a reboot together would leave the node with nobody to answer the kubelet.
-The first policy refuses that deletion until the retirer has set the pod's condition draplugin/Replaceable to True.
-While that is False, it refuses to delete even a Ready pod (draplugin/ops/rollout.py).
+The first policy applies the rule in _rollout.tpl to the driver and the MPS pod. The shim's is in admission-policy.yaml.
 The second confines the retirer's right to mark pods. All of this goes with `helm uninstall`.
 */}}
 {{- $driver := dict "root" $ "part" "driver" }}
@@ -22,32 +19,16 @@ spec:
       matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
     objectSelector:
       matchLabels: {app.kubernetes.io/name: draplugin, app.kubernetes.io/instance: {{ .Release.Name | quote }}}
-      matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [driver, shim, mps]}]
+      matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [driver, mps]}]
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
   matchConditions:
     - name: is-the-daemonset-controller
-      expression: request.userInfo.username == "system:serviceaccount:kube-system:daemon-set-controller"
+      expression: {{ include "draplugin.isDaemonSetController" . }}
   variables:
-    - name: conditions
-      expression: dyn(oldObject.status).?conditions.orValue([])
-    - name: hasRun
-      expression: >-
-        dyn(oldObject.status).?containerStatuses.orValue([]).exists(c,
-        has(c.state.running) || has(c.state.terminated) || has(c.lastState.terminated))
-    # A mark carries the time at which the pod stopped being Ready, so it does not count the next time.
-    - name: isReadyOrMarked
-      expression: >-
-        variables.conditions.exists(ready, ready.type == "Ready" && (ready.status == "True" ||
-        variables.conditions.exists(mark, mark.type == "draplugin/Replaceable" &&
-        mark.lastTransitionTime == ready.lastTransitionTime)))
-    - name: isProtected
-      expression: variables.conditions.exists(mark, mark.type == "draplugin/Replaceable" && mark.status == "False")
+    {{- include "draplugin.rolloutVariables" (dict "root" $ "parts" (list "driver" "mps")) | nindent 4 }}
   validations:
-    - expression: >-
-        (variables.isReadyOrMarked && !variables.isProtected) || !variables.hasRun ||
-        oldObject.status.phase in ["Failed", "Succeeded"]
-      message: this pod may be the only one that works on its node, so it stays until its replacement is known to work
+    - {expression: variables.isReplaceable, message: {{ include "draplugin.rolloutRefusal" . | quote }}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

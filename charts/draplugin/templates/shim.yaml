@@ -30,6 +30,7 @@ spec:
             - shim
           env:
             {{- include "draplugin.nodeEnv" $this | nindent 12 }}
+            {{- include "draplugin.hookEnv" . | indent 12 }}
           {{- include "draplugin.portsAndProbes" $this | nindent 10 }}
           lifecycle:
             preStop:
@@ -52,9 +53,16 @@ spec:
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubeletDir | quote }}}
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
+            {{- with include "draplugin.hookDir" . }}
+            # After an uninstall, it removes NVIDIA's hook with the node's last claim.
+            - {name: cdi-hook, mountPath: {{ . | quote }}}
+            {{- end }}
       volumes:
         - {name: kubelet, hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}}
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
+        {{- with include "draplugin.hookDir" . }}
+        - {name: cdi-hook, hostPath: {path: {{ . | quote }}}}
+        {{- end }}
 {{- end }}

@@ -97,6 +97,8 @@ def add_node_arguments(parser: ArgumentParser) -> None:
     add_path_arguments(parser)
     option(parser, "--kubeconfig", path, None, "needed outside a pod")
     option(parser, "--probe-port", between(1, 65535), None, "serve /healthz, /readyz and /usage; off unless set")
+    option(parser, "--pod-uid", str, None, "what `top` must give for /usage; without it, only loopback gets that")
+    option(parser, "--hook-dir", path, None, "for the image's hook, at the host's path; by default in --kubelet-dir")
     option(parser, "--metrics-port", between(1, 65535), None, "serve /metrics; off unless set")
     add_log_arguments(parser)
     option(parser, "--patience", between(0, 3600), "20", "seconds after which an absent plugin counts as gone")
@@ -116,6 +118,8 @@ def node_settings(arguments: Namespace) -> NodeSettings:
         arguments.probe_port,
         arguments.metrics_port,
         arguments.patience,
+        arguments.hook_dir,
+        arguments.pod_uid,
     )
 
 

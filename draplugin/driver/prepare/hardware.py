@@ -19,7 +19,7 @@ from draplugin.errors import Busy, Problem
 from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.configurator import ChangeHooks, GpuConfigurator
 from draplugin.gpu.host_files.device_nodes import MONITOR, DeviceNode, access_to, capability_nodes
-from draplugin.gpu.model import Gpu
+from draplugin.gpu.model import ComputeMode, Gpu
 from draplugin.gpu.scanner import Machine, Scan
 from draplugin.timing import Signal
 
@@ -90,7 +90,8 @@ class Hardware:
                 configurator.make_instance(scan, gpu, device.name, device.profile, device.start)
                 return
             # Each share has an MPS server of its own, so with shares the GPU must accept several processes.
-            configurator.set_exclusive_process(scan, gpu, is_wanted=bool(allocated.mps and not allocated.share))
+            mode = ComputeMode.EXCLUSIVE_PROCESS if allocated.mps and not allocated.share else ComputeMode.DEFAULT
+            configurator.set_compute_mode(scan, gpu, mode)
             if allocated.time_slice or configurator.made.time_slice:
                 configurator.set_time_slice(scan, gpu, allocated.time_slice)
 

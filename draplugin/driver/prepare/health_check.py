@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from draplugin.cluster.claims import Allocation
+from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.remediation.tolerations import seconds_by_annotation
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
+from draplugin.gpu.configurator import PROHIBITED
 from draplugin.timing import Deadline
 
 
@@ -23,3 +25,6 @@ class HealthCheck:
         if self.taints.evict:
             seconds_by_annotation(allocation)  # A mistake in it is better found now than when a GPU fails.
         self.taints.check(allocation, snapshot)
+        for name in (gpu_of(each.device) for each in allocation.allocated_devices if not each.admin_access):
+            if snapshot.withheld.get(name) == PROHIBITED:
+                raise Problem(f"{name} cannot be used: {PROHIBITED}")

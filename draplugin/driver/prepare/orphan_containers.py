@@ -16,6 +16,7 @@ import msgspec
 
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Record
+from draplugin.driver.prepare.reservations import Capacity
 from draplugin.errors import DeviceHeld
 from draplugin.storage.safe_dir import SafeDir
 
@@ -28,6 +29,9 @@ class _User:
     claim: Claim
     pod_uids: tuple[str, ...]
     is_share: bool
+    # What its shares of the device have booked.
+    memory: int = 0
+    shares: int = 0
 
 
 class OrphanContainers:
@@ -56,18 +60,26 @@ class OrphanContainers:
                 # Pruning reads the disk, so it is done only when a shared device has collected many users.
                 if len(earlier) >= _PRUNE_EVERY and len(earlier) % _PRUNE_EVERY == 0:
                     earlier = {uid: user for uid, user in earlier.items() if any(map(self._is_known, user.pod_uids))}
-                self._users[allocated.device] = earlier | {
-                    record.claim.uid: _User(record.claim, pods, bool(allocated.share))
-                }
+                same = [each for each in record.allocated_devices if each.device == allocated.device]
+                booked = sum(each.memory for each in same), sum(each.shares for each in same)
+                user = _User(record.claim, pods, bool(allocated.share), *booked)
+                self._users[allocated.device] = earlier | {record.claim.uid: user}
 
     def check(self, claim: Claim, devices: Iterable[str]) -> None:
         for device in devices:
             for user in self._users.get(device, {}).values():
-                if user.claim.uid != claim.uid and not user.is_share and self._still_runs(device, user):
-                    raise DeviceHeld(
-                        f"{device} is still held by claim {user.claim}: the kubelet has unprepared it, but a "
-                        "container of its force-deleted pod still runs"
-                    )
+                if user.claim.uid != claim.uid and self._still_runs(device, user):
+                    raise _held(device, user)
+
+    def check_beside(self, device: str, room: Capacity, is_booked: Callable[[str], bool]) -> None:
+        """For a new share. `room` is what is left of the device beside it and the claims that `is_booked` picks."""
+        memory, shares = room
+        for uid, user in self._users.get(device, {}).items():
+            takes_room = user.memory or user.shares or not user.is_share
+            if takes_room and not is_booked(uid) and self._still_runs(device, user):
+                memory, shares = memory - user.memory, shares - user.shares
+                if memory < 0 or shares < 0 or not user.is_share:
+                    raise _held(f"too much of {device}" if user.is_share else device, user)
 
     def uses(self, device: str) -> bool:
         """For a device that no claim holds: whether a container still has it."""
@@ -76,6 +88,9 @@ class OrphanContainers:
     def uses_any(self, is_meant: Callable[[str], bool]) -> bool:
         """As `uses`, for all the devices that `is_meant` picks, also those that no longer exist."""
         return any(map(self.uses, filter(is_meant, list(self._users))))
+
+    def claim_uids(self) -> set[str]:
+        return {uid for users in list(self._users.values()) for uid in users}
 
     def has_claim(self, uid: str) -> bool:
         """For a claim that has no hold: whether a container of it still runs."""
@@ -103,6 +118,13 @@ class OrphanContainers:
                         return True
                     seen.add(namespace)
         return False
+
+
+def _held(what: str, user: _User) -> DeviceHeld:
+    return DeviceHeld(
+        f"{what} is still held by claim {user.claim}: the kubelet has unprepared it, but a container of its "
+        "force-deleted pod still runs"
+    )
 
 
 def _load(folder: SafeDir) -> dict[str, dict[str, _User]]:

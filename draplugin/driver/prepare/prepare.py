@@ -8,6 +8,7 @@ import dataclasses
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from draplugin.claims.model import AllocatedDevice, Claim, PreparedDevice
 from draplugin.claims.records import REBUILT, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import Allocation, ClaimReader
+from draplugin.cluster.events import Event
+from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.prepare.config import configured
@@ -30,6 +33,7 @@ from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.mps_config import MpsSettings, under_settings
 from draplugin.driver.prepare.mps_requests import RequestBuilder, homes_of
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
+from draplugin.driver.prepare.requests import check_distinct, unshared_memory
 from draplugin.driver.prepare.reservations import Capacity, Reservations
 from draplugin.driver.prepare.spec import SpecBuilder
 from draplugin.driver.publish.attributes import capacities_of
@@ -38,7 +42,7 @@ from draplugin.gpu.scanner import GpuScanner, Scan
 from draplugin.mps.daemon_dir import DaemonDir, Request
 from draplugin.paths import unwritable
 from draplugin.reasons import Reason, tagged
-from draplugin.timing import Backoff, Deadline
+from draplugin.timing import Backoff, Deadline, wait_until
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +69,16 @@ class Preparer:
     mps: MpsDaemons | None = None
     mps_settings: MpsSettings = field(default_factory=MpsSettings)
     device_metadata: bool = True
+    cache: NodeCache | None = None
+    # Tells a claim's pods of something that does not keep them from starting. It must not wait.
+    warn: Callable[[Claim, Event], None] = lambda claim, event: None
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
 
     @property
     def _spec_builder(self) -> SpecBuilder:
-        return SpecBuilder(self.checkpoint, self.hardware, self.names, self.node_name, self.mps_settings.shm_dir)
+        shm_dir, read_only = self.mps_settings.shm_dir, self.cache.read_only_mounts() if self.cache else []
+        return SpecBuilder(self.checkpoint, self.hardware, self.names, self.node_name, shm_dir, read_only)
 
     def prepare(self, claim: Claim, deadline: Deadline) -> tuple[PreparedDevice, ...]:
         claim.check()
@@ -89,6 +97,9 @@ class Preparer:
             scan = self.scanner.fresh(deadline)
             self._retry_while_busy(claim, partial(self.health.check, allocation, deadline), hold, deadline)
             self._spec_builder.check_known(allocated_devices, scan)
+            if cache := self.cache:
+                # The kubelet may have heard of the pod before we have. The spec depends on its volumes.
+                wait_until(lambda: not cache.will_soon_have(allocation.pods), _RECHECK_SECONDS, interval=0.005)
             if trusted and trusted.allocated_devices == allocated_devices:
                 # The reconciler writes the new boot ID to disk, so that a full disk cannot keep a pod from restarting.
                 self.reservations.update(dataclasses.replace(trusted, boot_id=self.boot_id))
@@ -96,10 +107,13 @@ class Preparer:
             elif conflict := self.conflicts.find(scan):
                 raise Problem(conflict)
             else:
+                check_distinct(allocation, self.checkpoint.paths.driver_name)
                 name = pod_claim_name(allocation.annotations) if self.device_metadata else None
                 record = Record(claim, allocated_devices, self.boot_id, hold.stamp, pod_claim_name=name)
                 self._prepare_anew(record, scan, hold, deadline)
                 self.orphans.note(record, allocation.pods.keys())
+                for message in unshared_memory(allocation):
+                    self.warn(claim, Event("GPUNotShared", message, True, time.time()))
         devices = ", ".join(allocated.device for allocated in allocated_devices)
         log.info("prepared claim %s with %s", claim, tagged(devices, Reason.PREPARED))
         names = spec_names(allocated_devices)
@@ -138,8 +152,7 @@ class Preparer:
         self._retry_while_busy(claim, reserve, hold, deadline, interval=0.05)
         try:
             held = [allocated.device for allocated in record.allocated_devices if not allocated.admin_access]
-            in_the_way = [other for device in held for other in (device, *catalog.overlapping(device))]
-            self._retry_while_busy(claim, partial(self.orphans.check, claim, in_the_way), hold, deadline)
+            self._retry_while_busy(claim, partial(self._check_no_orphan, record, catalog, capacity), hold, deadline)
             self._retry_while_busy(claim, partial(self._check_no_mps_daemon, record, catalog), hold, deadline, 0.1)
             self._write_record(record)
             # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
@@ -175,6 +188,16 @@ class Preparer:
 
     def _homes(self, record: Record) -> dict[AllocatedDevice, DaemonDir]:
         return homes_of(self.checkpoint.paths, record.claim.uid, record.allocated_devices)
+
+    def _check_no_orphan(self, record: Record, catalog: Catalog, capacity: Callable[[str], Capacity]) -> None:
+        for allocated in (allocated for allocated in record.allocated_devices if not allocated.admin_access):
+            device = allocated.device
+            self.orphans.check(record.claim, catalog.overlapping(device))
+            if not allocated.share:
+                self.orphans.check(record.claim, [device])
+            else:
+                room = self.reservations.room(device, capacity(device))
+                self.orphans.check_beside(device, room, is_booked=lambda uid: bool(self.reservations.record(uid)))
 
     def _check_no_mps_daemon(self, record: Record, catalog: Catalog) -> None:
         for allocated in record.allocated_devices:

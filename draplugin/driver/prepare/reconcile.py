@@ -12,6 +12,7 @@ from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.claims.records import REBUILT, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import NotAllocated
+from draplugin.cluster.pod_mounts import ReadOnlyMounts
 from draplugin.driver.prepare.metadata import pod_claim_name
 from draplugin.driver.prepare.prepare import Preparer
 from draplugin.errors import Busy, Problem
@@ -19,6 +20,7 @@ from draplugin.gpu.scanner import GpuScanner, Scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.kubelet.protocol import CALL_SECONDS
 from draplugin.logs import ChangeLogger
+from draplugin.storage import clock
 from draplugin.timing import DirtyCheck, Loop, Signal
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ _API_SECONDS = 5
 
 
 class Reconciler:
-    def __init__(self, *, preparer: Preparer, scanner: GpuScanner, wake_on: Signal) -> None:
+    def __init__(self, *, preparer: Preparer, scanner: GpuScanner, wake_on: Iterable[Signal]) -> None:
         self._preparer = preparer
         self._checkpoint = preparer.checkpoint
         self._paths = paths = preparer.checkpoint.paths
@@ -36,15 +38,19 @@ class Reconciler:
         self._scanner = scanner
         self._last_scan: Scan | None = None
         self._next_full_pass = 0.0
+        self._read_only: set[ReadOnlyMounts] = set()
         self._state_log = ChangeLogger(log)
         self._corrected: set[str] = set()
         self._unsecured = ChangeLogger(log)
         self._dirty = DirtyCheck(_FULL_PASS_SECONDS, paths.claims)
-        self.loop = Loop("reconciling claims", self._step, wake_on=[wake_on])
+        self.loop = Loop("reconciling claims", self._step, wake_on=wake_on)
 
     def _step(self) -> float:
         scan = self._scanner.latest
-        if scan is not self._last_scan or time.monotonic() > self._next_full_pass:
+        # A pod that joins a shared claim causes no prepare, and may have volumes that the spec must allow for.
+        read_only = self._preparer.cache.read_only_mounts() if self._preparer.cache else []
+        has_new_volumes, self._read_only = not set(read_only) <= self._read_only, set(read_only)
+        if scan is not self._last_scan or has_new_volumes or time.monotonic() > self._next_full_pass:
             self._last_scan, self._next_full_pass = scan, time.monotonic() + _FULL_PASS_SECONDS
             self.secure_hooks()
             self.free_abandoned(self._checkpoint.holds.uids())
@@ -114,7 +120,7 @@ class Reconciler:
             return False
         if record is None:
             # It holds no GPU, and its prepare is long over.
-            return time.time() - stamp / 1e9 > 2 * CALL_SECONDS
+            return clock.now() - stamp / 1e9 > 2 * CALL_SECONDS
         if not record.claim.name:
             # With no name it cannot be looked up. But if another claim was allocated its GPU, its allocation has ended.
             return contested

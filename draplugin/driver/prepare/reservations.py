@@ -138,6 +138,12 @@ class Reservations:
             self._drop(record.claim.uid)
             self._add(record)
 
+    def room(self, device: str, capacity: Capacity) -> Capacity:
+        """What is not booked."""
+        with self._lock:
+            memory, shares = self._booked[device, "memory"], self._booked[device, "shares"]
+        return Capacity(capacity.memory - memory, capacity.shares - shares)
+
     def update(self, record: Record) -> None:
         """For a change that leaves the GPUs as they are."""
         with self._lock:

@@ -1,13 +1,15 @@
 """What a claim's CDI spec says, given its record and the node's GPUs as they are now."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from draplugin.claims.cdi import merged
+from draplugin.claims.cdi import merged, without_mounts
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import AllocatedDevice
 from draplugin.claims.records import Record
+from draplugin.cluster.pod_mounts import ReadOnlyMounts
 from draplugin.cluster.slices import PADDING
 from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.prepare.hardware import Hardware
@@ -19,6 +21,9 @@ from draplugin.gpu.scanner import Scan
 
 log = logging.getLogger(__name__)
 
+# A container had better fail to start than start without these. It can do without any other mount.
+_NEEDED_FOR_CUDA = ("/usr/lib", "/dev/")
+
 
 @dataclass(frozen=True)
 class SpecBuilder:
@@ -27,6 +32,7 @@ class SpecBuilder:
     names: DeviceNames
     node_name: str
     mps_shm_dir: Path
+    read_only: Sequence[ReadOnlyMounts] = ()
 
     def render(self, record: Record, scan: Scan) -> bytes:
         """It also writes the metadata files that the spec mounts."""
@@ -46,7 +52,14 @@ class SpecBuilder:
             )
             for allocated in allocated_devices
         }
-        return self.checkpoint.specs.render(uid, scan.common_edits, edits)
+        if not (theirs := [pod for pod in self.read_only if (record.claim.namespace, record.claim.name) in pod.claims]):
+            return self.checkpoint.specs.render(uid, scan.common_edits, edits)
+
+        def cannot_be_mounted(path: str) -> bool:
+            return not path.startswith(_NEEDED_FOR_CUDA) and any(pod.covers(path) for pod in theirs)
+
+        edits = {allocated: without_mounts(its, cannot_be_mounted) for allocated, its in edits.items()}
+        return self.checkpoint.specs.render(uid, without_mounts(scan.common_edits, cannot_be_mounted), edits)
 
     def check_known(self, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
         catalog = self.names.catalog(scan)

@@ -4,14 +4,16 @@ Each round compares the current state with what was last reported, so a write th
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.events import Event, EventRecorder
 from draplugin.cluster.informer import NodeCache
-from draplugin.cluster.types import Condition
+from draplugin.cluster.types import Condition, Node
 from draplugin.driver.device_state import DeviceState, for_the_claim
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
@@ -19,13 +21,14 @@ from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import Mode, NodeSnapshot, unhealthy_ones
 from draplugin.errors import Problem
 from draplugin.health.model import Cure, Health
+from draplugin.names import NODE_CONDITION
 from draplugin.timing import Loop
 
-NODE_CONDITION = "GPUUnhealthy"
 # Gravest first.
 _REPAIR_REASONS = {Cure.REPLACE: "GPUNeedsReplacement", Cure.REBOOT: "GPUNeedsReboot"}
 _ROUND_SECONDS = 2
 _BURST = 5
+_MOST_WARNINGS = 256
 _SECONDS_PER_EVENT = 60
 
 
@@ -68,11 +71,21 @@ class HealthReporter:
         self._gpus: dict[str, _EventLimiter] = {}
         # The conditions written to each claim, by UID and hold.
         self._written: dict[tuple[str, int], dict[str, Condition]] = {}
+        self._warnings: deque[tuple[Claim, Event]] = deque(maxlen=_MOST_WARNINGS)
+        self._has_removed_condition = False
         self._reported: object = None
         self._reported_at = 0.0
         self.loop = Loop("reporting health to the API server", self._step, wake_on=[observer.changed])
 
+    def warn(self, claim: Claim, event: Event) -> None:
+        """For its pods."""
+        self._warnings.append((claim, event))
+        self.loop.wake()
+
     def _step(self) -> float:
+        while self._warnings:
+            with suppress(Problem):
+                self._recorder.pod_events(*self._warnings.popleft())
         snapshot, failures = self._observer.snapshot(), []
         seen = (snapshot, self._reservations.version, self._cache.node)
         if seen == self._reported and time.monotonic() < self._reported_at + _SECONDS_PER_EVENT / 2:
@@ -104,6 +117,8 @@ class HealthReporter:
                 yield partial(self._write_conditions, key, record.claim, wanted)
         if self._node_condition and (node := self._cache.node):
             yield partial(self._recorder.node_condition, node, _node_condition(snapshot))
+        elif not self._has_removed_condition and (node := self._cache.node):
+            yield partial(self._remove_condition, node)
         for gpu in snapshot.gpus:
             yield partial(self._report_gpu, gpu)
         # These cover an instance's own fault and its recovery. A fault of its whole GPU is reported above.
@@ -118,6 +133,11 @@ class HealthReporter:
         yield partial(
             self._mode.report, mode, f"GPUDriver{mode}", message, mode != Mode.NORMAL, self._recorder.node_event
         )
+
+    def _remove_condition(self, node: Node) -> None:
+        """Only once, since another release on this node may keep one."""
+        self._recorder.remove_node_condition(node, NODE_CONDITION)
+        self._has_removed_condition = True
 
     def _write_conditions(self, key: tuple[str, int], claim: Claim, wanted: dict[str, Condition]) -> None:
         self._recorder.claim_conditions(claim, wanted)

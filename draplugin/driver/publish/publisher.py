@@ -29,7 +29,7 @@ from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
 
-_OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING)
+_OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING, Mode.NO_DISK)
 _AT_REST_SECONDS = 60
 _MOST_UNSETTLED_ROUNDS = 20
 

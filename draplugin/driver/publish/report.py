@@ -30,14 +30,14 @@ class Report:
 
 def read_report(folder: SafeDir) -> Report | None:
     try:
-        return msgspec.convert(ChecksummedFile(folder, _FILE).read(), Report)
+        return msgspec.convert(ChecksummedFile(folder, _FILE, has_spare=True).read(), Report)
     except msgspec.ValidationError:
         return None
 
 
 class ReportWriter:
     def __init__(self, *, folder: SafeDir, observer: NodeObserver, machine: Machine) -> None:
-        self._file = ChecksummedFile(folder, _FILE)
+        self._file = ChecksummedFile(folder, _FILE, has_spare=True)
         self._observer = observer
         self._machine = machine
         self._obeyed = 0

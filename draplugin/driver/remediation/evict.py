@@ -27,6 +27,7 @@ from draplugin.health.timeline import Happening, Timeline
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.logs import ChangeLogger
 from draplugin.paths import NodePaths
+from draplugin.storage import clock
 from draplugin.timing import Loop, Signal
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Evictor:
         self._recorder = recorder
         self._node_taint = node_taint
         self._timeline = timeline
-        self._started_at = time.time()
+        self._started_at = clock.now()
         # By claim UID. It is replaced and never modified, so any thread may read it.
         self._watched: dict[str, _Watched] = {}
         # By device: when pods were last evicted from it, and how long the next must wait after that.
@@ -128,7 +129,7 @@ class Evictor:
 
     def _watch(self, snapshot: NodeSnapshot | None) -> None:
         """Those that we have prepared on a failed device, and those whose devices we have not learnt yet."""
-        now = time.time()
+        now = clock.now()
         watched = {uid: each for uid, each in self._watched.items() if each.is_moving}
         if snapshot:
             listed = read_kubelet_checkpoint(self._paths) or {}
@@ -145,7 +146,7 @@ class Evictor:
         self._watched = watched
 
     def _handle(self, watched: _Watched, snapshot: NodeSnapshot) -> None:
-        now = time.time()
+        now = clock.now()
         if watched.is_moving or now > watched.read_at + _REREAD_SECONDS:
             self._read(watched)
         if not (failed := list(_failed_devices(watched.allocation, snapshot))) or watched.allocation is None:
@@ -165,7 +166,7 @@ class Evictor:
             watched.allocation = self._claims.allocation(watched.claim, _API_SECONDS)
         except NotAllocated:
             watched.allocation = None
-        watched.read_at = time.time()
+        watched.read_at = clock.now()
 
     def _confirmed_at(self, device: DeviceState) -> float:
         assert device.outage
@@ -191,7 +192,7 @@ class Evictor:
         tolerated = (seconds_by_toleration(allocation, d.name, self._paths.driver_name, d.verdict.code) for d in failed)
         if min(tolerated) == math.inf:
             return True
-        is_due = time.time() >= min(self._due_at(watched, allocation, each) for each in failed)
+        is_due = clock.now() >= min(self._due_at(watched, allocation, each) for each in failed)
         if allocation.is_shared_by_name and (allocation.pods or watched.evicted):
             return False
         return is_due and allocation.pods.keys() <= watched.evicted
@@ -200,7 +201,7 @@ class Evictor:
         self, watched: _Watched, allocation: Allocation, device: DeviceState, pods: dict[str, str]
     ) -> None:
         assert device.outage
-        now = time.time()
+        now = clock.now()
         last, pause = self._pauses.get(device.name, (0, 0))
         # Pods that were there before the last eviction are not replacements, and need not wait.
         is_replacement = last >= device.outage.since and (bool(watched.evicted) or watched.first_seen > last)

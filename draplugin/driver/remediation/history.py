@@ -12,6 +12,7 @@ from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Problem
 from draplugin.health.model import Health
 from draplugin.health.timeline import Happening, Timeline
+from draplugin.storage import clock
 from draplugin.timing import Loop
 
 _DAY = 24 * 3600
@@ -37,7 +38,7 @@ class HistoryWriter:
         self.loop = Loop("writing the GPUs' history", self._step, wake_on=[observer.changed])
 
     def failures_in_a_day(self, uuid: str) -> int:
-        return sum(time.time() - at < _DAY for at in self._failures.get(uuid, []))
+        return sum(clock.now() - at < _DAY for at in self._failures.get(uuid, []))
 
     def _step(self) -> float:
         if snapshot := self._observer.snapshot():
@@ -59,7 +60,7 @@ class HistoryWriter:
                 last[entry.device] = (entry.event, entry.code)
                 with suppress(ValueError):
                     if _is_failure(entry.event, entry.code):
-                        failures.append(datetime.fromisoformat(entry.time).timestamp())
+                        failures.append(datetime.fromisoformat(entry.time).timestamp() - clock.behind_wall())
         self._last[uuid], self._failures[uuid] = last, failures
 
     def _record(self, device: DeviceState) -> None:
@@ -76,8 +77,8 @@ class HistoryWriter:
             message, pods = ("", []) if health == Health.HEALTHY else (device.verdict.reason, self._pods_on(device))
             self._timeline.add(device.uuid, Happening(health), device.name, message, code=current[1], pods=pods)
             if _is_failure(*current):
-                recent = [at for at in self._failures[device.uuid] if time.time() - at < _DAY]
-                self._failures[device.uuid] = [*recent, time.time()]
+                recent = [at for at in self._failures[device.uuid] if clock.now() - at < _DAY]
+                self._failures[device.uuid] = [*recent, clock.now()]
 
     def _pods_on(self, device: DeviceState) -> list[str]:
         """A claim stands for its pods if the API server does not tell them."""

@@ -1,4 +1,4 @@
-"""The Node's taint while a claim that pods share by name is moved off a failed GPU.
+"""The Node's taint while a claim that pods share by name is moved off a GPU.
 
 Such a claim keeps its GPU for as long as any pod has reserved it, and an evicted pod's replacement reserves it at once.
 With the Node tainted the replacement waits, the claim is deallocated, and the scheduler allocates it anew.
@@ -11,11 +11,12 @@ from http import HTTPStatus
 
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.informer import NodeCache
-from draplugin.cluster.node_taint import has_taint, set_taint
+from draplugin.cluster.node_taint import DRAIN_RENEWAL_SECONDS, has_taint, set_taint
 from draplugin.logs import ChangeLogger
-from draplugin.names import NODE_TAINT_FILE, evicting_taint_key
+from draplugin.names import NODE_TAINT_FILE, draining_taint_key, evicting_taint_key
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.safe_dir import SafeDir
+from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 LONGEST_SECONDS = 300
 _REST_SECONDS = 2 * LONGEST_SECONDS
 _WAIT_SECONDS = 10
+_MISSED_RENEWALS = 3
 
 
 class EvictingTaint:
@@ -72,3 +74,29 @@ class EvictingTaint:
                 if error.status != HTTPStatus.FORBIDDEN or self._is_set():
                     raise
             self._folder.remove(NODE_TAINT_FILE)
+
+
+class AbandonedDrains:
+    """Removes the taint of a `gpu drain` that was killed, and so has stopped renewing it."""
+
+    def __init__(self, *, settings: NodeSettings, cache: NodeCache) -> None:
+        self._prefix = draining_taint_key(settings.paths.driver_name)
+        self._node_name = settings.node_name
+        self._cache = cache
+        # By key and value.
+        self._first_seen: dict[tuple[str, str], float] = {}
+        self._state_log = ChangeLogger(log)
+        self.loop = Loop("removing abandoned taints", self._step, wake_on=[cache.changed])
+
+    def _step(self) -> float:
+        now, taints = time.monotonic(), ((self._cache.node or {}).get("spec") or {}).get("taints") or []
+        drains = [(taint["key"], taint.get("value", "")) for taint in taints if taint["key"].startswith(self._prefix)]
+        self._first_seen = {drain: self._first_seen.get(drain, now) for drain in drains}
+        for (key, _), since in self._first_seen.items():
+            if now > since + _MISSED_RENEWALS * DRAIN_RENEWAL_SECONDS:
+                try:
+                    set_taint(self._cache.api, self._node_name, key, wanted=False)
+                    self._state_log.say(f"removed the taint {key}, whose 'gpu drain' has gone")
+                except ApiError as error:
+                    self._state_log.say(f"cannot remove the taint {key}, whose 'gpu drain' has gone: {error}")
+        return DRAIN_RENEWAL_SECONDS / 3 if drains else 3600

@@ -24,6 +24,7 @@ from draplugin.health.monitor import POLLS_TO_FAIL, HealthMonitor, HealthSetting
 from draplugin.health.resets import ResetState, ResetStore, without_advice
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening, Timeline
+from draplugin.storage import clock
 from draplugin.timing import Deadline, Loop
 
 log = logging.getLogger(__name__)
@@ -120,7 +121,7 @@ class ResetController:
 
     def _on_request(self, gpu: DeviceState, snapshot: NodeSnapshot, request: int) -> None:
         try:
-            if time.time() - request / 1000 > _REQUEST_SECONDS:
+            if clock.now() - request / 1000 > _REQUEST_SECONDS:
                 raise Problem("the request was too old when the driver came to it")
             self._try(gpu, snapshot, is_automatic=False)
             error = None
@@ -135,7 +136,7 @@ class ResetController:
         self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), answered=request, error=error))
 
     def _on_fault(self, gpu: DeviceState, snapshot: NodeSnapshot, state: ResetState) -> None:
-        now = time.time()
+        now = clock.now()
         if state.tries >= MOST_TRIES:
             self._give_up(gpu, Cure.REBOOT, f"{state.tries} resets have failed: {state.failure or 'it was cut off'}")
         elif not state.tries and (count := sum(now - at < _DAY for at in state.reset_at)) >= MOST_RESETS_A_DAY:
@@ -168,8 +169,8 @@ class ResetController:
                     self._failed(gpu, snapshot, before, problem)
                     raise Problem(str(problem)) from problem  # Never Busy, since the try has counted.
                 self._monitor.note_reset(gpu.uuid)
-                recent = tuple(at for at in before.reset_at if time.time() - at < _DAY)
-                self._store.put(gpu.uuid, replace(before.ended(), reset_at=(*recent, time.time()) * is_automatic))
+                recent = tuple(at for at in before.reset_at if clock.now() - at < _DAY)
+                self._store.put(gpu.uuid, replace(before.ended(), reset_at=(*recent, clock.now()) * is_automatic))
         log.info("%s has been reset, and has passed its test", gpu.name)
         self.counts[gpu.name, "ok"] += 1
         self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it has passed its test")
@@ -268,7 +269,7 @@ class ResetController:
         tries = before.tries + 1
         wait = self._settings.settle_seconds * 2 ** (tries - 1)
         progress = f"that was try {tries} of {MOST_TRIES}"
-        state = replace(state, tries=tries, retry_at=time.time() + wait, failure=str(problem), progress=progress)
+        state = replace(state, tries=tries, retry_at=clock.now() + wait, failure=str(problem), progress=progress)
         self._store.put(gpu.uuid, replace(state, needs=before.needs))
         if isinstance(problem, ResetUnsupported):
             self._give_up(gpu, Cure.REBOOT, str(problem))

@@ -8,7 +8,7 @@ from typing import Any
 
 from draplugin.errors import Problem
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, place, powered_on
-from draplugin.gpu.fake.kernel import show_kernel_state
+from draplugin.gpu.fake.kernel import show_kernel_state, write_log
 from draplugin.gpu.fake.models import MODELS, Shape
 from draplugin.storage.flock import try_lock
 from draplugin.timing import wait_until
@@ -20,6 +20,8 @@ FAULTS = (
     "flaky-queries",
     "failing-descriptions",
     "failing-events",
+    # No call for this GPU returns, and NVML starts only if the GPU is hidden from it.
+    "stalls",
     "reset-required",
     "recovery-action",
     "remap-pending",
@@ -73,6 +75,9 @@ def raise_xid(hardware: FakeHardware, uuid: str, xid: int, instance: int | None 
         xids = [*gpu.xids, (time.time(), xid, instance)][-_EVENTS_KEPT:]
         return {"xids": xids, "lost": gpu.lost or xid == _FELL_OFF_THE_BUS}
 
+    for gpu in (gpu for gpu in hardware.read().gpus if gpu.uuid == uuid):
+        place = f"PCI:{gpu.address.removesuffix('.0')}" + ("" if instance is None else f" GPU-I:{instance:02}")
+        write_log(hardware, f"NVRM: Xid ({place}): {xid}, pid='<unknown>', name=<unknown>, raised by draplugin fake")
     hardware.change_gpu(uuid, happen)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
@@ -22,6 +23,15 @@ def boot(hardware: FakeHardware) -> None:
     """As on a real node, nothing has loaded nvidia-uvm yet, or made its device node."""
     _list_modules(hardware.root, _MAJORS.keys() - {UVM})
     put_link(hardware.root / "dev" / UVM, None)
+    put_file(hardware.root / "dev/kmsg", "")
+
+
+def write_log(hardware: FakeHardware, text: str) -> None:
+    """In the format of /dev/kmsg."""
+    (hardware.root / "dev").mkdir(parents=True, exist_ok=True)
+    with dir_lock(SafeDir(hardware.directory)), open(hardware.root / "dev/kmsg", "a+") as log:
+        log.seek(0)
+        log.write(f"4,{sum(1 for _ in log)},{time.monotonic_ns() // 1000},-;{text}\n")
 
 
 def load_module(hardware: FakeHardware, module: str) -> None:
@@ -39,6 +49,8 @@ def show_kernel_state(hardware: FakeHardware) -> None:
         put_file(root / "proc/driver/nvidia-caps/mig-minors", _mig_minors(state))
         # Device nodes cannot be made without root; a link to one serves as well.
         put_link(root / "dev/nvidiactl", os.devnull)
+        if not os.path.lexists(root / "dev/kmsg"):
+            put_file(root / "dev/kmsg", "")
         for index, gpu in enumerate(state.gpus):
             put_link(root / f"dev/nvidia{gpu.minor}", None if "no-device-node" in gpu.faults else os.devnull)
             information = f"GPU UUID: \t {gpu.uuid}\nDevice Minor: \t {gpu.minor}\n"

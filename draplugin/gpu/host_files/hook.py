@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from draplugin.claims.cdi import HOOK, remove_hooks
 from draplugin.errors import Problem
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import Search, is_program
@@ -18,7 +19,6 @@ from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
-HOOK = "nvidia-cdi-hook"
 # Every version of the hook has these.
 BASIC_COMMANDS = frozenset({"create-symlinks", "update-ldcache"})
 # Where the Dockerfile puts it.
@@ -45,7 +45,7 @@ class ShippedHook:
     def install(self) -> Path:
         content, folder = self.source.read_bytes(), SafeDir(self.directory)
         copy = self.directory / self._name(content)
-        self.directory.mkdir(0o755, exist_ok=True)
+        self.directory.mkdir(0o755, parents=True, exist_ok=True)
         with dir_lock(folder):
             if not (is_program(copy) and copy.read_bytes() == content):
                 folder.write(copy.name, content, durable=True, mode=0o755)
@@ -53,12 +53,9 @@ class ShippedHook:
 
     def remove_unused(self, in_use: Collection[str]) -> None:
         """Removes other builds' copies, except those at these paths."""
-        folder = SafeDir(self.directory)
-        with suppress(OSError), dir_lock(folder):
-            ours = self._name(self.source.read_bytes()) if self.source.exists() else None
-            for name in (HOOK + rest for rest in folder.names(HOOK)):
-                if name != ours and str(self.directory / name) not in in_use:
-                    folder.remove(name)
+        with suppress(OSError), dir_lock(SafeDir(self.directory)):
+            ours = [str(self.directory / self._name(self.source.read_bytes()))] if self.source.exists() else []
+            remove_hooks(self.directory, but=[*ours, *in_use])
 
     def _name(self, content: bytes) -> str:
         return f"{HOOK}-{hashlib.sha256(content).hexdigest()[:12]}"

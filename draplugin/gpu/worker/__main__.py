@@ -100,7 +100,7 @@ def _watch(
         return start_cuda(task["libcuda"], uuids)
 
     options = {"with_usage": task["usage"], "switched": task["switched"], "start_cuda": start}
-    return watch(nvml, task["gpus"], task["seconds"], mask, backlog, **options)
+    return watch(nvml, task["gpus"], task["seconds"], mask, backlog, stall_seconds=task["stall_seconds"], **options)
 
 
 def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[Message]:
@@ -109,7 +109,7 @@ def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[M
             yield _compute(task)
             return
         nvml = _load(task)
-        if "gpus" not in task:
+        if "minors" not in task:
             yield dataclasses.asdict(discover(nvml))
             return
         mask = (
@@ -117,13 +117,16 @@ def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[M
             if task["fake"]
             else partial(only_minors, task["minors"])
         )
-        if "change" in task:
+        if "gpus" not in task:
+            with mask():
+                yield dataclasses.asdict(discover(nvml))
+        elif "change" in task:
             yield _change(nvml, task, mask)
         elif "compute_mode" in task:
             yield _compute_mode(nvml, task, mask())
         else:
             yield from _watch(nvml, task, mask(), backlog)
-    except Problem as problem:
+    except (Problem, OSError) as problem:
         yield {"problem": str(problem)}
 
 

@@ -26,7 +26,7 @@ class UsageReader:
         # Each poll skips the GPUs for which an earlier poll's thread is still waiting.
         self._being_read: set[str] = set()
         self._unsent: dict[str, dict[str, Any]] = {}
-        # By UUID, the time of the newest utilization sample so far, on NVML's own clock.
+        # By UUID, the time of the newest utilization sample so far, in microseconds on the wall clock.
         self._newest_sample: dict[str, int] = {}
 
     def read(self, gpus: Mapping[str, OpenGpu]) -> dict[str, dict[str, Any]]:
@@ -69,6 +69,8 @@ class UsageReader:
     def _has_worked_unseen(self, uuid: str, handle: object) -> bool:
         """The utilization leaves out kernels that ran between two polls, and all that the video engines do."""
         nvml, since = self._nvml, self._newest_sample.get(uuid, 0)
+        if since > time.time_ns() // 1000:
+            since = 0  # The clock has been set back, and no sample would count until it had caught up.
         # NVML answers "not found" if it has no new sample.
         _, samples = _figure(nvml.nvmlDeviceGetSamples, handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since) or (0, [])
         self._newest_sample[uuid] = max((sample.timeStamp for sample in samples), default=since)

@@ -14,6 +14,7 @@ from draplugin.gpu.model import Event, EventKind, Failure, Reading
 from draplugin.gpu.worker import mig
 from draplugin.gpu.worker.calls import SET_UP_ERRORS, field_value, if_it_answers, initialised_for, open_gpu, optional
 from draplugin.gpu.worker.nvlink import Fabric, FabricByCuda, Links, read_fabric
+from draplugin.gpu.worker.polling import Poller
 from draplugin.gpu.worker.usage import OpenGpu, UsageReader
 
 _EVENTS = {
@@ -34,6 +35,7 @@ _FAILURES = {
 _AFTER_EVENT_SECONDS = 0.5
 # How long a poll waits for the usage. A listener has events to pass on, and sends late figures with its next poll.
 _LISTENERS_USAGE_SECONDS = 0.25
+_LISTENERS_READING_SECONDS = 1
 _CHECKERS_USAGE_SECONDS = 2
 _THREAD_SWITCH_SECONDS = 0.002
 _WHOLE_GPU = 0xFFFFFFFF
@@ -68,6 +70,7 @@ def watch(
     backlog: Backlog | None = None,
     *,
     with_usage: bool = True,
+    stall_seconds: float = 30,
     switched: Collection[str] = (),
     start_cuda: Callable[[list[str]], int | None] = lambda uuids: None,
 ) -> Iterator[Message]:
@@ -77,13 +80,18 @@ def watch(
     """
     with initialised_for(nvml, bus_ids, mask or nullcontext()):
         gpus = _Gpus(nvml, bus_ids, switched, FabricByCuda(start_cuda), listens=bool(seconds))
+        wait_seconds = min(_LISTENERS_READING_SECONDS, stall_seconds) if seconds else stall_seconds
+        poller = Poller(gpus.read, wait_seconds=wait_seconds, stall_seconds=stall_seconds)
         backlog = backlog or Backlog()
         backlog.gpus = gpus
         usage = UsageReader(nvml, _LISTENERS_USAGE_SECONDS if seconds else _CHECKERS_USAGE_SECONDS)
         while True:
-            yield {"readings": gpus.poll(usage if with_usage else None)}
-            if not seconds:
-                return
+            if readings := poller.poll(bus_ids):
+                yield {"readings": gpus.completed(readings, usage if with_usage else None)}
+                if not seconds:
+                    return
+            elif not seconds:
+                time.sleep(_AFTER_EVENT_SECONDS)
             next_poll = time.monotonic() + seconds
             while (remaining := next_poll - time.monotonic()) > 0:
                 if found := gpus.next_event(remaining, backlog.is_waiting):
@@ -109,12 +117,12 @@ class _Gpus:
         self._event_set: object = None
         self._handles: dict[str, Any] = {}
         self._links: dict[str, Links] = {}
+        self._is_in_mig_mode: dict[str, bool] = {}
         # By UUID, whether its XIDs are among the events. One whose registration has failed is not here.
         self._registered: dict[str, bool] = {}
 
-    def poll(self, usage_reader: UsageReader | None) -> dict[str, Message]:
-        readings = {uuid: self.read(uuid) for uuid in self._bus_ids}
-        untold = [uuid for uuid in self._switched if _says_nothing_of_its_fabric(readings[uuid])]
+    def completed(self, readings: dict[str, Reading], usage_reader: UsageReader | None) -> dict[str, Message]:
+        untold = [uuid for uuid in self._switched if uuid in readings and _says_nothing_of_its_fabric(readings[uuid])]
         if untold and self._fabric_by_cuda.is_missing(untold):
             waiting = pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED
             readings |= {uuid: replace(readings[uuid], fabric_state=waiting) for uuid in untold}
@@ -136,6 +144,7 @@ class _Gpus:
                 if_it_answers(self._register, uuid)
             has_events = self._registered.get(uuid, False) if self._listens else None
             reading = _read(self._nvml, self._handles[uuid], self._links[uuid], has_events)
+            self._is_in_mig_mode[uuid] = reading.mig_instances is not None
         except pynvml.NVMLError as error:
             reading = Reading(failure=_FAILURES.get(error.value) or str(error))
         return replace(reading, began=began, ended=time.monotonic())
@@ -162,22 +171,20 @@ class _Gpus:
                 is_waiting.clear()
                 uuid = self._uuid_of(data.device)
                 kind = _EVENTS.get(data.eventType, EventKind.STATE_CHANGED)
-                event = Event(kind, data.eventData, self._instance_of(data))
+                event = Event(kind, data.eventData, self._instance_of(data, uuid))
                 return {"uuid": uuid, "event": vars(event)} if uuid else None
         # A lost GPU fails the wait at once, without saying which it is. The next poll finds out.
         time.sleep(min(seconds, _AFTER_EVENT_SECONDS))
         return None
 
-    def _instance_of(self, event: Any) -> int | None:
-        # Outside MIG mode the ID means nothing, whatever it is.
-        with suppress(pynvml.NVMLError):
-            if event.gpuInstanceId != _WHOLE_GPU and mig.is_enabled(self._nvml, event.device):
-                return int(event.gpuInstanceId)
-        return None
+    def _instance_of(self, event: Any, uuid: str | None) -> int | None:
+        # Outside MIG mode the ID means nothing, whatever it is. The GPU is not asked, since it may stall.
+        is_of_instance = event.gpuInstanceId != _WHOLE_GPU and self._is_in_mig_mode.get(uuid or "")
+        return int(event.gpuInstanceId) if is_of_instance else None
 
     def _uuid_of(self, device: Any) -> str | None:
         # By address first: a GPU that has just fallen off the bus no longer tells its UUID.
-        for uuid, handle in self._handles.items():
+        for uuid, handle in list(self._handles.items()):
             if ctypes.cast(handle, ctypes.c_void_p).value == ctypes.cast(device, ctypes.c_void_p).value:
                 return uuid
         with suppress(pynvml.NVMLError):
@@ -207,6 +214,7 @@ def _read(nvml: Any, handle: object, links: Links, has_events: bool | None) -> R
         ),
         energy=if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
         is_persistent=bool(if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
+        compute_mode=if_it_answers(nvml.nvmlDeviceGetComputeMode, handle),
         mig_instances=[number for number, _ in mig.devices(nvml, handle)] if is_in_mig_mode else None,
     )
 

@@ -11,8 +11,10 @@ from draplugin.ops.bundle.allowed import SETTINGS
 
 REDACTED = "[redacted]"
 
-# A shorter value, such as "true", is more likely a word that the text needs than a secret.
-_SHORTEST_SECRET = 8
+# A shorter value is taken out only where it stands alone, or little of the text would be left.
+_SHORTEST_PART = 8
+# These can keep no secret, and the text needs them.
+_TRIVIAL = re.compile(r".?|true|false", re.IGNORECASE)
 _NAMED_LIKE_A_SECRET = r"(?:token|password|passwd|secret|credentials?|(?:api|access|private|secret)[-_]?key)"
 # In each, the first group stays.
 _PATTERNS = [
@@ -34,14 +36,19 @@ class Scrubber:
         """Beside whatever looks like a credential, it takes out these values."""
         lines = {line.strip() for secret in secrets for line in secret.splitlines()}
         # Longest first, since one may be a part of another.
-        self._secrets = sorted((line for line in lines if len(line) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self._secrets = sorted((line for line in lines if not _TRIVIAL.fullmatch(line)), key=len, reverse=True)
+        self._long = [secret for secret in self._secrets if len(secret) >= _SHORTEST_PART]
+        short = "|".join(map(re.escape, self._secrets[len(self._long) :]))
+        self._short = short and re.compile(rf"(?<![^\W_])(?<!\d[.:-])(?:{short})(?![^\W_]|[.:-]\d)")
 
     def plus(self, secrets: Iterable[str]) -> "Scrubber":
         return Scrubber([*self._secrets, *secrets])
 
     def __call__(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in self._long:
             text = text.replace(secret, REDACTED)
+        if self._short:
+            text = self._short.sub(REDACTED, text)
         if any(map(text.lower().__contains__, _HINTS)):
             for pattern in _PATTERNS:
                 text = pattern.sub(rf"\g<1>{REDACTED}", text)
@@ -59,7 +66,7 @@ def operators_secrets(api: Api) -> Iterator[str]:
 
 def pods_secrets(pod: Pod) -> Iterator[str]:
     """What the operator has added with extraEnv and extraArgs. A driver that refuses a flag quotes it in its log."""
-    variables = {f"DRAPLUGIN_{name}" for name in SETTINGS}
+    variables = {f"DRAPLUGIN_{name}" for name in (*SETTINGS, "MPS_SHM_SIZE")}
     flags = {f"--{name.lower().replace('_', '-')}" for name in SETTINGS}
     for container in pod["spec"]["containers"]:
         yield from (each.get("value", "") for each in container.get("env") or [] if each["name"] not in variables)

@@ -117,6 +117,9 @@ def our_pods(facts: Facts) -> Iterator[Check]:
                 reason = why_no_gpus(facts, node) if role == "driver" else ""
                 fix = f"kubectl describe pods -n {facts.namespace} -l {INSTANCE_LABEL}={name},{COMPONENT_LABEL}={role}"
                 return check(Result.FAIL, f"the {role} is {component.label}{reason and ': '}{reason}", fix)
+            if new := facts.failing_replacement(node, role):
+                detail = f"the old {role} still works, and the one with the new values is {new.label}"
+                return check(Result.FAIL, detail, f"helm rollback -n {facts.namespace} {name}, or correct the values")
         return check(Result.OK, f"{' and '.join(components)} Ready, in namespace {facts.namespace}")
 
     yield from by_node(facts.gpu_nodes, judge)

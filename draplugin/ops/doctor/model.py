@@ -9,12 +9,13 @@ from functools import cached_property
 from draplugin.cluster.types import DaemonSet, JsonObject, Node, ResourceQuota
 from draplugin.cluster.versions import version
 from draplugin.ops.doctor.placement import selects
-from draplugin.ops.doctor.releases import InstalledRelease, installed_releases
+from draplugin.ops.doctor.releases import COMPONENT_LABEL, InstalledRelease, installed_releases
 from draplugin.ops.text import some
-from draplugin.ops.view.components import Component, index_components
-from draplugin.ops.view.objects import labels_of, name_of, status_of
+from draplugin.ops.view.components import Component, ComponentState, index_components, is_component
+from draplugin.ops.view.objects import is_staying, labels_of, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
+_STARTING_SECONDS = 60
 # Those of the chart's default affinity, with the value that each must have; None for any.
 GPU_LABELS = {
     "nvidia.com/gpu.present": "true",
@@ -140,6 +141,21 @@ class Facts:
     @cached_property
     def _components(self) -> Mapping[tuple[str, str, str], Component]:
         return index_components(filter(self.release.owns, self.snapshot.our_pods)) if self.release else {}
+
+    def failing_replacement(self, node: Node, role: str) -> Component | None:
+        """A new pod that does not work, beside the old one that `component` gives."""
+        return self._failing_replacements.get((name_of(node), role))
+
+    @cached_property
+    def _failing_replacements(self) -> Mapping[tuple[str, str], Component]:
+        best, found = {name_of(each.pod) for each in self._components.values() if each.pod}, {}
+        for pod in filter(self.release.owns, self.snapshot.our_pods) if self.release else ():
+            other, age = Component(pod), self.snapshot.now - moment(pod["metadata"]["creationTimestamp"])
+            is_starting = other.why_down in ("", "ContainerCreating") and age < _STARTING_SECONDS
+            is_second = is_component(pod) and is_staying(pod) and name_of(pod) not in best
+            if is_second and other.state != ComponentState.READY and not is_starting:
+                found[pod["spec"].get("nodeName", ""), labels_of(pod)[COMPONENT_LABEL]] = other
+        return found
 
     def releases_on(self, node: Node) -> list[InstalledRelease]:
         """Those that have a pod there, or should have."""

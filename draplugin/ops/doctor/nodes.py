@@ -10,7 +10,7 @@ from functools import partial
 from draplugin.cluster.types import CoreEvent, Node
 from draplugin.cluster.versions import version
 from draplugin.ops.doctor.model import Check, Facts, Result, by_node
-from draplugin.ops.uninstall.helm import APP_LABEL
+from draplugin.ops.uninstall.helm import APP_LABEL, setting_of
 from draplugin.ops.view import kubelets
 from draplugin.ops.view.components import ComponentState
 from draplugin.ops.view.objects import full_name, labels_of, name_of, status_of
@@ -63,10 +63,11 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
 
     def judge(node: Node) -> Check:
         components = [facts.component(node, role) for role in ("driver", "shim")]
-        if any(component.state == ComponentState.READY for component in components):
-            if installed in (None, wanted):
+        # In a rollout that is the old pod, which may have another value than the DaemonSet.
+        if ready := [each.pod for each in components if each.pod and each.state == ComponentState.READY]:
+            if (working := setting_of(ready, "KUBELET_DIR") or installed) in (None, wanted):
                 return check(Result.OK, f"the kubelet has registered the plugin from {wanted}")
-            return check(Result.FAIL, f"the kubelet uses {installed}, not {wanted}", f"keep kubeletDir={installed}")
+            return check(Result.FAIL, f"the kubelet uses {working}, not {wanted}", f"keep kubeletDir={working}")
         sign, evidence = (
             _kubelet_dir_by_distribution(node) or others.get(wanted) or next(iter(others.values()), ("", ""))
         )

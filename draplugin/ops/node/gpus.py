@@ -13,6 +13,7 @@ from draplugin.health.resets import ResetState, ResetStore
 from draplugin.health.timeline import Timeline
 from draplugin.paths import NodePaths, unwritable
 from draplugin.plugin.peers import Flag, living_peers
+from draplugin.storage import clock
 from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import wait_until
 
@@ -59,8 +60,9 @@ class NodeGpus:
             raise Problem(f"cannot reset {gpu.name}: {state.error}")
 
     def _save(self, change: Callable[[Overrides], Overrides]) -> Overrides:
+        clock.join(SafeDir(self.paths.state), may_start=False)
         try:
-            return OverrideStore(SafeDir(self.paths.state)).update(change, time.time_ns() // 1_000_000)
+            return OverrideStore(SafeDir(self.paths.state)).update(change, clock.now_ns() // 1_000_000)
         except OSError as error:
             raise unwritable(self.paths.state, error, "--kubelet-dir") from error
 

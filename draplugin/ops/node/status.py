@@ -14,6 +14,7 @@ from draplugin.kubelet.registration import RegistrationLinks
 from draplugin.paths import NodePaths
 from draplugin.plugin.peers import Flag, Peer, living_peers
 from draplugin.plugin.rpc import PeerClient
+from draplugin.storage import clock
 from draplugin.storage.checksummed import Damaged
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
@@ -64,6 +65,7 @@ class NodeState:
 def read_node(paths: NodePaths, boot_id: str, journal_lines: int) -> NodeState:
     paths.check_kubelet_dir()
     state, changes = SafeDir(paths.state), ChangeLog(SafeDir(paths.changes), boot_id)
+    clock.join(state, may_start=False)
     try:
         if state.stat(".") is None:
             raise Problem(f"{paths.state} does not exist, so draplugin has not run here: check --driver-name")
@@ -105,7 +107,11 @@ def _claims(checkpoint: Checkpoint, kubelet_claims: dict[str, KubeletClaim]) -> 
                 state = "preparing" if stamp else "unseen"
         name = f"{claim.namespace}/{claim.name}" if claim.name else ""
         return ClaimRow(
-            name, uid, [allocated.device for allocated in allocated_devices], state, stamp / 1e9 if stamp else None
+            name,
+            uid,
+            [allocated.device for allocated in allocated_devices],
+            state,
+            stamp / 1e9 + clock.behind_wall() if stamp else None,
         )
 
     uids = checkpoint.holds.uids() | checkpoint.records.uids() | set(filter(is_uid, kubelet_claims))

@@ -1,8 +1,11 @@
-"""Undoes our changes to the GPUs once, on a node that no longer has a driver to do so."""
+"""Undoes our changes to the GPUs on a node that no longer has a driver to do so."""
 
+import logging
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.driver.devices import DeviceNames
@@ -14,10 +17,18 @@ from draplugin.errors import Busy, Problem
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.scanner import Machine, scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.logs import ChangeLogger
 from draplugin.mps.daemon_dir import daemon_dirs
 from draplugin.paths import NodePaths
+from draplugin.plugin.peers import Flag, Peer, Role, living_peers
 from draplugin.storage.flock import try_lock_dir
 from draplugin.storage.safe_dir import SafeDir
+from draplugin.timing import wait_until
+
+log = logging.getLogger(__name__)
+
+_DECIDING_SECONDS = 5
+_TRIES = 3
 
 
 def undo_unprepared(paths: NodePaths, machine: Machine) -> list[str]:
@@ -64,3 +75,44 @@ def _in_place_of_a_driver(paths: NodePaths, machine: Machine) -> Iterator[tuple[
         yield Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks(), mps=mps), mps
     finally:
         os.close(active_lock)
+
+
+def undo_after_last_claims(paths: NodePaths, machine: Machine, is_uninstalled: Callable[[], bool]) -> None:
+    """For a driver that has left. If none will follow it, wait for the claims that have changes, and undo those.
+
+    While a shim stays and the release is there, the driver is only making way, as for GPU Operator's upgrades.
+    """
+
+    def peers(role: Role) -> list[Peer]:
+        return [peer for peer in living_peers(SafeDir(paths.run)) if peer.role == role]
+
+    def is_needed() -> bool:
+        # The MPS pod stays for its own claims, and puts their compute mode back.
+        changes = (replace(machine.changes.read(uuid), exclusive_process=False) for uuid in machine.changes.uuids())
+        return any(changes) and not peers(Role.DRIVER)
+
+    def none_will_follow() -> bool:
+        return all(shim.has(Flag.DRAINING) for shim in peers(Role.SHIM)) or is_uninstalled()
+
+    if not wait_until(lambda: not is_needed() or none_will_follow(), _DECIDING_SECONDS, interval=0.5):
+        return
+    holds, waiting = Checkpoint(paths).holds, ChangeLogger(log)
+    orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
+    seen, tries = None, 0
+    while is_needed():
+        # Each try opens NVML, so it is made only when a claim or a container has ended.
+        users = holds.uids() | set(filter(orphans.has_claim, orphans.claim_uids() - holds.uids()))
+        seen, tries = users, tries if users == seen else 0
+        if tries < _TRIES:
+            try:
+                left = undo_unprepared(paths, machine)
+                waiting.say("; ".join(left), logging.INFO)
+                tries = _TRIES
+            except Busy:
+                pass  # The shim or the MPS pod has the active lock for a moment.
+            except Problem as problem:
+                waiting.say(f"cannot undo the changes of unprepared claims: {problem}")
+                tries += 1
+        elif not users:
+            return
+        time.sleep(1)

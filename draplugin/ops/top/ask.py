@@ -65,7 +65,8 @@ def _ask_pod(api: Api, pod: Pod, seconds: float) -> NodeUsage:
     namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
     port = setting_of([pod], "PROBE_PORT") or _PROBE_PORT
     try:
-        page = api.text(f"/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy{USAGE_PATH}", seconds=seconds)
+        path = f"/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy{USAGE_PATH}"
+        page = api.text(path, {"key": pod["metadata"]["uid"]}, seconds=seconds)
         return msgspec.json.decode(page, type=NodeUsage)
     except msgspec.DecodeError:
         return NodeUsage(why_none="its answer cannot be read")
@@ -79,6 +80,8 @@ def _reason(error: ApiError, pod: str, seconds: float) -> str:
     """With nothing in it that is particular to the node, so that nodes with one reason can be listed together."""
     if isinstance(error.__cause__, urllib3.exceptions.ReadTimeoutError):
         return f"{_TIMED_OUT} {seconds:g} s"
+    if error.status == HTTPStatus.UNAUTHORIZED:
+        return "its driver does not know its pod's UID: upgrade the chart along with the image"
     if error.status == HTTPStatus.NOT_FOUND:
         # The API server's own 404 names the pod, and a driver's does not.
         return "its driver's pod has just gone" if f'"{pod}"' in str(error) else "its driver is too old to report usage"

@@ -106,7 +106,7 @@ def _ask(pod: Pod) -> str | None:
         return f"on {node}, the shim has not started"
     connection = HTTPConnection(address, pod["spec"]["containers"][0]["ports"][0]["containerPort"], timeout=5)
     try:
-        connection.request("GET", "/retirable")
+        connection.request("GET", f"/retirable?key={pod['metadata']['uid']}")
         response = connection.getresponse()
         reason = response.read(500).decode(errors="replace").strip()
         return None if response.status == HTTPStatus.OK else f"on {node}, {reason}"

@@ -20,6 +20,11 @@ def full_name(found: ApiObject) -> str:
     return f"{found['metadata']['namespace']}/{name_of(found)}"
 
 
+def is_staying(pod: Pod) -> bool:
+    """Neither being deleted nor ended. A node's shutdown leaves ended pods of a DaemonSet behind for hours."""
+    return "deletionTimestamp" not in pod["metadata"] and status_of(pod).get("phase") not in ("Succeeded", "Failed")
+
+
 def labels_of(found: ApiObject) -> dict[str, str]:
     return found["metadata"].get("labels") or {}
 

@@ -24,6 +24,7 @@ _NOT_REGISTERED = re.compile(
 )
 # Kubelets go on with "claim" or with "ResourceClaim", depending on their version.
 _FORGOTTEN = "unable to get claim info for "
+_OUR_MOUNT = re.compile(r'error mounting \\?"[^"]*(draplugin|nvidia|libcuda)[^"]*" to rootfs')
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
 
 
@@ -51,6 +52,9 @@ def failing_containers(context: PodContext) -> Iterator[Cause]:
                     "when a pod that shares the claim is deleted before it has started (kubernetes#140212). Replace it:"
                 )
                 yield Cause(Code.KUBELET_BUG, detail, context.kubectl("delete"))
+            elif _OUR_MOUNT.search(f"{waiting.get('message')} {(context.event('Failed') or {}).get('message')}"):
+                advice = "A file that comes with its GPU cannot be mounted, most likely into a read-only volume:"
+                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", context.kubectl("describe"))
             elif "CDI" in waiting.get("message", "") and status_of(context.pod).get("phase") == "Running":
                 advice = "Its CDI spec has gone since it started, as happens when its device is lost. Replace it:"
                 yield Cause(Code.CDI_FAILED, f"{detail} {advice}", context.kubectl("delete"))

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from draplugin.gpu.fake import faults as gpu_faults
@@ -102,14 +103,50 @@ class Faults:
             file.unlink(missing_ok=True)
         self._linger(3)
 
-    def do_remove_the_plugin_registry(self):
+    def _after_restarts(self, harm):
         before = {part: self.install.pids(part) for part in ("driver", "shim")}
-        self.node.stop("kubelet")
-        shutil.rmtree(self.node.path(f"{self.node.kubelet_dir}/plugins_registry"))
-        self.node.start("kubelet")
+        harm()
         for part, pids in before.items():
             eventually(lambda part=part, pids=pids: self.install.pids(part) != pids, f"the {part} to exit")
             self.install.restart(part)  # Sooner than the back-off that earlier faults have built up.
+
+    def do_remove_the_plugin_registry(self):
+        def harm():
+            self.node.stop("kubelet")
+            shutil.rmtree(self.node.path(f"{self.node.kubelet_dir}/plugins_registry"))
+            self.node.start("kubelet")
+
+        self._after_restarts(harm)
+
+    def do_make_the_cdi_directory_anew(self):
+        self._after_restarts(lambda: self.node.run("sh", "-c", "mv /run/cdi /run/old; mkdir -p /run/cdi"))
+        self.node.run("rm", "-r", "/run/old")
+
+    def do_make_the_run_directory_anew(self):
+        self._after_restarts(lambda: shutil.rmtree(self.install.state / "run", ignore_errors=True))
+
+    def do_fill_the_disk(self):
+        with (filler := self.install.state / "filler").open("wb", buffering=0) as file:
+
+            def is_noticed():
+                with suppress(OSError):  # Each unprepare frees some space.
+                    while file.write(bytes(1 << 20)):
+                        pass
+                return not self.install.offered()
+
+            eventually(is_noticed, "the GPUs to be withdrawn")
+            self._linger()
+        filler.unlink()
+
+    def do_raise_an_xid_while_the_driver_is_down(self):
+        hardware = self.install.hardware
+        gpu = self.dice.choice(hardware.read().gpus)
+        self.node.attempt("draplugin", "gpu", "clear", gpu.uuid)
+        with self.install.kept_down("driver"):
+            # Polling would not find this one.
+            gpu_faults.raise_xid(hardware, gpu.uuid, self.dice.choice([74, 95, 119]))
+            self._linger()
+        self._wait_for_reset(gpu)
 
     def do_refuse_slices(self):
         policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic"
@@ -164,8 +201,13 @@ class Faults:
         self._linger()
         if self.dice.random() < 0.5:
             self._kill("driver")
+        self._wait_for_reset(before)
+
+    def _wait_for_reset(self, before):
         eventually(
-            lambda: all(gpu.resets > before.resets for gpu in hardware.read().gpus if gpu.uuid == before.uuid),
+            lambda: all(
+                gpu.resets > before.resets for gpu in self.install.hardware.read().gpus if gpu.uuid == before.uuid
+            ),
             "the GPU's pods to be evicted, and its reset",
             seconds=300,
         )

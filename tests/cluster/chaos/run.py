@@ -4,6 +4,8 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
@@ -12,10 +14,29 @@ from tests.cluster.chaos.cpu_shares import favour_pods
 from tests.cluster.chaos.schedule import Schedule
 from tests.cluster.healing import HEALING
 from tests.cluster.install import GPUS, Install
+from tests.harness import tools
 from tests.waiting import eventually
 
 
 def run(install, workloads, seed, seconds, say=print):
+    with ExitStack() as stack:
+        for node in install.cluster.nodes:
+            node.reboot(partial(stack.enter_context, _small_disk(Install(install.cluster, node).state)))
+        return _run(install, workloads, seed, seconds, say)
+
+
+@contextmanager
+def _small_disk(directory):
+    """It is mounted from outside while the node is off, and so outlasts reboots as a disk does."""
+    directory.mkdir(parents=True, exist_ok=True)
+    tools.run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", directory)
+    try:
+        yield
+    finally:
+        tools.run("umount", "--lazy", directory)
+
+
+def _run(install, workloads, seed, seconds, say):
     # With shares by capacity, a GPU is exclusive only by booking all of it. Half the seeds have them.
     by_capacity = seed % 2 == 1
     settings = ["dynamicMig=true", "mps.enabled=true", *HEALING, "health.pollSeconds=2"]

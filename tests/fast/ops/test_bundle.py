@@ -97,13 +97,13 @@ def test_what_looks_like_a_credential_is_taken_out_of_text(text):
 
 def test_other_text_stays():
     text = "the API server refuses this pod's token (401): see https://10.0.0.1:443/api, image a@sha256:00; true"
-    assert Scrubber(["true", ""])(text) == text
+    assert Scrubber(["true", "", "1"])(text) == text
 
 
 def test_the_settings_are_the_drivers_flags():
     serve.add_arguments(parser := ArgumentParser())
     variables = set(re.findall(r"DRAPLUGIN_(\w+)", " ".join(action.help for action in parser._actions)))
-    assert set(allowed.SETTINGS) == variables - {"KUBECONFIG", "NODE_NAME"}
+    assert set(allowed.SETTINGS) == variables - {"KUBECONFIG", "NODE_NAME", "POD_UID"}
 
 
 class Fleet:
@@ -220,3 +220,9 @@ def test_the_operators_credentials_stay_out_where_a_proxy_quotes_them(tmp_path, 
     assert (status, len(archives)) == ((0, 1) if answers_version else (1, 0))
     for text in (capsys.readouterr().err, *archives):
         assert ("hunter2" in text, "502: [redacted] via " in text) == (False, True)
+
+
+def test_a_short_value_is_taken_out_where_it_stands_alone():
+    text = "refused 'hunter2' and PIN=1234 for gpu-0 at 12:34:01.1234, in hunter22"
+    expected = "refused '[redacted]' and PIN=[redacted] for gpu-0 at 12:34:01.1234, in hunter22"
+    assert Scrubber(["hunter2", "1234", "34"])(text) == expected

@@ -49,19 +49,28 @@ def test_a_paused_pod_may_leave_a_node_that_no_longer_matches():
 
 
 @pytest.mark.parametrize(
-    ("others", "is_protected"),
+    ("others", "state", "may_go"),
     [
-        pytest.param([NEW_IS_SILENT], False, id="its replacement is starting"),
-        pytest.param([pod("new-a", "a", 20), OLD_ELSEWHERE], True, id="the revision works nowhere"),
-        pytest.param([pod("new-a", "a", 20), NEW_ELSEWHERE], False, id="a good revision is being pulled"),
-        pytest.param([pod("new-a", "a", 90), NEW_ELSEWHERE], True, id="a good revision fails on this node"),
-        pytest.param([pod("new-a", "a")], False, id="its replacement is Ready"),
-        pytest.param([pod("new-b", "b", 90)], False, id="no replacement"),
+        pytest.param([pod("new-a", "a")], {}, True, id="its replacement is Ready"),
+        pytest.param([NEW_RUNS, NEW_ELSEWHERE], {}, False, id="its replacement is not Ready yet"),
+        pytest.param([pod("older-a", "a", is_outdated=True, created_at="1")], {}, True, id="the younger of two"),
+        pytest.param([pod("mid-a", "a", is_outdated=True, created_at="3")], {}, False, id="the older of two"),
+        pytest.param([], {"some_are_misscheduled": True}, False, id="its turn may be still to come"),
+        pytest.param([], {"some_are_misscheduled": True, "all_are_updated": True}, True, id="its node does not match"),
     ],
 )
-def test_a_ready_pod(others, is_protected):
+def test_a_ready_pod_of_an_older_template(others, state, may_go):
+    old = pod("old-a", "a", is_outdated=True, created_at="2")
+    assert (old in dict(replaceable([old, *others], NOW, **{"some_are_misscheduled": False} | state))) == may_go
+
+
+@pytest.mark.parametrize(
+    ("others", "is_protected"),
+    [([NEW_FAILS], True), ([NEW_RUNS], False), ([pod("new-a", "a")], False), ([NEW_ELSEWHERE], False)],
+)
+def test_a_ready_pod_in_a_rollout_that_the_chart_did_not_start(others, is_protected):
     old = pod("old-a", "a")
-    assert to_protect([old, *others], NOW) == ({old} if is_protected else set())
+    assert (old in to_protect([old, *others])) == is_protected
 
 
 RELEASE = Release("draplugin", "draplugin")
@@ -78,7 +87,10 @@ class OneNode(MemoryApi):
 
     def report(self, **more):
         status = {"observedGeneration": 1, "desiredNumberScheduled": 1, "updatedNumberScheduled": 1} | more
-        self.put(RELEASE.daemonset("driver"), {"metadata": {"uid": "uid", "generation": 1}, "status": status})
+        self.put(
+            RELEASE.daemonset("driver"),
+            {"metadata": {"uid": "uid", "generation": 1}, "spec": {"template": {"metadata": {}}}, "status": status},
+        )
 
     def add_paused_pod(self, name):
         found, long_ago = o.our_pod("driver", ready="False"), "2020-01-01T00:00:00Z"

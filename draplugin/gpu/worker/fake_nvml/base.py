@@ -40,6 +40,7 @@ class FakeBase:
         gpus = self._state().gpus
         if not 0 <= handle < len(gpus):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        self._wait_while_stalled(handle)
         if gpus[handle].lost:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
         if not gpus[handle].is_listed:
@@ -50,10 +51,15 @@ class FakeBase:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_RESET_REQUIRED)
         return gpus[handle]
 
+    def _wait_while_stalled(self, handle: int) -> None:
+        while handle in self._opened and "stalls" in self._state().gpus[handle].faults:
+            time.sleep(0.1)
+
     def _open(self, handle: int) -> int:
         if handle not in self._opened:
             self._opened[handle] = self._hardware.open_device(self._state().gpus[handle])
             fcntl.flock(self._opened[handle], fcntl.LOCK_SH)
+        self._wait_while_stalled(handle)
         return handle
 
     def _has(self, handle: int, fault: str, *, supported: bool = True) -> bool:

@@ -219,7 +219,7 @@ class FakeNvml(FakeUsage):
         gpus = None
         while True:
             before, gpus = gpus, self._state().gpus
-            for handle, delivered in eventSet.delivered.items() if gpus is not before else ():
+            for handle, delivered in list(eventSet.delivered.items()) if gpus is not before else ():
                 events = [
                     (at, pynvml.nvmlEventTypeXidCriticalError, xid, where) for at, xid, where in gpus[handle].xids
                 ]
@@ -228,7 +228,7 @@ class FakeNvml(FakeUsage):
                     eventSet.delivered[handle], kind, data, instance = min(new, key=lambda event: event[0])
                     where = 0xFFFFFFFF if instance is None else instance
                     return SimpleNamespace(device=handle, eventType=kind, eventData=data, gpuInstanceId=where)
-            if any(gpus[handle].lost for handle in eventSet.delivered):
+            if any(gpus[handle].lost for handle in list(eventSet.delivered)):
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
             if time.monotonic() > end:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)

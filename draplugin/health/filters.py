@@ -1,0 +1,62 @@
+"""Keeps evidence from counting twice, and a GPU that cannot make up its mind from flooding the API server."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from draplugin.gpu.model import Event
+from draplugin.health.model import STARTING, Finding, Health
+
+_ECHO_SECONDS = 30
+_BURST = 10
+_SECONDS_PER_CHANGE = 20
+# A change of nothing but the reason may use up only the rest, so that one that matters seldom waits.
+_RESERVE = 7
+
+
+class Echoes:
+    """An XID arrives twice, from NVML and from the kernel's log, in either order."""
+
+    def __init__(self) -> None:
+        # Where each came from, and when.
+        self._unmatched: dict[tuple[str, int], tuple[str, float]] = {}
+
+    def is_echo(self, source: str, uuid: str, event: Event) -> bool:
+        now = time.monotonic()
+        first, at = self._unmatched.pop((uuid, event.number), (source, now))
+        if first != source and now - at < _ECHO_SECONDS:
+            return True
+        self._unmatched[uuid, event.number] = (source, now)
+        return False
+
+
+@dataclass
+class _Shown:
+    verdict: Finding
+    allowance: float
+    counted_at: float
+
+
+class Damper:
+    """A verdict that takes a device out of service shows at once. Other changes come in a burst, and then slowly."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, _Shown] = {}
+
+    def forget(self, key: str) -> None:
+        self._shown.pop(key, None)
+
+    def damped(self, verdicts: Mapping[str, Finding]) -> dict[str, Finding]:
+        now = time.monotonic()
+        self._shown = {key: self._shown.get(key) or _Shown(verdict, _BURST, now) for key, verdict in verdicts.items()}
+        for key, shown in self._shown.items():
+            shown.allowance = min(_BURST, shown.allowance + (now - shown.counted_at) / _SECONDS_PER_CHANGE)
+            shown.counted_at, verdict = now, verdicts[key]
+            needed = 1 + _RESERVE if verdict.health == shown.verdict.health == Health.DEGRADED else 1
+            if verdict != shown.verdict and (shown.allowance >= needed or _gravity(verdict) > _gravity(shown.verdict)):
+                shown.verdict, shown.allowance = verdict, max(0, shown.allowance - 1)
+        return {key: shown.verdict for key, shown in self._shown.items()}
+
+
+def _gravity(verdict: Finding) -> int:
+    return 2 if verdict.health == Health.UNHEALTHY else int(verdict == STARTING)
