@@ -129,6 +129,7 @@ metrics:
 
 # Confines each node's token to that node's ResourceSlices, claims and Node.
 # It also keeps a rollout from deleting a node's working pod in favour of one that cannot start.
+# health.evict and health.nodeCondition need it.
 admissionPolicy:
   create: true
   # What happens to a claim, template or class whose config the driver would refuse: warn, deny or ignore.

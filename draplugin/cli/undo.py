@@ -1,7 +1,7 @@
 """Undo what unprepared claims have left on a node's GPUs: MIG instances, MIG mode, time slices and compute modes.
 
-A running driver does this by itself, so it is needed only after an uninstall. What a pod still holds, and what
-draplugin did not make, is left alone. It exits with 0 if nothing of ours is left, and with 1 otherwise.
+A running driver does this by itself, so it is needed only if one was dead at an uninstall. What a pod still
+holds, and what draplugin did not make, is left alone. It exits with 0 if nothing of ours is left, and with 1 otherwise.
 
   sudo draplugin undo
   kubectl debug node/NODE -it --profile=sysadmin --image=IMAGE -- draplugin undo --host-root=/host

@@ -78,7 +78,9 @@ def _open_to_padding(facts: Facts) -> Iterator[Check]:
         return
     for each in facts.snapshot.classes:
         if driver in (drivers_of(each) or {driver}) and not any(map(_TYPE.search, _expressions(each))):
-            detail = f"DeviceClass {name_of(each)} does not test `type`, so a claim may get padding in place of a GPU"
+            detail = (
+                f"DeviceClass {name_of(each)} does not test `type`, so it matches padding, and its pods stay Pending"
+            )
             fix = f"add the selector device.driver == '{driver}' && device.attributes['{driver}'].type == 'gpu'"
             yield Check("device-class", Result.WARN, detail, fix)
 
