@@ -154,6 +154,7 @@ nodeSelector: {}
 affinity: {}
 tolerations:
   - operator: Exists
+# The retirer has it too.
 priorityClassName: system-node-critical
 # GKE refuses system-* priorities outside kube-system without a quota for them.
 priorityQuota:

@@ -124,6 +124,7 @@ CASES = {
     "a held GPU does nothing": Case({IDLE: f"0+60x{MINUTES}"}, {"GPUHeldIdle": GPU | POD | {"claim": "c"}}, 65),
     "a held GPU works now and then": Case({IDLE: "0+60x50 0+60x39"}),
     "an idle GPU is no longer watched": Case({IDLE: "0+60x62 stale"}),
+    "a full disk": Case(mode("NoDisk"), {"NoGPUs": {}}, 15),
     "no NVIDIA driver": Case(health("Unknown") | mode("NoGPUs"), {"NoGPUs": {}}, 15),
     "a rival": Case(mode("Yielding") | {series("in_front", "shim"): 0}, {"Yielding": {}}, 15),
     "a forgotten pause": Case(health("Unknown") | mode("Paused"), {"LeftPaused": {}}, 60),

@@ -195,3 +195,4 @@ def test_the_taint_of_a_drain_that_is_killed_goes_by_itself(cluster, install, wo
     assert "removed the taint" not in install.log("driver")
     eventually(lambda: not taints(), "the taint to go")
     install.on_node("gpu", "uncordon", gpu)
+    stubborn.delete("?gracePeriodSeconds=1").goes()

@@ -12,6 +12,7 @@ from tests.harness import images, nvidia
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.gates(since=34)
+# On two cores, the old and new pods of an upgrade then fill the node, and leave no room for the retirer.
 VALUES = ("fakeGpus.count=2", "mps.enabled=true", "mps.resources.requests.cpu=250m")
 
 

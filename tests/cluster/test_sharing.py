@@ -106,6 +106,7 @@ def test_dynamic_mig_with_faults_and_an_uninstall(cluster, chart, workloads):
     chart.says("driver", "for a pod that still runs")
     eventually(lambda: not chart.slices(), "the slices to go")
     assert instances(chart) == [0]
+    whole.delete().goes()
     pod.delete().goes()
     chart.wait_until_nothing_is_left()
     assert not any(gpu.mig_mode for gpu in chart.hardware.read().gpus)

@@ -120,12 +120,12 @@ groups:
   - name: draplugin.nodes
     rules:
       - alert: DrapluginNoGPUs
-        expr: max by (node) (draplugin_mode{mode="NoGPUs"}) == 1
+        expr: max by (node) (draplugin_mode{mode=~"NoGPUs|NoDisk"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: Node {{ $labels.node }} offers no GPUs
-          description: The NVIDIA driver is missing, incomplete or does not answer.
+          description: The NVIDIA driver is missing, incomplete or does not answer, or the disk is full.
           action: Run 'draplugin gpu list --node {{ $labels.node }}' for what is missing, and check nvidiaDriverRoot.
           runbook: docs/runbook.md#drapluginnogpus
 

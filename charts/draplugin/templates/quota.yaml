@@ -1,5 +1,5 @@
 {{- if and (.Values.priorityQuota).create (hasPrefix "system-" (.Values.priorityClassName | default "")) }}
-{{- /* One quota covers both DaemonSets, so it belongs to the one that stays longest. */}}
+{{- /* One quota covers all our pods, so it belongs to the DaemonSet that stays longest. */}}
 apiVersion: v1
 kind: ResourceQuota
 {{ include "draplugin.metadata" (dict "root" $ "part" (.Values.shim.enabled | ternary "shim" "driver")) }}

@@ -57,6 +57,10 @@ spec:
     spec:
       serviceAccountName: {{ $prefix }}-retirer
       enableServiceLinks: false
+      {{- /* A rollout waits for the retirer, so its new pods must not preempt it. */}}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
