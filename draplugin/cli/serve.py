@@ -176,7 +176,7 @@ def run(arguments: Namespace) -> None:
         machine = the_machine(arguments, settings.paths, fake=bool(gpus.fake_count), seconds=arguments.nvml_seconds)
         cdi_hook = "none" if gpus.fake_count else arguments.cdi_hook
         shipped = None if gpus.fake_count else ShippedHook(IN_IMAGE, arguments.hook_dir or settings.paths.hooks)
-        indexes, excluded = Indexes(SafeDir(settings.paths.state)), frozenset(gpus.excluded)
+        indexes, excluded = Indexes(SafeDir(settings.paths.state), fake=bool(gpus.fake_count)), frozenset(gpus.excluded)
         return replace(machine, indexes=indexes, excluded=excluded, cdi_hook=cdi_hook, shipped_hook=shipped)
 
     driver = Driver(settings=settings, groups=groups_of(arguments), machine_for=machine_for, boot_id=boot_id)

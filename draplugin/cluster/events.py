@@ -1,7 +1,7 @@
 """Writes that only inform: Events, a condition on the Node, and conditions on a claim's devices."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -77,8 +77,9 @@ class EventRecorder:
             body = {"status": {"conditions": [updated[-1] | {"lastHeartbeatTime": timestamp()}]}}
             self.api.request("PATCH", f"/api/v1/nodes/{self.node_name}/status", body)
 
-    def remove_node_condition(self, node: Node, kind: str) -> None:
-        if any(each["type"] == kind for each in (node.get("status") or {}).get("conditions") or []):
+    def remove_node_condition(self, node: Node, kind: str, reasons: Container[str | None]) -> None:
+        conditions = (node.get("status") or {}).get("conditions") or []
+        if any(each["type"] == kind and each.get("reason") in reasons for each in conditions):
             body = {"status": {"conditions": [{"type": kind, "$patch": "delete"}]}}
             try:
                 self.api.request("PATCH", f"/api/v1/nodes/{self.node_name}/status", body)

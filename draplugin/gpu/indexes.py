@@ -42,15 +42,17 @@ def number(known: Mapping[int, Card], gpus: Sequence[Gpu], bus: Sequence[PciGpu]
             new.append(card)
         else:
             cards[index] = card if card.uuid else known[index]
-    # If none is left of those that were known, this is other hardware.
-    cards = {**known, **cards} if cards or not new else {}
+    if new and known and not any(card.uuid in by_uuid for card in found):
+        return number({}, gpus, bus)  # This is other hardware.
+    cards = {**known, **cards}
     for card in sorted(new, key=found.__getitem__):
         cards[next(index for index in itertools.count(found[card]) if index not in cards)] = card
     return cards
 
 
 class Indexes:
-    def __init__(self, folder: SafeDir | None = None) -> None:
+    def __init__(self, folder: SafeDir | None = None, *, fake: bool = False) -> None:
+        self._name = "fake-indexes.json" if fake else "indexes.json"
         self._folder = folder
         self._cards: dict[int, Card] = {}
 
@@ -59,7 +61,7 @@ class Indexes:
         if self._folder:
             # Both drivers of a rollout scan, and so write.
             with suppress(OSError), dir_lock(self._folder):
-                file = ChecksummedFile(self._folder, "indexes.json")
+                file = ChecksummedFile(self._folder, self._name)
                 with suppress(msgspec.ValidationError):
                     if stored := msgspec.convert(file.read().get("cards", {}), dict[int, Card], str_keys=True):
                         self._cards = number(stored, gpus, bus)

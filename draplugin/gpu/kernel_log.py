@@ -1,9 +1,10 @@
 """Reads XIDs from the kernel's log, which unlike NVML also has those that came while nobody was listening."""
 
 import logging
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,50 +15,75 @@ log = logging.getLogger(__name__)
 
 # Priorities below 8 are the kernel's own, which user space cannot write.
 _RECORD = re.compile(r"[0-7],(\d+),(\d+),[^;]*;(NVRM: .*)")
+_ADDRESS = r"([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})"
 # It ends before the process's name, which the workload chooses. The kernel escapes any newline in that.
-_XID = re.compile(
-    r"NVRM: Xid \((?:PCI:)?([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})(?: GPU-I:(\d+)(?: GPU-CI:\d+)?)?\): (\d+),"
-)
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(\d+)(?: GPU-CI:\d+)?)?\): (\d+),")
+# The same fault as XID 79, in two wordings that can come without it.
+_FALLEN_OFF = re.compile(rf"NVRM: (?:The NVIDIA )?GPU {_ADDRESS}\.0(?:: GPU has |\\x0aNVRM: .*)fallen off the bus")
 _MODULE_LOADED = "NVRM: loading NVIDIA UNIX "
 _RECORD_BYTES = 8192
 
 
 @dataclass(frozen=True)
 class LoggedXid:
-    sequence: int
     seconds_after_boot: float
     pci_bus_id: str
     event: Event
 
 
+@dataclass(frozen=True)
+class Bookmark:
+    """Where a driver has left off."""
+
+    boot_id: str = ""
+    sequence: int = -1
+    backlog: tuple[LoggedXid, ...] = ()
+
+
+def _xid_in(text: str) -> tuple[str, Event] | None:
+    if xid := _XID.match(text):
+        return f"{xid[1]}.0", Event(EventKind.XID, int(xid[3]), int(xid[2]) if xid[2] else None)
+    if fallen := _FALLEN_OFF.match(text):
+        return f"{fallen[1]}.0", Event(EventKind.XID, 79)
+    return None
+
+
 class KernelLog:
     """One thread at a time may use it."""
 
-    def __init__(self, path: Path, after: int) -> None:
-        """Records up to the sequence number `after` have been dealt with."""
+    def __init__(self, path: Path, position: int, backlog: Iterable[LoggedXid] = ()) -> None:
+        """Records up to the sequence number `position` have been read, and `backlog` was left of them."""
         self._path = path
         self._descriptor: int | None = None
         self._unfinished = b""
         self._trouble = ChangeLogger(log)
-        self._after = after
+        self.position = position
         # Each XID counts once for a GPU, however often it came, so a storm cannot make this grow.
-        self._backlog: dict[tuple[str, Event], LoggedXid] = {}
+        self._backlog = {(xid.pci_bus_id, xid.event): xid for xid in backlog}
+
+    @property
+    def backlog(self) -> list[LoggedXid]:
+        """Those that have been read and not taken, in the order in which each first came."""
+        return list(self._backlog.values())
 
     def read(self) -> None:
         """Call this often even if nobody can take the XIDs yet, since the kernel overwrites its oldest records."""
         for record in filter(None, map(_RECORD.match, self._lines())):
             sequence, text = int(record[1]), record[3]
+            if sequence <= self.position:
+                continue
             if text.startswith(_MODULE_LOADED):
                 self._backlog.clear()  # Every GPU has been started anew.
-            elif sequence > self._after and (xid := _XID.match(text)):
-                event = Event(EventKind.XID, int(xid[3]), int(xid[2]) if xid[2] else None)
-                self._backlog[xid[1], event] = LoggedXid(sequence, int(record[2]) / 1e6, f"{xid[1]}.0", event)
+                self.position = sequence
+            elif found := _xid_in(text):
+                self._backlog[found] = LoggedXid(int(record[2]) / 1e6, *found)
+                self.position = sequence
 
-    def take(self) -> list[LoggedXid]:
-        """Those that have not been taken yet, in the order in which each first came."""
+    def take(self, addresses: Container[str | None], *, before: float = math.inf) -> list[LoggedXid]:
+        """Those of the GPUs at these PCI addresses. `before` is in seconds after the boot."""
         self.read()
-        xids, self._backlog = list(self._backlog.values()), {}
-        return xids
+        keys = [key for key, xid in self._backlog.items() if key[0] in addresses and xid.seconds_after_boot < before]
+        return [self._backlog.pop(key) for key in keys]
 
     def close(self) -> None:
         if self._descriptor is not None:

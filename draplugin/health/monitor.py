@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
 from draplugin.gpu.client import Evidence
-from draplugin.gpu.kernel_log import KernelLog
+from draplugin.gpu.kernel_log import Bookmark, KernelLog
 from draplugin.gpu.model import ComputeMode, Event, EventKind, Failure, Gpu, MigState, Reading
 from draplugin.gpu.reset import GpuSetUp
 from draplugin.gpu.scanner import GpuScanner, Machine, Scan, UsableGpu
@@ -99,13 +99,13 @@ class HealthMonitor:
         self._store = HistoryStore(folder)
         self._histories, self._cleared_up_to = self._store.load()
         self._stalls = machine.stalls
-        position = self._store.log_position(boot_id)
-        self._kernel_log = KernelLog(machine.own_dev / "kmsg", -1 if position is None else position)
-        if position is None:
-            position = max((xid.sequence for xid in self._kernel_log.take()), default=-1)
-        self._log_position = position
-        # By UUID, the time of a `gpu clear` that may be newer than some XIDs which are still to be taken from the log.
-        self._cleared_at: dict[str, float] = {}
+        bookmark = self._store.bookmark(boot_id) or Bookmark(boot_id)
+        self._kernel_log = KernelLog(machine.own_dev / "kmsg", bookmark.sequence, bookmark.backlog)
+        # By UUID. A `gpu clear` leaves it, since the next one needs it too.
+        self._addresses = {uuid: history.pci_bus_id for uuid, history in self._histories.items()}
+        if self._store.bookmark(boot_id) is None:
+            self._kernel_log.read()
+            self._kernel_log.take({xid.pci_bus_id for xid in self._kernel_log.backlog})
         self._echoes, self._damper = Echoes(), Damper()
         # By UUID, as last polled.
         self.compute_modes: dict[str, int] = {}
@@ -228,12 +228,9 @@ class HealthMonitor:
         uuids = {history.pci_bus_id: uuid for uuid, history in self._histories.items()}
         uuids |= {usable.gpu.pci_bus_id: usable.gpu.uuid for usable in scan.gpus}
         is_heard = {usable.gpu.uuid for usable in self.watchers.listened_to} & self._was_read
-        cleared_at, self._cleared_at = self._cleared_at, {}
-        for xid in self._kernel_log.take():
-            self._log_position = max(self._log_position, xid.sequence)
-            if (uuid := uuids.get(xid.pci_bus_id)) is None or self._is_echo("log", uuid, xid.event):
-                continue
-            if clock.after_boot(xid.seconds_after_boot) < cleared_at.get(uuid, 0):
+        # The XIDs of any other address wait for a GPU to show up there, as one that stalls or is excluded may.
+        for xid in self._kernel_log.take(uuids):
+            if self._is_echo("log", uuid := uuids[xid.pci_bus_id], xid.event):
                 continue
             self._apply_event(uuid, xid.event)
             if uuid not in is_heard and (history := self._history(uuid)).fault:
@@ -292,15 +289,17 @@ class HealthMonitor:
             before, scan, overrides = self.latest, self._scanner.latest, self._overrides.latest
             if scan is None:
                 return
+            self._addresses |= {usable.gpu.uuid: usable.gpu.pci_bus_id for usable in scan.gpus}
             self._apply_clears(overrides)
             self._apply_kernel_log()
             verdicts = self._judge(scan)
             self.watchers.assign(self._assignment(scan, overrides))
             if verdicts is not None:
                 # A reboot may have cured a fault, which shows only once NVML answers.
-                of_this_boot = {key: each for key, each in self._histories.items() if each.boot_id == self._boot_id}
+                judged = {key: each for key, each in self._histories.items() if key in verdicts}
+                of_this_boot = {key: each for key, each in judged.items() if each.boot_id == self._boot_id}
                 outages = {key: outage for key, history in of_this_boot.items() if (outage := history.outage)}
-                identities = {key: history.identity for key, history in self._histories.items()}
+                identities = {key: history.identity for key, history in judged.items()}
                 prohibited = frozenset(u for u, mode in self.compute_modes.items() if mode == ComputeMode.PROHIBITED)
                 health = HealthSnapshot(scan, overrides, self._damper.damped(verdicts), outages, identities, prohibited)
                 if health != before:
@@ -318,8 +317,9 @@ class HealthMonitor:
     def _save(self) -> None:
         with self._saving:
             with self._lock:
-                histories, position = dict(self._histories), self._log_position
-            self._store.save(histories, self._cleared_up_to, (self._boot_id, position))
+                histories, cleared = dict(self._histories), self._cleared_up_to
+                bookmark = Bookmark(self._boot_id, self._kernel_log.position, tuple(self._kernel_log.backlog))
+            self._store.save(histories, cleared, bookmark)
 
     def _apply_clears(self, overrides: Overrides) -> None:
         for uuid, serial in overrides.clears.items():
@@ -328,7 +328,7 @@ class HealthMonitor:
                 for key in (uuid, *self._instances_of(uuid)):
                     self._histories.pop(key, None)
                     self._damper.forget(key)
-                self._cleared_at[uuid] = serial / 1000
+                self._kernel_log.take([self._addresses.get(uuid)], before=serial / 1000 - clock.after_boot(0))
                 self._was_read.discard(uuid)
                 self._evidence.pop(uuid, None)
                 self.watchers.check_now()
@@ -337,13 +337,14 @@ class HealthMonitor:
     def _judge(self, scan: Scan) -> dict[str, Finding] | None:
         """None while a first reading is still to come."""
         self._gpus = {usable.gpu.uuid: usable.gpu for usable in scan.gpus}
-        present = self._gpus.keys()
-        for uuid in self._histories.keys() - present:
-            if not scan.passed_over.keys().isdisjoint((uuid, self._histories[uuid].pci_bus_id)):
+        present, passed_over = self._gpus.keys(), self._passed_over(scan)
+        for uuid in passed_over:
+            # A fault is kept for the day that the GPU is ours again.
+            if not in_boot(self._histories[uuid], self._boot_id).fault:
                 del self._histories[uuid]
         now, settle = clock.now(), self._settings.settle_seconds
         verdicts = {key: verdict(history, None, now, settle) for key, history in self._histories.items() if "/" in key}
-        for uuid in (present | self._histories.keys()) - verdicts.keys():
+        for uuid in (present | self._histories.keys()) - verdicts.keys() - passed_over:
             silence = None
             if uuid in present and self._gpus[uuid].minor not in self._stalls.minors:
                 first_due = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
@@ -363,6 +364,10 @@ class HealthMonitor:
                 self._histories[uuid] = after_silence(self._history(uuid))
             verdicts[uuid] = verdict(self._history(uuid), silence, now, settle)
         return verdicts
+
+    def _passed_over(self, scan: Scan) -> set[str]:
+        absent = self._histories.keys() - self._gpus.keys()
+        return {uuid for uuid in absent if scan.passed_over.keys() & {uuid, self._histories[uuid].pci_bus_id}}
 
     def _assignment(self, scan: Scan, overrides: Overrides) -> Assignment:
         # A cordon is how an operator gets any GPU free for a reset.

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from draplugin.gpu.kernel_log import Bookmark
 from draplugin.health.history import History
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
@@ -32,19 +33,18 @@ class HistoryStore:
             body.clear()
             return {}, 0
 
-    def log_position(self, boot_id: str) -> int | None:
-        """The last record of the kernel's log that the loaded histories account for; -1 for none.
+    def bookmark(self, boot_id: str) -> Bookmark | None:
+        """How much of the kernel's log the loaded histories account for.
 
         None if they are of this boot and do not say. NVML was listened to then, and a logged XID may have been cured.
         """
-        with suppress(LookupError, TypeError, ValueError):
-            position = self._file.body["kernel_log"]
-            if position["boot_id"] == boot_id:
-                return int(position["sequence"])
-        return None if any(each.get("boot_id") == boot_id for each in self._file.body.get("gpus", {}).values()) else -1
+        with suppress(msgspec.ValidationError):
+            if (stored := msgspec.convert(self._file.body.get("kernel_log"), Bookmark)).boot_id == boot_id:
+                return stored
+        is_of_this_boot = any(each.get("boot_id") == boot_id for each in self._file.body.get("gpus", {}).values())
+        return None if is_of_this_boot else Bookmark(boot_id)
 
-    def save(self, histories: Mapping[str, History], cleared: int, kernel_log: tuple[str, int] = ("", -1)) -> None:
-        """`kernel_log` is a boot's ID and the position in its log."""
+    def save(self, histories: Mapping[str, History], cleared: int, kernel_log: Bookmark | None = None) -> None:
         # Counters grow with every reading, and those from the time of the fault are enough.
         essentials = (
             {
@@ -58,7 +58,7 @@ class HistoryStore:
             return
         stored = self._file.body.get("gpus", {})
         gpus = {uuid: stored.get(uuid, {}) | _encode(each) for uuid, each in histories.items()}
-        self._file.update(gpus=gpus, cleared=cleared, kernel_log={"boot_id": kernel_log[0], "sequence": kernel_log[1]})
+        self._file.update(gpus=gpus, cleared=cleared, kernel_log=msgspec.to_builtins(kernel_log))
         self._saved = essentials
 
 

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from draplugin.errors import Problem
 
@@ -44,18 +43,22 @@ class _Caller:
             self.connection.sendall(f"HTTP/1.0 {status}\r\n{headers}\r\n\r\n".encode() + body)
 
 
+def page_of(check: Check) -> Page:
+    return lambda: ("503 Service Unavailable", f"{trouble}\n") if (trouble := check()) else ("200 OK", "ok\n")
+
+
 def serve_probes(
     port: int, checks: Mapping[str, Check], private_pages: Mapping[str, Page] | None = None, key: str | None = None
 ) -> None:
-    """Each check's page answers 200 or 503. Its reason, and the private pages, are only for this pod and for `key`."""
+    """Each check's page answers 200 or 503. Its reason, and the private pages, are only for this pod and for `key`.
 
-    def page(check: Check) -> tuple[str, str]:
-        return ("503 Service Unavailable", f"{trouble}\n") if (trouble := check()) else ("200 OK", "ok\n")
+    For those callers, a private page takes the place of a check with the same path.
+    """
 
     def is_trusted(address: str, query: str) -> bool:
         return address in _THIS_POD or bool(key and query == f"key={key}")
 
-    probes = {path: partial(page, check) for path, check in checks.items()}
+    probes = {path: page_of(check) for path, check in checks.items()}
     _Server(port, "--probe-port", probes, private_pages or {}, is_trusted)
 
 
@@ -74,7 +77,7 @@ class _Server:
         private: Mapping[str, Page],
         is_trusted: Callable[[str, str], bool],
     ) -> None:
-        self._pages, self._private, self._is_trusted = {**public, **private}, private, is_trusted
+        self._pages, self._public, self._is_trusted = {**public, **private}, public, is_trusted
         family = socket.AF_INET6 if (has_both := socket.has_dualstack_ipv6()) else socket.AF_INET
         try:
             self._listener = socket.create_server(("", port), family=family, dualstack_ipv6=has_both, backlog=1024)
@@ -85,8 +88,8 @@ class _Server:
         self._selector.register(self._listener, selectors.EVENT_READ)
         # What each has sent so far, oldest first.
         self._unread: dict[socket.socket, bytes] = {}
-        # By path, for as long as the page has a thread.
-        self._waiting: dict[str, list[_Caller]] = {}
+        # For as long as the page has a thread.
+        self._waiting: dict[Page, list[_Caller]] = {}
         self._lock = threading.Lock()
         threading.Thread(target=self._run, name=flag, daemon=True).start()
 
@@ -131,20 +134,20 @@ class _Server:
         caller = _Caller(connection, self._is_trusted(address, query))
         if method != "GET" or path not in self._pages:
             caller.answer("404 Not Found", f"try GET {' or '.join(self._pages)}\n", 0)
-        elif path in self._private and not caller.gets_text:
+        elif (page := (self._pages if caller.gets_text else self._public).get(path)) is None:
             caller.answer("401 Unauthorized", "", 0)
         else:
             with self._lock:
-                if path not in self._waiting:
-                    threading.Thread(target=self._serve, args=[path], name=path, daemon=True).start()
-                (callers := self._waiting.setdefault(path, [])).append(caller)
+                if page not in self._waiting:
+                    threading.Thread(target=self._serve, args=[path, page], name=path, daemon=True).start()
+                (callers := self._waiting.setdefault(page, [])).append(caller)
                 if len(callers) > _MOST_CONNECTIONS:
                     callers.pop(0).connection.close()
 
-    def _serve(self, path: str) -> None:
-        while callers := self._next_callers(path):
+    def _serve(self, path: str, page: Page) -> None:
+        while callers := self._next_callers(page):
             try:
-                status, text = self._pages[path]()
+                status, text = page()
             except Exception as error:
                 log.exception("serving %s failed", path)
                 status, text = "500 Internal Server Error", f"{error!r}\n"
@@ -153,8 +156,8 @@ class _Server:
                 caller.answer(status, text, end - time.monotonic())
             time.sleep(_BETWEEN_ANSWERS_SECONDS)
 
-    def _next_callers(self, path: str) -> list[_Caller]:
+    def _next_callers(self, page: Page) -> list[_Caller]:
         with self._lock:
-            if callers := self._waiting.pop(path):
-                self._waiting[path] = []
+            if callers := self._waiting.pop(page):
+                self._waiting[page] = []
             return callers

@@ -14,7 +14,7 @@ from draplugin.kubelet.checkpoint import pending_unprepares
 from draplugin.logs import ChangeLogger
 from draplugin.names import NODE_TAINT_FILE, evicting_taint_key
 from draplugin.plugin.peers import Flag, Role
-from draplugin.plugin.probes import serve_probes
+from draplugin.plugin.probes import page_of, serve_probes
 from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.flock import try_lock_dir
@@ -43,8 +43,8 @@ class Shim:
         """Serve until `stop` is set, then drain."""
         runtime = self._runtime
         if port := self._settings.probe_port:
-            checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready}
-            serve_probes(port, checks | {"/retirable": self._answer_retirer}, key=self._settings.pod_uid)
+            checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready, "/retirable": self._why_needed}
+            serve_probes(port, checks, {"/retirable": page_of(self._answer_retirer)}, self._settings.pod_uid)
         if port := self._settings.metrics_port:
             self.serve_metrics(port)
         runtime.listen(self)

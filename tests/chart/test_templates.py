@@ -123,3 +123,9 @@ def test_a_pods_digest_changes_only_with_its_own_template():
 
     before, after = digests(""), digests("image: {tag: next}\nmaxSurge: 1")
     assert [old == new for old, new in zip(before, after, strict=True)] == [False, True]
+
+
+@pytest.mark.parametrize("directory", ["/opt", "/opt/draplugin/", "/var/lib/kubelet", "/"])
+def test_a_hook_directory_that_is_not_ours_alone_is_refused(directory):
+    with pytest.raises(ValueError, match="must be a directory of its own"):
+        rendered(f"hookDir: {directory}")

@@ -38,10 +38,11 @@ def test_an_upgrade_cannot_move_what_the_node_has_stored(cluster, install, workl
     pod = workloads.running()
     assert "driverName cannot change from gpu.nvidia.com to gpu.nvidia.co" in refusal("driverName=gpu.nvidia.co")
     assert "kubeletDir cannot change" in refusal("kubeletDir=/var/lib/elsewhere")
-    assert f"cdiDir cannot change from /var/run/cdi while claim default/{pod.name}" in refusal("cdiDir=/etc/cdi")
+    assert "cdiDir cannot change from /var/run/cdi to /etc/cdi" in refusal("cdiDir=/etc/cdi")
     # As Argo CD would.
     applying = ("kubectl", "apply", "--server-side", "--force-conflicts", "--dry-run=server", "-f", "-")
     assert "driverName cannot change" in cluster.attempt(*applying, input=install.template("driverName=a.io"))[1]
+    assert "cdiDir cannot change" in cluster.attempt(*applying, input=install.template("cdiDir=/etc/cdi"))[1]
     workloads.running().delete().goes()
 
     pod.delete().goes()

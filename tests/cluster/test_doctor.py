@@ -90,8 +90,7 @@ def test_each_release_is_judged_by_its_own_values_and_needs_its_classes(cluster,
     helm("apart", "uninstall", "apart")
 
     classes = f"/apis/{cluster.resource_api}/deviceclasses"
-    for name in ("mig.nvidia.com", "gpu.nvidia.com", "extended.gpu.nvidia.com"):
-        cluster.request("DELETE", f"{classes}/{name}")
+    cluster.request("DELETE", classes)
     others = {"selectors": [{"cel": {"expression": "device.driver == 'gpu.example.com'"}}]}
     cluster.request("POST", classes, {"metadata": {"name": "gpu.nvidia.com"}, "spec": others})
     status, output = cluster.attempt("draplugin", "doctor", "--release=draplugin")

@@ -47,6 +47,24 @@ def test_xids_count_that_come_while_the_driver_is_down_or_paused_or_the_gpu_cord
     assert out(node) == expected
 
 
+def test_a_fault_waits_for_a_gpu_that_is_excluded_and_a_clear_outlasts_a_restart(node, command):
+    driver = node.driver(*QUICK, "--exclude-gpus=1", gpus=4, devices=3)
+    faults.raise_xid(node.hardware, node.hardware.read().gpus[1].uuid, 48)
+    command("fake", "xid", "gpu-2", "74")
+    eventually(lambda: out(node) == {"gpu-2": "xid-74"}, "the verdict")
+    command("gpu", "pause")
+    command("fake", "xid", "gpu-3", "119")
+    command("gpu", "clear", "gpu-3")
+    says(driver, "forgetting the past")
+    driver.kill()
+    command("gpu", "resume")
+    driver = node.driver(*QUICK, "--exclude-gpus=1,2", gpus=4, devices=2)
+    assert out(node) == {}
+    driver.kill()
+    node.driver(*QUICK, gpus=4)
+    assert out(node) == {"gpu-1": "xid-48", "gpu-2": "xid-74"}
+
+
 def test_an_xid_from_before_the_first_reading_of_a_boot_counts(node):
     node.driver(*QUICK, gpus=2).kill()
     (boot := node.home / "boot").write_text("second")

@@ -23,6 +23,13 @@
   {{- fail (printf "driverName and kubeletDir are %d bytes too long together, since the socket %s may have only 107" (sub (len $socket) 107) $socket) }}
 {{- end }}
 
+{{- /* Our pods mount it, writable, at the same path. The image has its programs in /opt/draplugin. */}}
+{{- with include "draplugin.hookDir" . }}
+  {{- if or (not (hasPrefix "draplugin" (base .))) (hasPrefix "/opt/draplugin/" (print . "/")) }}
+    {{- fail (printf "hookDir %q must be a directory of its own, whose name starts with draplugin, such as /opt/draplugin-hooks" .) }}
+  {{- end }}
+{{- end }}
+
 {{- range $value := list "commonLabels" "podLabels" }}
   {{- range $key := list "name" "instance" "component" "version" "managed-by" }}
     {{- $isOurs := or (eq $value "commonLabels") (has $key (list "name" "instance" "component")) }}
@@ -75,17 +82,8 @@
 {{- range $pod := $pods }}
   {{- if and (has $pod.spec.serviceAccountName $accounts) (first ($pod.status.containerStatuses | default list) | default dict).ready }}
     {{- range $key, $old := include "draplugin.placesOf" $pod | fromYaml }}
-      {{- if eq $old (get $wanted $key) }}
-      {{- else if ne $key "cdiDir" }}
+      {{- if ne $old (get $wanted $key) }}
         {{- fail (printf "%s cannot change from %s to %s, since pod %s works with the old one. Uninstall, run 'draplugin uninstall' until nothing is left, and install again" $key $old (get $wanted $key) $pod.metadata.name) }}
-      {{- else }}
-        {{- range $claim := (lookup (include "draplugin.resourceApi" $) "ResourceClaim" "" "").items }}
-          {{- range ((($claim.status).allocation).devices).results }}
-            {{- if and (eq .driver $.Values.driverName) (eq .pool $pod.spec.nodeName) }}
-              {{- fail (printf "cdiDir cannot change from %s while claim %s/%s has its files there: end the GPU pods first" $old $claim.metadata.namespace $claim.metadata.name) }}
-            {{- end }}
-          {{- end }}
-        {{- end }}
       {{- end }}
     {{- end }}
   {{- end }}

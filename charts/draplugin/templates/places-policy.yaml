@@ -27,6 +27,10 @@ spec:
         e.name != "DRAPLUGIN_{{ $variable }}" || e in object.spec.template.spec.containers[0].env)
       message: {{ $value }} cannot change while pods work with the old one. Uninstall, and install again
     {{- end }}
+    - expression: >-
+        oldObject.spec.template.spec.volumes.all(old, old.name != "cdi" ||
+        object.spec.template.spec.volumes.exists(v, v.name == "cdi" && v.hostPath.path == old.hostPath.path))
+      message: cdiDir cannot change while pods work with the old one. Uninstall, and install again
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

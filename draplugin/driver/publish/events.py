@@ -26,6 +26,8 @@ from draplugin.timing import Loop
 
 # Gravest first.
 _REPAIR_REASONS = {Cure.REPLACE: "GPUNeedsReplacement", Cure.REBOOT: "GPUNeedsReboot"}
+_UNKNOWING_MODES = (Mode.PAUSED, Mode.NO_GPUS, Mode.BLIND)
+_OUR_REASONS = ("GPUUnhealthy", "GPUsHealthy", *_REPAIR_REASONS.values(), *_UNKNOWING_MODES)
 _ROUND_SECONDS = 2
 _BURST = 5
 _MOST_WARNINGS = 256
@@ -135,8 +137,8 @@ class HealthReporter:
         )
 
     def _remove_condition(self, node: Node) -> None:
-        """Only once, since another release on this node may keep one."""
-        self._recorder.remove_node_condition(node, NODE_CONDITION)
+        """Only once, since another release on this node may keep one. Other programs have reasons of their own."""
+        self._recorder.remove_node_condition(node, NODE_CONDITION, _OUR_REASONS)
         self._has_removed_condition = True
 
     def _write_conditions(self, key: tuple[str, int], claim: Claim, wanted: dict[str, Condition]) -> None:
@@ -166,6 +168,6 @@ def _node_condition(snapshot: NodeSnapshot) -> Condition:
         needs = {gpu.needs for gpu in snapshot.gpus}
         reason = next((reason for cure, reason in _REPAIR_REASONS.items() if cure in needs), "GPUUnhealthy")
         return condition("True", reason, "; ".join(bad))
-    if snapshot.mode in (Mode.PAUSED, Mode.NO_GPUS, Mode.BLIND):
+    if snapshot.mode in _UNKNOWING_MODES:
         return condition("Unknown", str(snapshot.mode), snapshot.why)
     return condition("False", "GPUsHealthy", "no GPU is unhealthy")

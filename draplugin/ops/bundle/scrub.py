@@ -38,8 +38,12 @@ class Scrubber:
         # Longest first, since one may be a part of another.
         self._secrets = sorted((line for line in lines if not _TRIVIAL.fullmatch(line)), key=len, reverse=True)
         self._long = [secret for secret in self._secrets if len(secret) >= _SHORTEST_PART]
-        short = "|".join(map(re.escape, self._secrets[len(self._long) :]))
-        self._short = short and re.compile(rf"(?<![^\W_])(?<!\d[.:-])(?:{short})(?![^\W_]|[.:-]\d)")
+        # A number that is a part of a time, a version or an address does not stand alone.
+        short = "|".join(
+            rf"(?<!\d[.:-]){secret}(?![.:-]\d)" if secret.isdigit() else re.escape(secret)
+            for secret in self._secrets[len(self._long) :]
+        )
+        self._short = short and re.compile(rf"(?<![^\W_])(?:{short})(?![^\W_])")
 
     def plus(self, secrets: Iterable[str]) -> "Scrubber":
         return Scrubber([*self._secrets, *secrets])

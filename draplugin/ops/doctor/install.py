@@ -120,6 +120,9 @@ def our_pods(facts: Facts) -> Iterator[Check]:
             if new := facts.failing_replacement(node, role):
                 detail = f"the old {role} still works, and the one with the new values is {new.label}"
                 return check(Result.FAIL, detail, f"helm rollback -n {facts.namespace} {name}, or correct the values")
+        if name_of(node) in facts.nodes_whose_rollout_waits:
+            fix = f"kubectl describe pods -n {facts.namespace} -l {INSTANCE_LABEL}={name},{COMPONENT_LABEL}=retirer"
+            return check(Result.FAIL, "the rollout waits for the retirer to let an old pod go", fix)
         return check(Result.OK, f"{' and '.join(components)} Ready, in namespace {facts.namespace}")
 
     yield from by_node(facts.gpu_nodes, judge)

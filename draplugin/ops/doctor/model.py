@@ -1,6 +1,6 @@
 """What `draplugin doctor` has learnt of a cluster, and the form of its conclusions."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -12,7 +12,7 @@ from draplugin.ops.doctor.placement import selects
 from draplugin.ops.doctor.releases import COMPONENT_LABEL, InstalledRelease, installed_releases
 from draplugin.ops.text import some
 from draplugin.ops.view.components import Component, ComponentState, index_components, is_component
-from draplugin.ops.view.objects import is_staying, labels_of, moment, name_of, status_of
+from draplugin.ops.view.objects import condition, is_staying, labels_of, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
 _STARTING_SECONDS = 60
@@ -156,6 +156,18 @@ class Facts:
             if is_second and other.state != ComponentState.READY and not is_starting:
                 found[pod["spec"].get("nodeName", ""), labels_of(pod)[COMPONENT_LABEL]] = other
         return found
+
+    @cached_property
+    def nodes_whose_rollout_waits(self) -> set[str]:
+        """Those that keep an old pod long after its replacement has become Ready."""
+        long_ready = Counter(
+            (pod["spec"]["nodeName"], labels_of(pod)[COMPONENT_LABEL])
+            for pod in (filter(self.release.owns, self.snapshot.our_pods) if self.release else ())
+            if is_component(pod) and is_staying(pod) and (ready := condition(pod, "Ready")).get("status") == "True"
+            if self.snapshot.now - moment(ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"])
+            > _STARTING_SECONDS
+        )
+        return {node for (node, _), count in long_ready.items() if count > 1}
 
     def releases_on(self, node: Node) -> list[InstalledRelease]:
         """Those that have a pod there, or should have."""

@@ -34,3 +34,4 @@ def test_one_that_is_lost_from_the_start_counts_and_a_replacement_takes_its_slot
 
 def test_other_hardware_starts_from_zero():
     assert index_of(scan(scan({}, "a1 b2", "12"), "x7 y8", "78"), "x") == 0
+    assert index_of(scan(scan({}, "a1 b2 c3", "123"), "x1 y8", "18"), "y") == 1

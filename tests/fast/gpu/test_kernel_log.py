@@ -9,7 +9,8 @@ ADDRESS = "0000:3b:00.0"
 
 def taken(tmp_path, *records, after=-1):
     (log := tmp_path / "kmsg").write_text("".join(f"{record}\n" for record in records))
-    return [(xid.pci_bus_id, xid.event.number, xid.event.instance) for xid in KernelLog(log, after).take()]
+    (kernel_log := KernelLog(log, after)).read()
+    return [(xid.pci_bus_id, xid.event.number, xid.event.instance) for xid in kernel_log.backlog]
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,11 @@ def taken(tmp_path, *records, after=-1):
         ("NVRM: Xid (PCI:0000:3b:00): 79, pid='<unknown>', name=<unknown>, GPU has fallen", (ADDRESS, 79, None)),
         ("NVRM: Xid (PCI:0000:3b:00 GPU-I:05 GPU-CI:00): 94, pid=4242, name=python3, Contained", (ADDRESS, 94, 5)),
         ("NVRM: Xid (PCI:0000:3b:00 GPU-I:10): 95, Uncontained", (ADDRESS, 95, 10)),
+        ("NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.", (ADDRESS, 79, None)),
+        (
+            r"NVRM: The NVIDIA GPU 0000:3b:00.0\x0aNVRM: (PCI ID: 10de:2330) has\x0aNVRM: fallen off the bus",
+            (ADDRESS, 79, None),
+        ),
         ("NVRM: Xid (PCI:0009:01:00): 149, NETIR_LINK_EVT Fatal", ("0009:01:00.0", 149, None)),
         ("NVRM: Xid (PCI:0000:3b:00): 31, pid=1, name=): 48, GPU-I:01, Ch 8", (ADDRESS, 31, None)),
         (r"NVRM: Xid (PCI:0000:3b:00): 31, pid=1, name=\x0aNVRM: Xid (PCI:0000:1a:00): 79, x", (ADDRESS, 31, None)),

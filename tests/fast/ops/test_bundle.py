@@ -226,3 +226,4 @@ def test_a_short_value_is_taken_out_where_it_stands_alone():
     text = "refused 'hunter2' and PIN=1234 for gpu-0 at 12:34:01.1234, in hunter22"
     expected = "refused '[redacted]' and PIN=[redacted] for gpu-0 at 12:34:01.1234, in hunter22"
     assert Scrubber(["hunter2", "1234", "34"])(text) == expected
+    assert Scrubber(["hunter2", "squid"])("user1:hunter2 squid:3128") == "user1:[redacted] [redacted]:3128"

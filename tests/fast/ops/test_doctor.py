@@ -106,3 +106,13 @@ def test_quotas():
     nearly_full = {"metadata": o.meta("q"), "spec": {}, "status": {"hard": {"pods": "10"}, "used": {"pods": "8"}}}
     (check,) = conclusions("quota", harmless_dry_run=DryRun("draplugin"), quotas=[nearly_full])
     assert check.detail == "ResourceQuota q has room for 2 more pods, and we need 3"
+
+
+@pytest.mark.parametrize(("ready_for", "expected"), [(10, "ok"), (600, "fail")])
+def test_an_old_pod_that_stays_beside_its_ready_replacement_points_to_the_retirer(ready_for, expected):
+    new = o.our_pod("shim")
+    new["metadata"]["name"] = "new-shim"
+    new["status"]["conditions"][0]["lastTransitionTime"] = o.ago(ready_for)
+    snapshot = o.snapshot(our_pods=[o.our_pod("driver"), o.our_pod("shim"), new])
+    (check,) = conclusions("install", snapshot, daemonsets=[daemonset("driver"), daemonset("shim")])
+    assert (check.result, "retirer" in check.fix) == (expected, expected == "fail")
