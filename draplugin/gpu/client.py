@@ -152,6 +152,9 @@ class NvmlClient:
     def set_persistence(self, library: Path, nvidia_smi: Path, gpu: Gpu, *, is_on: bool) -> None:
         self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "-pm", str(int(is_on))], self._deadline)
 
+    def set_power_limit(self, library: Path, nvidia_smi: Path, gpu: Gpu, milliwatts: int) -> None:
+        self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "-pl", f"{milliwatts / 1000:g}"], self._deadline)
+
     def reset(self, library: Path, nvidia_smi: Path, gpu: Gpu) -> None:
         """NVML has no public call for this either."""
         self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "--gpu-reset"], _RESET_FACTOR * self._deadline)

@@ -171,6 +171,8 @@ class Reading:
     energy: int | None = None
     is_persistent: bool = True
     compute_mode: int | None = None
+    # In milliwatts.
+    power_limit: int | None = None
     # The IDs of its MIG instances; None outside MIG mode.
     mig_instances: list[int] | None = None
     # It has no bearing on the GPU's health. None if it was not ready in time.

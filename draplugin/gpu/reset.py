@@ -43,6 +43,8 @@ class GpuSetUp:
 
     is_persistent: bool
     mig: MigState
+    # In milliwatts.
+    power_limit: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,10 @@ class GpuReset:
                 self._set_persistence(is_on=set_up.is_persistent)
             raise
         self._set_persistence(is_on=set_up.is_persistent)
+
+    def restore_power_limit(self, wanted: int | None) -> None:
+        if wanted and self.read().power_limit not in (None, wanted):
+            self._worker.set_power_limit(self.scan.library, self.scan.nvidia_smi, self.gpu, wanted)
 
     def restore_mig(self, wanted: MigState) -> None:
         state = self._mig()

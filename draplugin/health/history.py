@@ -44,6 +44,7 @@ class History:
     failed_at: float = 0
     # As of the last reading that it answered.
     is_persistent: bool | None = None
+    power_limit: int | None = None
     mig: MigState = field(default_factory=MigState)
 
     @property
@@ -98,6 +99,7 @@ def after_reading(
         counters = (reading.energy, reading.uncorrected_errors) if reading.is_persistent else (None, None)
         fault = None if _was_repaired(history, counters, reading) else history.fault
         history = replace(history, fault=fault, counters=counters, is_persistent=reading.is_persistent)
+        history = replace(history, power_limit=reading.power_limit or history.power_limit)
     history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
     if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
         # It is kept for a while, so that a slowdown that comes and goes is reported once.

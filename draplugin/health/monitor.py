@@ -144,7 +144,7 @@ class HealthMonitor:
     def last_set_up(self, uuid: str) -> GpuSetUp:
         """For a GPU that no longer tells."""
         history = self._history(uuid)
-        return GpuSetUp(bool(history.is_persistent), history.mig)
+        return GpuSetUp(bool(history.is_persistent), history.mig, history.power_limit)
 
     def note_reset(self, uuid: str) -> None:
         """The GPU has been reset and has passed its test."""

@@ -112,6 +112,14 @@ def test_a_polled_fault_is_cured_too_and_persistence_mode_is_left_as_it_was(node
     assert list(gpu(node).faults) == ([] if is_persistent else ["persistence-off"])
 
 
+def test_an_admins_power_limit_is_restored(node, command):
+    node.hardware.set_power_limit(uuid := node.plug_in(2).gpus[1].uuid, 412_500)
+    node.driver(*AUTO, gpus=2)
+    command("fake", "xid", "gpu-1", "119")
+    heals(node, 1)
+    assert node.hardware.power_limits() == {uuid: 412_500}
+
+
 @pytest.mark.parametrize("model", ["h100", "a100-80"])
 def test_an_admins_mig_layout_is_restored_after_one_instances_fault(node, model):
     uuid = node.plug_in(2, model).gpus[1].uuid

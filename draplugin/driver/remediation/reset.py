@@ -201,6 +201,7 @@ class ResetController:
         steps.reset(set_up)
         self._next_step(gpu, "reset, and being set up again")
         steps.restore_mig(set_up.mig)
+        steps.restore_power_limit(set_up.power_limit)
         self._next_step(gpu, "reset, and being tested")
         try:
             self._test(steps)
@@ -214,7 +215,8 @@ class ResetController:
     def _set_up_of(self, steps: GpuReset) -> GpuSetUp:
         reading, last = steps.read(), self._monitor.last_set_up(steps.gpu.uuid)
         is_persistent = last.is_persistent if reading.failure else reading.is_persistent
-        return GpuSetUp(is_persistent, steps.gpu.mig if steps.gpu.is_described else last.mig)
+        mig = steps.gpu.mig if steps.gpu.is_described else last.mig
+        return GpuSetUp(is_persistent, mig, reading.power_limit or last.power_limit)
 
     def _next_step(self, gpu: DeviceState, progress: str) -> None:
         if self._stopping.is_set():

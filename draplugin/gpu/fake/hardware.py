@@ -114,13 +114,21 @@ class FakeHardware:
         return self._settings("timeslice")
 
     def compute_modes(self) -> dict[str, int]:
-        """By UUID, those other than the default. They are not in state.json, which version 0.1.0 must still read."""
+        """By UUID, those other than the default."""
         return self._settings("computemode")
 
     def set_compute_mode(self, uuid: str, mode: int) -> None:
         (self.directory / f"computemode.{uuid}").write_text(str(mode))
 
+    def power_limits(self) -> dict[str, int]:
+        """By UUID and in milliwatts, those other than the model's."""
+        return self._settings("powerlimit")
+
+    def set_power_limit(self, uuid: str, milliwatts: int) -> None:
+        (self.directory / f"powerlimit.{uuid}").write_text(str(milliwatts))
+
     def _settings(self, name: str) -> dict[str, int]:
+        """Each has a file of its own, since the previous release refuses a state.json with a new field."""
         numbers = {file.suffix[1:]: int(file.read_text() or 0) for file in self.directory.glob(f"{name}.*")}
         return {uuid: number for uuid, number in numbers.items() if number}
 

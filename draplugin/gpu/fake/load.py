@@ -1,4 +1,4 @@
-"""The work that fake GPUs pretend to do. It is not in state.json, which version 0.1.0 must still read."""
+"""The work that fake GPUs pretend to do. It has files of its own, since it changes often."""
 
 import json
 import time

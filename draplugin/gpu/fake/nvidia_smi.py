@@ -2,6 +2,7 @@
 
 python -m draplugin.gpu.fake.nvidia_smi DIRECTORY -i UUID --gpu-reset
 python -m draplugin.gpu.fake.nvidia_smi DIRECTORY -i UUID -pm 0
+python -m draplugin.gpu.fake.nvidia_smi DIRECTORY -i UUID -pl WATTS
 """
 
 import dataclasses
@@ -50,6 +51,7 @@ def _reset(hardware: FakeHardware, gpu: FakeGpu) -> tuple[int, str]:
         return vars(dataclasses.replace(powered_on(now), faults=faults))
 
     hardware.change_gpu(gpu.uuid, after)
+    hardware.set_power_limit(gpu.uuid, 0)
     return 0, f"GPU {gpu.address} was successfully reset."
 
 
@@ -63,6 +65,9 @@ def main(directory: str, _flag: str, uuid: str, *action: str) -> int:
         status, output = _NOT_FOUND, "No devices were found"
     elif action == ("--gpu-reset",):
         status, output = _reset(hardware, gpu)
+    elif action[0] == "-pl":
+        hardware.set_power_limit(uuid, round(float(action[1]) * 1000))
+        status, output = 0, "All done."
     else:
         status, output = _set_persistence(hardware, gpu, is_on=action == ("-pm", "1"))
     print(output)

@@ -215,6 +215,7 @@ def _read(nvml: Any, handle: object, links: Links, has_events: bool | None) -> R
         energy=if_it_answers(nvml.nvmlDeviceGetTotalEnergyConsumption, handle),
         is_persistent=bool(if_it_answers(nvml.nvmlDeviceGetPersistenceMode, handle)),
         compute_mode=if_it_answers(nvml.nvmlDeviceGetComputeMode, handle),
+        power_limit=if_it_answers(nvml.nvmlDeviceGetPowerManagementLimit, handle),
         mig_instances=[number for number, _ in mig.devices(nvml, handle)] if is_in_mig_mode else None,
     )
 

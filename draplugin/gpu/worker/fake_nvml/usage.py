@@ -87,6 +87,10 @@ class FakeUsage(FakeMig):
         # In milliwatts. At rest it draws a tenth of the most.
         return MODELS[gpu.model].watts * (100 + 9 * _mean_percent(loads))
 
+    def nvmlDeviceGetPowerManagementLimit(self, handle: int) -> int:
+        gpu = self._gpu(handle)
+        return self._hardware.power_limits().get(gpu.uuid, MODELS[gpu.model].watts * 1000)
+
     def nvmlDeviceGetTemperature(self, handle: int, sensor: int) -> int:
         gpu, loads = self._gpu_and_loads(handle)
         return 92 if "thermal" in gpu.faults else 30 + _mean_percent(loads) // 2
