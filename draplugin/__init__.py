@@ -1,3 +1,3 @@
 """A Kubernetes DRA driver for NVIDIA GPUs whose pods can always be deleted."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

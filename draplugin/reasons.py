@@ -26,17 +26,6 @@ NOT_OFFERING = (Reason.KUBELET_NOT_ANSWERING, Reason.DRIVER_FILES_MISSING, Reaso
 PREPARE_RESULTS = (Reason.PREPARED, Reason.DEVICE_HELD, Reason.PREPARE_FAILED)
 
 _TAG = re.compile(r" \[reason=(\w+)\]")
-# Nodes that run 0.1.0 write no codes. These are their words, so they must not change; the first match counts.
-_WORDS_WITHOUT_CODES = {
-    Reason.KUBELET_NOT_ANSWERING: "offering no GPUs: .*no kubelet has answered",
-    Reason.DRIVER_FILES_MISSING: "offering no GPUs: .*nvidiaDriverRoot",
-    Reason.PAUSED: "offering no GPUs: the operator has paused",
-    Reason.NOT_OFFERING: "offering no GPUs: ",
-    Reason.DEVICE_HELD: "^(?!.* is waiting: ).*held by claim ",
-    Reason.PREPARE_FAILED: "cannot prepare claim ",
-    Reason.PREPARED: "prepared claim ",
-    Reason.RESCUE_STARTED: "rescuing the pods of ",
-}
 
 
 @dataclass(frozen=True)
@@ -65,6 +54,4 @@ def parse(text: str) -> Message:
     """The last code counts, since a detail may quote what a user wrote."""
     if codes := _TAG.findall(text):
         return Message(next((reason for reason in Reason if reason == codes[-1]), None), _TAG.sub("", text))
-    return Message(
-        next((reason for reason, words in _WORDS_WITHOUT_CODES.items() if re.search(words, text)), None), text
-    )
+    return Message(None, text)

@@ -164,7 +164,7 @@ def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDe
 
 
 def _terms(allocated: AllocatedDevice) -> Edits:
-    terms = {_ADMIN_ACCESS: "true" * allocated.admin_access, _SHARE: allocated.share, _MPS: allocated.mps}
+    terms = {_ADMIN_ACCESS: "true" if allocated.admin_access else "", _SHARE: allocated.share, _MPS: allocated.mps}
     terms |= {variable: getattr(allocated, name) for name, variable in _NUMBERS.items()}
     return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
 

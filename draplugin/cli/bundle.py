@@ -90,7 +90,7 @@ def run(arguments: Namespace) -> None:
 
 def _show_progress(done: int, total: int) -> None:
     if not done:
-        _tell(f"Asking {total} node{'s' * (total != 1)} for logs and journals.")
+        _tell(f"Asking {total} node{'s' if total != 1 else ''} for logs and journals.")
     elif done % _NODES_FOR_A_LINE_OF_PROGRESS == 0:
         _tell(f"{done} of {total} nodes are done.")
 

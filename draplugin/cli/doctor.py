@@ -17,8 +17,9 @@ from collections import Counter
 from dataclasses import asdict, replace
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_diagnostic_arguments, for_this_cluster
+from draplugin.cli.common.fitting import say_fitted, wrapped
 from draplugin.cli.common.options import driver_name, object_name, option
-from draplugin.cli.common.output import is_for_program, say, say_body, say_table
+from draplugin.cli.common.output import is_for_program, say, say_body
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
@@ -58,7 +59,7 @@ def run(arguments: Namespace) -> int:
         body = {"installed": is_installed, "releases": releases, "checks": list(map(asdict, checks))}
         say_body(arguments.output, body)
     else:
-        say_checks(checks)
+        say_checks(checks, wide=arguments.output == "wide")
         for release in releases:
             say("Checked: release {namespace}/{name}, of the driver {driver_name}".format_map(release))
     return FOUND_TROUBLE if any(check.result == Result.FAIL for check in checks) else ALL_IS_WELL
@@ -69,13 +70,13 @@ def _releases(each_release: list[Facts]) -> list[dict[str, str]]:
     return [{"namespace": each.namespace, "name": each.name, "driver_name": each.driver_name} for each in releases]
 
 
-def say_checks(checks: list[Check]) -> None:
-    rows: list[tuple[str, ...]] = []
+def say_checks(checks: list[Check], *, wide: bool = False) -> None:
+    rows: list[tuple[object, ...]] = []
     for check in checks:
-        rows.append((check.name, check.result, check.detail))
+        rows.append((check.name, check.result, wrapped(check.detail)))
         if check.fix:
-            rows.append((" ", " ", f"-> {check.fix}"))
-    say_table(("CHECK", "RESULT", "DETAIL"), rows)
+            rows.append((" ", " ", wrapped(f"-> {check.fix}")))
+    say_fitted(("CHECK", "RESULT", "DETAIL"), rows, wide=wide)
     counts = Counter(check.result for check in checks)
     say()
     say(", ".join(f"{counts[result]} {result}" for result in Result))

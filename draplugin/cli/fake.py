@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
     if arguments.node:
         words = [str(word) for word in (arguments.gpu, arguments.what, *arguments.profiles) if word is not None]
         flags = [f"--{name}={value}" for name in ("instance", "memory") if (value := vars(arguments)[name]) is not None]
-        flags += ["--video"] * arguments.video
+        flags += ["--video"] if arguments.video else []
         return pass_to_node(arguments, ["fake", arguments.action, *flags, *(["--", *words] if words else [])])
     paths = local_paths(arguments)
     hardware, node = FakeHardware(paths.fake_hardware), NodeGpus(paths)

@@ -139,7 +139,7 @@ def _list(node: NodeGpus, output: str) -> None:
         rows = [asdict(row) for row in report.gpus]
         say_body(output, {"driver_running": running, "mode": report.mode, "why": report.why, "gpus": rows})
         return
-    say_gpus(report.mode, report.why, report.gpus, has_driver=running)
+    say_gpus(report.mode, report.why, report.gpus, has_driver=running, wide=output == "wide")
 
 
 def _history(node: NodeGpus, text: str, output: str) -> None:
@@ -154,4 +154,4 @@ def _history(node: NodeGpus, text: str, output: str) -> None:
     if is_for_program(output):
         say_body(output, {"gpu": asdict(row), "history": list(map(asdict, entries))})
     else:
-        say_history(row, entries)
+        say_history(row, entries, wide=output == "wide")

@@ -3,7 +3,7 @@
 On each node with such pods, a Job answers the kubelet under that driver's name. It refuses while the driver
 is alive, cannot undo what the driver did to the hardware, and removes itself after the node's last claim.
 
-  draplugin rescue --driver-name gpu.example.com --image registry.example.com/draplugin:0.1.0
+  draplugin rescue --driver-name gpu.example.com --image registry.example.com/draplugin:0.2.0
   draplugin rescue --driver-name gpu.example.com --image ... --node gpu-node-1 --print | kubectl apply -f -
   sudo draplugin rescue --driver-name gpu.example.com --on-node
 """

@@ -8,10 +8,10 @@ from functools import partial
 
 from draplugin.cli.common.options import add_log_arguments, object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
-from draplugin.ops.mps_rollout import detach_draining_mps_pods
-from draplugin.ops.rollout import RolloutWatcher
 from draplugin.ops.uninstall.helm import Release
-from draplugin.ops.uninstall.retirer import Retirer
+from draplugin.retirer.mps_rollout import detach_draining_mps_pods
+from draplugin.retirer.retire import Retirer
+from draplugin.retirer.rollout import RolloutWatcher
 from draplugin.timing import Loop
 
 
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     stop = stop_signal()
     api, release = Api(arguments.kubeconfig), Release(arguments.namespace, arguments.prefix)
     retiring = Loop("retiring", Retirer(api, release).step)
-    parts = ["driver", "shim"] * arguments.watch_rollouts + ["mps"] * arguments.watch_mps
+    parts = (["driver", "shim"] if arguments.watch_rollouts else []) + (["mps"] if arguments.watch_mps else [])
     loops = [retiring, *(Loop(f"watching the {p}'s rollout", RolloutWatcher(api, release, p).step) for p in parts)]
     if arguments.watch_mps:
         loops.append(Loop("detaching draining MPS pods", partial(detach_draining_mps_pods, api, release)))

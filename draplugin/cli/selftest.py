@@ -22,8 +22,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, for_this_cluster
+from draplugin.cli.common.fitting import say_fitted, wrapped
 from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
-from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body, say_table
+from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
 from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector, selector_query
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
@@ -76,7 +77,9 @@ def run(arguments: Namespace) -> int:
     if is_for_program(arguments.output):
         say_body(arguments.output, {"driver_name": arguments.driver_name, "gpus": list(map(asdict, rows))})
     else:
-        say_table(("NODE", "GPU", "PRODUCT", "RESULT", "DETAIL"), (list(asdict(row).values()) for row in rows))
+        cells = ((row.node, row.gpu, row.product, row.result, wrapped(row.detail)) for row in rows)
+        headings = ("NODE", "GPU", "PRODUCT", "RESULT", "DETAIL")
+        say_fitted(headings, cells, wide=arguments.output == "wide", optional=("PRODUCT",))
         say()
         say(", ".join(f"{counts[result]} {result}" for result in Result))
     return FOUND_TROUBLE if counts[Result.FAILED] else ALL_IS_WELL if counts[Result.PASSED] else DOES_NOT_KNOW

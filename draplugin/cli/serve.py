@@ -22,8 +22,8 @@ from draplugin.cli.common.host import (
 from draplugin.cli.common.options import add_node_arguments, between, node_settings, option, stop_signal, switch
 from draplugin.driver.devices import Sharing
 from draplugin.driver.main import Driver
+from draplugin.driver.mps.config import MpsSettings
 from draplugin.driver.node_groups import GpuChoice, NodeGroup
-from draplugin.driver.prepare.mps_config import MpsSettings
 from draplugin.errors import Problem
 from draplugin.gpu.client import DEADLINE_SECONDS
 from draplugin.gpu.fake.hardware import FakeHardware

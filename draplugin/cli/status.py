@@ -96,7 +96,7 @@ def _show_this_node(output: str, node: NodeState) -> int:
     if is_for_program(output):
         say_body(output, msgspec.to_builtins(node) | {"has_driver": node.has_driver, "is_draining": node.is_draining})
     else:
-        say_node(node)
+        say_node(node, wide=output == "wide")
     return ALL_IS_WELL if node.has_driver and node.mode == Mode.NORMAL and not node.is_draining else FOUND_TROUBLE
 
 
@@ -126,4 +126,4 @@ def say_nodes(nodes: list[NodeStatus], *, wide: bool = True) -> None:
         say()
         tables.say_gpus(nodes)
         say()
-        say_totals(totals, nodes)
+        say_totals(totals, nodes, wide=wide)

@@ -19,8 +19,9 @@ from dataclasses import replace
 from functools import partial
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add_diagnostic_arguments
+from draplugin.cli.common.fitting import say_fitted
 from draplugin.cli.common.options import driver_name, object_name, option
-from draplugin.cli.common.output import is_for_program, say, say_body, say_table
+from draplugin.cli.common.output import is_for_program, say, say_body
 from draplugin.cli.common.scope import (
     add_all_namespaces_argument,
     add_selector_argument,
@@ -29,12 +30,12 @@ from draplugin.cli.common.scope import (
 )
 from draplugin.cli.common.watch import add_watch_argument, show_or_watch
 from draplugin.cluster.api import Api
+from draplugin.durations import parse_duration
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.text import duration, some
 from draplugin.ops.top import table
 from draplugin.ops.top.ask import Progress, may_be_firewall
 from draplugin.ops.top.collect import Scope, read_top
-from draplugin.ops.top.durations import parse_duration
 from draplugin.ops.top.model import SORT_KEYS, Device, Top, held_by, highest_first
 
 _ERASE_LINE = "\r\x1b[K"
@@ -61,7 +62,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def time_span(text: str) -> float:
     try:
-        return parse_duration(text)
+        # 30 could as well mean minutes as seconds.
+        return parse_duration(text, least=1, most=365 * 86400, needs_unit=True)
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from error
 
@@ -136,7 +138,9 @@ def _show(arguments: Namespace, scope: Scope, top: Top) -> int:
     else:
         if devices:
             wide = arguments.output == "wide"
-            say_table(table.headings(wide=wide), table.rows(devices, wide=wide))
+            say_fitted(
+                table.headings(wide=wide), table.rows(devices, wide=wide), wide=wide, optional=("TEMP", "POWER", "FOR")
+            )
         elif why := _why_empty(top, scope, arguments.idle):
             say(why)
         for index, remark in enumerate(_remarks(top, devices, undecided)):

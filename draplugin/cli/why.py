@@ -24,8 +24,9 @@ from draplugin.cli.common.diagnostics import (
     add_diagnostic_arguments,
     for_this_cluster,
 )
+from draplugin.cli.common.fitting import say_fitted
 from draplugin.cli.common.options import object_name
-from draplugin.cli.common.output import is_for_program, say, say_body, say_table
+from draplugin.cli.common.output import is_for_program, say, say_body
 from draplugin.cli.common.scope import (
     add_all_namespaces_argument,
     add_selector_argument,
@@ -106,8 +107,8 @@ def _show(arguments: Namespace, answers: list[Answer], forbidden: frozenset[str]
         say_answers(answers, is_wide=arguments.output == "wide")
     else:
         namespace = chosen_namespace(arguments)
-        where = f" in {namespace}" * bool(namespace) + f" with the labels {arguments.selector}" * bool(
-            arguments.selector
+        where = (f" in {namespace}" if namespace else "") + (
+            f" with the labels {arguments.selector}" if arguments.selector else ""
         )
         say(f"Nothing is stuck on a DRA claim{where}.")
     if forbidden:
@@ -124,7 +125,8 @@ def exit_code(answers: list[Answer]) -> int:
 def say_answers(answers: list[Answer], *, is_wide: bool = False) -> None:
     groups = grouped(answers)
     rows = [(*_row([answer]), ", ".join(answer.claims)) for answer in answers] if is_wide else map(_row, groups)
-    say_table(("NAMESPACE", "NAME", "STATE", "FOR", "NODE", "CAUSE", *["CLAIMS"] * is_wide), rows)
+    headings = ("NAMESPACE", "NAME", "STATE", "FOR", "NODE", "CAUSE", *(["CLAIMS"] if is_wide else []))
+    say_fitted(headings, rows, wide=is_wide, optional=("NODE", "FOR"))
     for group in groups if is_wide else groups[:_MOST_GROUPS_EXPLAINED]:
         say()
         _say_causes(group)
@@ -136,7 +138,7 @@ def say_answers(answers: list[Answer], *, is_wide: bool = False) -> None:
 def _row(group: list[Answer]) -> tuple[str, ...]:
     first, age = group[0], duration(max(answer.seconds for answer in group))
     namespaces, nodes = _first_of(a.namespace for a in group), _first_of(a.node for a in group if a.node)
-    name = _name(first) + f" +{len(group) - 1}" * (len(group) > 1)
+    name = _name(first) + (f" +{len(group) - 1}" if len(group) > 1 else "")
     return namespaces, name, first.state, age, nodes, ", ".join(cause.code for cause in first.causes)
 
 

@@ -25,13 +25,13 @@ def as_text(requirement: JsonObject) -> str:
 def _term_holds(term: JsonObject, node: Node) -> bool:
     labels, fields = node["metadata"].get("labels") or {}, {"metadata.name": node["metadata"]["name"]}
     truths = [
-        *(_holds(each, labels) for each in term.get("matchExpressions") or []),
-        *(_holds(each, fields) for each in term.get("matchFields") or []),
+        *(is_met(each, labels) for each in term.get("matchExpressions") or []),
+        *(is_met(each, fields) for each in term.get("matchFields") or []),
     ]
     return bool(truths) and all(truths)
 
 
-def _holds(requirement: JsonObject, labels: Mapping[str, str]) -> bool:
+def is_met(requirement: JsonObject, labels: Mapping[str, str]) -> bool:
     value, values = labels.get(requirement["key"]), requirement.get("values") or []
     match requirement["operator"]:
         case "In":

@@ -18,13 +18,13 @@ from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.device_state import for_the_kubelet
 from draplugin.driver.devices import DeviceNames, Sharing, gpu_of
-from draplugin.driver.mps_monitor import MpsMonitor
+from draplugin.driver.mps.config import MpsSettings
+from draplugin.driver.mps.daemons import MpsDaemons
+from draplugin.driver.mps.monitor import MpsMonitor
 from draplugin.driver.node_groups import Membership
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.health_check import HealthCheck
-from draplugin.driver.prepare.mps import MpsDaemons
-from draplugin.driver.prepare.mps_config import MpsSettings
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.prepare import Preparer
 from draplugin.driver.prepare.reconcile import Reconciler

@@ -61,6 +61,10 @@ class DriverMetrics:
         undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in snapshot.gpus)
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
         yield from _remediation(active, snapshot)
+        with_mps = sum(any(each.mps for each in record.allocated_devices) for record in active.reservations.records())
+        down = min(len(snapshot.mps_troubles), with_mps)
+        states = ((["up"], with_mps - down), (["down"], down))
+        yield gauges("mps_claims", "Claims that use MPS, by the state of their control daemons", "daemon", states)
 
     def _holders(self, active: ActiveDriver) -> Iterator[tuple[Claim, set[str], list[str]]]:
         kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS

@@ -13,7 +13,7 @@ import msgspec
 from draplugin.claims.holds import Holds
 from draplugin.cluster.types import Node
 from draplugin.driver.devices import Catalog, Sharing
-from draplugin.driver.prepare.mps_config import MpsSettings
+from draplugin.driver.mps.config import MpsSettings
 from draplugin.gpu.model import identifiers
 from draplugin.health.monitor import HealthSettings
 from draplugin.health.store import HistoryStore

@@ -7,7 +7,7 @@ from draplugin.cluster.features import Feature
 from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.devices import DeviceNames, Sharing
-from draplugin.driver.mps_monitor import MpsMonitor
+from draplugin.driver.mps.monitor import MpsMonitor
 from draplugin.driver.node_groups import Membership
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.reservations import Reservations

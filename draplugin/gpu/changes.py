@@ -51,8 +51,8 @@ class Changes:
 
     def __str__(self) -> str:
         devices = (ours.device for ours in self.instances)
-        settings = ["a time slice" * bool(self.time_slice), "a compute mode" * self.compute_mode]
-        return ", ".join(filter(None, ["MIG mode" * self.mig_mode, *devices, *settings]))
+        settings = ["a time slice" if self.time_slice else "", "a compute mode" if self.compute_mode else ""]
+        return ", ".join(filter(None, ["MIG mode" if self.mig_mode else "", *devices, *settings]))
 
     def instance(self, device: str) -> OurInstance | None:
         return next((each for each in self.instances if each.device == device), None)

@@ -29,6 +29,13 @@ class Finding:
     reason: str
     # Whether the cure is a reset or a reboot, which an open handle would block.
     needs_reset: bool = False
+    needs_reboot: bool = False
+    # The reason without its advice. It is empty in what an earlier release has stored.
+    fault: str = ""
+
+    @property
+    def without_advice(self) -> str:
+        return self.fault or self.reason
 
 
 class Cure(StrEnum):
@@ -59,12 +66,12 @@ class Identity:
     serial: str | None = None
 
 
-def unhealthy(code: str, reason: str, *, needs_reset: bool = True) -> Finding:
-    return Finding(Health.UNHEALTHY, code, reason, needs_reset)
+def unhealthy(code: str, fault: str, advice: str, *, needs_reset: bool = True, needs_reboot: bool = False) -> Finding:
+    return Finding(Health.UNHEALTHY, code, f"{fault}; {advice}", needs_reset, needs_reboot, fault)
 
 
-def degraded(code: str, reason: str) -> Finding:
-    return Finding(Health.DEGRADED, code, reason)
+def degraded(code: str, fault: str, advice: str) -> Finding:
+    return Finding(Health.DEGRADED, code, f"{fault}; {advice}", fault=fault)
 
 
 # Not a fault: a GPU joins its fabric some time after each boot or reset, and CUDA fails until it has.

@@ -59,18 +59,13 @@ class ResetState:
     def applied_to(self, verdict: Finding) -> Finding:
         has_failed = verdict.health == Health.UNHEALTHY
         if self.needs:
-            return unhealthy(self.needs, f"{self.failure}; {_ADVICE[self.needs]}")
+            return unhealthy(self.needs, self.failure, _ADVICE[self.needs])
         if self.failure and (self.to_restore or self.failed_test):
-            return unhealthy("reset-failed", f"its reset failed: {self.failure}; {self.progress}")
+            return unhealthy("reset-failed", f"its reset failed: {self.failure}", self.progress)
         if has_failed and self.progress:
             failure = f"its reset failed: {self.failure}; " if self.failure else ""
-            return replace(verdict, reason=f"{without_advice(verdict.reason)}; {failure}{self.progress}")
+            return replace(verdict, reason=f"{verdict.without_advice}; {failure}{self.progress}")
         return RESETTING if self.to_restore and not has_failed else verdict
-
-
-def without_advice(reason: str) -> str:
-    """A finding's reason is the fault, a semicolon, and what to do about it."""
-    return reason.rpartition("(was: ")[2].partition("; ")[0]
 
 
 class ResetStore:

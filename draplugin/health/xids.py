@@ -57,10 +57,10 @@ class XidPolicy:
 
     def judge(self, event: Event) -> Finding | None:
         if event.kind == EventKind.ECC_STORM:
-            return degraded("ecc-storm", "a storm of corrected memory errors; run 'dcgmi diag' when it is idle")
+            return degraded("ecc-storm", "a storm of corrected memory errors", "run 'dcgmi diag' when it is idle")
         if event.kind == EventKind.DOUBLE_BIT_ERROR:
             # If it harms more than one application, XID 48 or 95 says so.
-            return degraded("ecc", "a double-bit memory error; cordon the GPU and reset it")
+            return degraded("ecc", "a double-bit memory error", "cordon the GPU and reset it")
         return self._xid(event.number, event.instance is not None) if event.kind == EventKind.XID else None
 
     def _xid(self, xid: int, in_instance: bool) -> Finding | None:
@@ -68,5 +68,5 @@ class XidPolicy:
         what = f"XID {xid}: {_MEANINGS[xid]}" if xid in _MEANINGS else f"XID {xid}"
         if grade == Grade.UNHEALTHY:
             reset = "make this MIG instance anew, or cordon the GPU and reset it" if in_instance else "reset the GPU"
-            return unhealthy(f"xid-{xid}", f"{what}; {'reboot the node' if xid in NEED_A_REBOOT else reset}")
-        return degraded(f"xid-{xid}", f"{what}; see the kernel's log") if grade == Grade.DEGRADED else None
+            return unhealthy(f"xid-{xid}", what, "reboot the node" if xid in NEED_A_REBOOT else reset)
+        return degraded(f"xid-{xid}", what, "see the kernel's log") if grade == Grade.DEGRADED else None

@@ -54,16 +54,19 @@ def pending_unprepares(checkpoint: Checkpoint) -> list[Claim]:
     return [entry.claim for entry in kubelet_claims.values()]
 
 
-def restore_hold(checkpoint: Checkpoint, uid: str) -> bool:
-    """Make a claim's hold again if someone deleted it while the claim is still prepared. Returns whether that was so.
+def is_still_prepared(checkpoint: Checkpoint, uid: str) -> bool:
+    """For a claim with no hold, which someone may have deleted.
 
     An unprepare removes the claim's spec too, and the kubelet then stops listing the claim. So a claim that still has
     both was not unprepared.
     """
-    if not checkpoint.specs.has(uid):
-        return False
-    entry = (read_kubelet_checkpoint(checkpoint.paths) or {}).get(uid)
-    if not (entry and entry.allocated_devices):
+    entry = (read_kubelet_checkpoint(checkpoint.paths) or {}).get(uid) if checkpoint.specs.has(uid) else None
+    return bool(entry and entry.allocated_devices)
+
+
+def restore_hold(checkpoint: Checkpoint, uid: str) -> bool:
+    """Make the hold again of a claim that is still prepared. Returns whether it is."""
+    if not is_still_prepared(checkpoint, uid):
         return False
     with suppress(Problem):
         checkpoint.hold(uid)

@@ -57,7 +57,7 @@ def main(shm: str) -> None:
         environment["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(limits)
     Path(PIPE_DIRECTORY, "control").unlink(missing_ok=True)
     program = str(_HOME / CONTROL)
-    os.execve(program, [program, "-f", *["-M"] * request.settings.multi_user], environment)
+    os.execve(program, [program, "-f", *(["-M"] if request.settings.multi_user else [])], environment)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,6 @@ def cut(text: str, width: int) -> str:
 
 
 def cut_middle(name: str, width: int) -> str:
-    """For names, which often differ only at the end."""
-    tail = (width - 3) // 2
+    """For names. Most of what is kept is the start, but they often differ only at the end."""
+    tail = max(1, (width - 3) // 3)
     return name if len(name) <= width else f"{name[: width - 3 - tail]}...{name[-tail:]}"

@@ -17,5 +17,4 @@ def unprepare(claim: Claim, *, checkpoint: Checkpoint, stats: CallStats) -> None
     with stats.timing("unprepare"):
         checkpoint.unprepare(claim.uid)
     stats.add("unprepare", "ok")
-    # Not "unprepared claim", which the `why` of 0.1.0 would read as "prepared claim".
     log.info("released claim %s", claim)

@@ -114,6 +114,7 @@ def test_each_panel_shows_what_happened(prometheus, dashboard):
         "Evictions": {"pods": 0},
         "Resets": {"ok": 0, "error": 0},
         "GPUs beyond a reset": {"reboot": 0, "replace": 0},
+        "MPS claims": {"up": 0, "down": 0},
     }
 
 

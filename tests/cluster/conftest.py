@@ -80,7 +80,7 @@ def _stage(new_cluster):
 
 @pytest.fixture
 def never_rebooted(_stage):
-    """Version 0.1.0 reads the machine's boot ID, which is a test node's too only until its first reboot."""
+    """The first release reads the machine's boot ID, which is a test node's too only until its first reboot."""
     machines = Path("/proc/sys/kernel/random/boot_id").read_text()
     if _stage.cluster and (_stage.cluster.home / "boot_id").read_text() != machines:
         _stage.tear_down()

@@ -41,7 +41,7 @@ def board_of(model, home):
         faults.partition(hardware, gpu.uuid, [profile.name])
     flags = SimpleNamespace(host_root=home, boot_id_file=home / "none")
     found, names = scan(the_machine(flags, paths, fake=True), lambda: True), DeviceNames(SafeDir(home))
-    verdicts = {each.gpu.uuid: HEALTHY for each in found.gpus} | {failed.uuid: unhealthy("xid-79", "lost")}
+    verdicts = {each.gpu.uuid: HEALTHY for each in found.gpus} | {failed.uuid: unhealthy("xid-79", "lost", "reboot")}
     health = HealthSnapshot(found, Overrides(cordons={failed.uuid: ""}), verdicts)
     return build_snapshot(health, names.uuids(found), names.catalog(found), {}, {}, None, None)
 

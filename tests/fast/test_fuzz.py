@@ -116,7 +116,7 @@ def test_whatever_histories_are_stored_a_new_fault_is_kept(stored):
     with folder_with("health.json", stored) as folder:
         histories, cleared = (store := HistoryStore(folder)).load()
         assert all(verdict(history, None, 0, 60).health in Health for history in histories.values())
-        store.save(histories | {"GPU-new": History("boot", fault=unhealthy("xid-48", "why"))}, cleared)
+        store.save(histories | {"GPU-new": History("boot", fault=unhealthy("xid-48", "why", "reset it"))}, cleared)
         assert HistoryStore(folder).load()[0]["GPU-new"].fault.code == "xid-48"
 
 

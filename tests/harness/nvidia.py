@@ -56,7 +56,7 @@ def driver_root():
 
 
 def bare_driver_root():
-    """Only what version 0.1.0 needs to offer GPUs, with the one NVML that it tries."""
+    """Only what the first release needs to offer GPUs, with the one NVML that it tries."""
 
     def make(root):
         _add_gpus(root, "usr/lib64/libnvidia-ml.so.550.1", "550.1")

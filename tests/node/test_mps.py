@@ -13,7 +13,7 @@ import pytest
 from draplugin.mps.control import ControlDaemon, remove_shm
 from draplugin.mps.daemon_dir import daemon_dirs
 from tests.fast.driver.configs import mps
-from tests.fast.helpers import QUICK, exits, frozen, mode_becomes, says
+from tests.fast.helpers import QUICK, exits, free_port, frozen, mode_becomes, probe, says
 from tests.harness import host, nvidia
 from tests.waiting import eventually
 
@@ -289,7 +289,7 @@ def test_while_its_daemon_is_down_cuda_refuses_to_start_and_its_shm_has_a_bound(
         options = {"cwd": mounts(node, claim)["/dev/nvidia-mps"], "env": {"CUDA_MPS_PIPE_DIRECTORY": "."}}
         return int(subprocess.check_output([sys.executable, "-c", program], **options))
 
-    the_driver = driver(node)
+    the_driver = driver(node, f"--metrics-port={(port := free_port())}")
     mps_pod = supervisor(node, "first", "--mps-shm-size=2Mi")
     claim = running(node, "job", mps(**LIMITS), "gpu-0")
     with pytest.raises(OSError, match="No space"):
@@ -301,6 +301,7 @@ def test_while_its_daemon_is_down_cuda_refuses_to_start_and_its_shm_has_a_bound(
         eventually(lambda: start_cuda() == CUDA_ERROR_NO_DEVICE, "CUDA to go round MPS, with nobody to stop it")
     mode_becomes(node, "Partial")
     assert start_cuda() == CUDA_ERROR_MPS_CONNECTION_FAILED
+    assert 'draplugin_mps_claims{daemon="down"} 1.0' in probe(port, "/metrics")[1]
     supervisor(node)
     assert limits(node, claim) == ["50.0", "10G"]
     node.unprepare(claim)

@@ -2,7 +2,7 @@
 In a rollout the DaemonSet controller deletes a node's old pod as soon as that pod is not Ready, even if the new one can
 never start. So a bad image tag and a reboot together would leave the node with nobody to answer the kubelet.
 This rule refuses that deletion until the retirer has set the pod's condition draplugin/Replaceable to True
-(draplugin/ops/rollout.py). It takes (dict "root" $ "parts" (list "shim")).
+(draplugin/retirer/rollout.py). It takes (dict "root" $ "parts" (list "shim")).
 */}}
 
 {{- define "draplugin.rolloutVariables" -}}

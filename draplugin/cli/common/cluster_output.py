@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 
-from draplugin.cli.common.fitting import Cell, Text, listed, say_fitted
-from draplugin.cli.common.output import say, say_table
+from draplugin.cli.common.fitting import Text, listed, say_fitted
+from draplugin.cli.common.output import say
 from draplugin.ops.status.model import GpuStatus, HolderStatus, Kind, NodeStatus, Shares, State, Trouble
 from draplugin.ops.status.totals import Counts, ModelTotals
 from draplugin.ops.text import cut, cut_middle, duration, some
@@ -24,24 +24,24 @@ class Tables:
     def say_nodes(self, nodes: Sequence[NodeStatus]) -> None:
         has_groups = any(node.group for node in nodes)
 
-        def row(node: NodeStatus) -> list[Cell]:
+        def row(node: NodeStatus) -> list[object]:
             states = Counter(gpu.state for gpu in node.gpus if gpu.kind == Kind.GPU)
             troubles = [self._aged(each.message, each.since) for each in node.trouble_details]
             parts = (_yes(node.ready), node.driver, node.shim, states.total(), states[State.FREE])
-            return [node.name, *[node.group] * has_groups, *parts, listed(troubles, "; ", cut)]
+            return [node.name, *([node.group] if has_groups else []), *parts, listed(troubles, "; ", cut)]
 
-        headings = ("NODE", *["GROUP"] * has_groups, "READY", "DRIVER", "SHIM", "GPUS", "FREE", "TROUBLE")
-        self._say(headings, list(map(row, nodes)))
+        headings = ("NODE", *(["GROUP"] if has_groups else []), "READY", "DRIVER", "SHIM", "GPUS", "FREE", "TROUBLE")
+        self._say(headings, list(map(row, nodes)), "GROUP", "READY", "GPUS")
 
     def say_gpus(self, nodes: Sequence[NodeStatus]) -> None:
         more = ("UUID", "OFFERED", "CORDON") if self.wide else ()
         has_parts = any(gpu.shares or gpu.profile for node in nodes for gpu in node.gpus)
-        headings = ("NODE", "GPU", "PRODUCT", "HEALTH", "STATE", "FOR", *["IN USE"] * has_parts, *more)
-        rows: list[list[Cell]] = [[node.name, *row] for node in nodes for row in self._gpu_rows(node, has_parts)]
-        self._say((*headings, "HELD BY", "REASON"), rows)
+        headings = ("NODE", "GPU", "PRODUCT", "HEALTH", "STATE", "FOR", *(["IN USE"] if has_parts else []), *more)
+        rows: list[list[object]] = [[node.name, *row] for node in nodes for row in self._gpu_rows(node, has_parts)]
+        self._say((*headings, "HELD BY", "REASON"), rows, "PRODUCT", "FOR", "IN USE")
 
     def say_troubles(self, nodes: Sequence[NodeStatus]) -> None:
-        def row(node: NodeStatus, trouble: Trouble) -> list[Cell]:
+        def row(node: NodeStatus, trouble: Trouble) -> list[object]:
             gpus = [gpu for gpu in node.gpus if trouble.gpu and trouble.gpu in (gpu.name, gpu.parent)]
             is_health = gpus and trouble.message == f"{trouble.gpu} is {gpus[0].health}"
             message = trouble.message + (f": {gpus[0].reason}" if is_health and gpus[0].reason else "")
@@ -51,7 +51,7 @@ class Tables:
         rows = [row(node, trouble) for node in nodes for trouble in node.trouble_details]
         self._say(("NODE", "FOR", "HELD BY", "TROUBLE"), rows)
 
-    def _gpu_rows(self, node: NodeStatus, has_parts: bool) -> Iterator[list[Cell]]:
+    def _gpu_rows(self, node: NodeStatus, has_parts: bool) -> Iterator[list[object]]:
         children = defaultdict(list)
         for gpu in node.gpus:
             children[gpu.parent].append(gpu)
@@ -61,7 +61,7 @@ class Tables:
             monitors = [holder for each in children[gpu.name] if each.kind == Kind.MONITOR for holder in each.holders]
             product = gpu.product if gpu.kind == Kind.GPU else f"MIG {gpu.profile or 'instance'}"
             health = self._aged(gpu.health, None if gpu.health_since == gpu.state_since else gpu.health_since)
-            state = (gpu.state, self._age(gpu.state_since), *[_usage(gpu, instances)] * has_parts)
+            state = (gpu.state, self._age(gpu.state_since), *([_usage(gpu, instances)] if has_parts else []))
             more = (gpu.uuid, _yes(gpu.offered), "yes" if gpu.cordon == "" else gpu.cordon) if self.wide else ()
             reasons = self._reasons(gpu)
             if gpu.parent and not self.wide:
@@ -82,7 +82,7 @@ class Tables:
         # Admin access comes last, so that a shortened list names a pod that uses the GPU.
         ordered = sorted(holders, key=lambda holder: holder.admin_access)
         names = (marked(name, each) for each in ordered for name in each.pods or [f"claim {each.claim}"])
-        return listed(list(dict.fromkeys(names)), ", ", cut_middle)
+        return listed(list(dict.fromkeys(names)), ", ", cut)
 
     def _age(self, since: str | None) -> str:
         return duration(self.now - moment(since)) if since else ""
@@ -90,14 +90,14 @@ class Tables:
     def _aged(self, text: str, since: str | None) -> str:
         return f"{text} ({self._age(since)})" if since else text
 
-    def _say(self, headings: Sequence[str], rows: list[list[Cell]]) -> None:
+    def _say(self, headings: Sequence[str], rows: list[list[object]], *optional: str) -> None:
         """The first column is the node."""
         if not self.wide:
             rows = [[cut_middle(str(node), _WIDEST_NODE), *rest] for node, *rest in rows]
-        say_fitted(headings, rows, wide=self.wide)
+        say_fitted(headings, rows, wide=self.wide, optional=optional)
 
 
-def say_totals(totals: Sequence[ModelTotals], nodes: Sequence[NodeStatus]) -> None:
+def say_totals(totals: Sequence[ModelTotals], nodes: Sequence[NodeStatus], *, wide: bool) -> None:
     def rows(model: ModelTotals) -> Iterator[Sequence[object]]:
         total, free, *rest = astuple(model.gpus)
         as_mig = f" ({model.free_as_mig} as MIG)" if model.free_as_mig else ""
@@ -113,7 +113,7 @@ def say_totals(totals: Sequence[ModelTotals], nodes: Sequence[NodeStatus]) -> No
     if len(totals) > 1:
         everything = Counter(gpu.state for node in nodes for gpu in node.gpus if gpu.kind == Kind.GPU)
         table.append(("All GPUs", *astuple(Counts.of(everything))))
-    say_table(("MODEL", "TOTAL", *(state.upper() for state in State)), table)
+    say_fitted(("MODEL", "TOTAL", *(state.upper() for state in State)), table, wide=wide)
     # A GPU with neither a device nor a note is known only from a claim.
     if silent := [node.name for node in nodes if not any(gpu.uuid or gpu.product for gpu in node.gpus)]:
         say(f"Only held GPUs are counted for nodes that publish none: {some(silent)}.")
@@ -132,7 +132,7 @@ def _shares_used(shares: Shares) -> str:
         return f"{round((shares.memory_used or 0) / 2**30, 1):g}/{round(shares.memory_total / 2**30, 1):g}Gi"
     if shares.total:
         return f"{shares.used}/{shares.total} shares"
-    return f"{shares.used} share{'s' * (shares.used != 1)}"
+    return f"{shares.used} share{'s' if shares.used != 1 else ''}"
 
 
 def _yes(value: bool) -> str:

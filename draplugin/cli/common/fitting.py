@@ -1,33 +1,47 @@
-"""Tables whose lists and free text are shortened to fit the terminal."""
+"""Tables that fit the terminal. In a pipe, only the cells made by `listed` are shortened."""
 
 import shutil
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 
 from draplugin.cli.common.output import say_table
 from draplugin.logs import printable
+from draplugin.ops.text import cut_middle
 
 _WIDTH_IN_A_PIPE = 140
-_NARROWEST_TEXT = 20
+# Optional columns are left out before any other gets narrower than this.
+_READABLE = 20
+_NARROWEST = 7
 
 
 @dataclass(frozen=True)
 class Text:
-    """A cell that can be shortened."""
+    """A cell that can be made narrower."""
 
     full: str
-    shortened: Callable[[int], str]
+    lines: Callable[[int], list[str]]
+    also_in_a_pipe: bool = False
 
 
-Cell = str | int | Text | None
-
-
-def say_fitted(headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, wide: bool) -> None:
-    if wide or not rows:
-        say_table(headings, (list(map(_full, row)) for row in rows))
-    else:
-        widths = _fitted(headings, rows)
-        say_table(headings, (list(map(_shortened, row, widths)) for row in rows))
+def say_fitted(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, wide: bool, optional: Sequence[str] = ()
+) -> None:
+    """`optional` are the headings of the columns to leave out where there is no room, the least needed first."""
+    columns = {heading: list(map(_as_text, cells)) for heading, *cells in zip(headings, *rows, strict=True)}
+    widths = {heading: max(len(heading), *(len(cell.full) for cell in cells), 0) for heading, cells in columns.items()}
+    terminal = shutil.get_terminal_size((0, 0)).columns
+    if terminal and not wide:
+        for heading in optional:
+            if sum(min(width, _READABLE) + 2 for width in widths.values()) - 2 > terminal:
+                widths.pop(heading, None)
+        widths = _fitted(widths, list(widths), terminal, _NARROWEST)
+    elif not wide:
+        lists = [heading for heading, cells in columns.items() if any(cell.also_in_a_pipe for cell in cells)]
+        widths = _fitted(widths, lists, _WIDTH_IN_A_PIPE, _READABLE)
+    say_table(list(widths), _lines(columns, widths))
 
 
 def listed(items: Sequence[str], separator: str, shorten: Callable[[str, int], str]) -> Text:
@@ -35,33 +49,41 @@ def listed(items: Sequence[str], separator: str, shorten: Callable[[str, int], s
     items = list(map(printable, items))
     full = separator.join(items)
 
-    def shortened(width: int) -> str:
-        if len(full) <= width:
-            return full
+    def lines(width: int) -> list[str]:
         shown, rest = items[0], len(items) - 1
         while rest > 1 and len(f"{shown}{separator}{items[-rest]} +{rest - 1}") <= width:
             shown, rest = f"{shown}{separator}{items[-rest]}", rest - 1
         more = f" +{rest}" if rest else ""
-        return shorten(shown, width - len(more)) + more
+        return [shorten(shown, width - len(more)) + more]
 
-    return Text(full, shortened)
+    return Text(full, lines, also_in_a_pipe=True)
 
 
-def _fitted(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> list[int]:
-    """Each column's width. Those with Text share the room that the others leave."""
-    widths = [max(len(_full(cell)) for cell in column) for column in zip(headings, *rows, strict=True)]
-    texts = sorted((at for at, cell in enumerate(rows[0]) if isinstance(cell, Text)), key=widths.__getitem__)
-    room = shutil.get_terminal_size((_WIDTH_IN_A_PIPE, 0)).columns - 2 * (len(widths) - 1)
-    room -= sum(width for at, width in enumerate(widths) if at not in texts)
-    for done, at in enumerate(texts):
-        widths[at] = min(widths[at], max(_NARROWEST_TEXT, room // (len(texts) - done)))
-        room -= widths[at]
+def wrapped(prose: str | None) -> Text:
+    """For what has to be read in full."""
+    full = printable(prose or "")
+    return Text(full, partial(textwrap.wrap, full, break_on_hyphens=False))
+
+
+def _as_text(cell: object) -> Text:
+    if isinstance(cell, Text):
+        return cell
+    full = "" if cell is None else printable(str(cell))
+    return Text(full, lambda width: [cut_middle(full, width)])
+
+
+def _fitted(widths: dict[str, int], flexible: Sequence[str], room: int, narrowest: int) -> dict[str, int]:
+    """The flexible columns share the room that the others leave."""
+    widths = dict(widths)
+    room -= 2 * (len(widths) - 1) + sum(width for heading, width in widths.items() if heading not in flexible)
+    for done, heading in enumerate(sorted(flexible, key=widths.__getitem__)):
+        widths[heading] = min(widths[heading], max(narrowest, len(heading), room // (len(flexible) - done)))
+        room -= widths[heading]
     return widths
 
 
-def _full(cell: Cell) -> str:
-    return cell.full if isinstance(cell, Text) else "" if cell is None else str(cell)
-
-
-def _shortened(cell: Cell, width: int) -> str:
-    return cell.shortened(width) if isinstance(cell, Text) else _full(cell)
+def _lines(columns: dict[str, list[Text]], widths: dict[str, int]) -> Iterator[Sequence[str]]:
+    for row in zip(*(columns[heading] for heading in widths), strict=True):
+        sized = zip(row, widths.values(), strict=True)
+        cells = ([cell.full] if len(cell.full) <= width else cell.lines(width) for cell, width in sized)
+        yield from zip_longest(*cells, fillvalue=" ")

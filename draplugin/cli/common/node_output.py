@@ -3,26 +3,26 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
+from draplugin.cli.common.fitting import say_fitted, wrapped
 from draplugin.cli.common.output import say, say_table
 from draplugin.driver.device_state import GpuRow
 from draplugin.health.timeline import TimelineEntry
 from draplugin.ops.node.status import NodeState, ProcessRow
 
 
-def say_gpus(mode: str, why: str, gpus: Iterable[GpuRow], *, has_driver: bool) -> None:
+def say_gpus(mode: str, why: str, gpus: Iterable[GpuRow], *, has_driver: bool, wide: bool) -> None:
     if not has_driver:
         say("No driver is running, or it does not answer. This is what one last reported.")
     say(f"Mode: {mode}" + (f" ({why})" if why else ""))
-    say_table(
-        ("NAME", "HEALTH", "CORDON", "PRODUCT", "PCI", "UUID", "REASON"),
-        (
-            (g.name, g.health, "yes" if g.cordon == "" else g.cordon, g.product, g.pci_bus_id, g.uuid, g.reason)
-            for g in gpus
-        ),
+    rows = (
+        (g.name, g.health, "yes" if g.cordon == "" else g.cordon, g.product, g.pci_bus_id, g.uuid, wrapped(g.reason))
+        for g in gpus
     )
+    headings = ("NAME", "HEALTH", "CORDON", "PRODUCT", "PCI", "UUID", "REASON")
+    say_fitted(headings, rows, wide=wide, optional=("UUID", "PRODUCT", "PCI"))
 
 
-def say_history(gpu: GpuRow, entries: Sequence[TimelineEntry]) -> None:
+def say_history(gpu: GpuRow, entries: Sequence[TimelineEntry], *, wide: bool) -> None:
     facts = {"Name": gpu.name, "Product": gpu.product, "UUID": gpu.uuid, "PCI": gpu.pci_bus_id, "Serial": gpu.serial}
     for name, value in (facts | {"Health": gpu.health + (f" ({gpu.reason})" if gpu.reason else "")}).items():
         say(f"{name + ':':9}{value or '-'}")
@@ -30,12 +30,14 @@ def say_history(gpu: GpuRow, entries: Sequence[TimelineEntry]) -> None:
     if not entries:
         say("Nothing has happened to it.")
         return
-    rows = ((each.time[:19] + "Z", each.event, each.device, " ".join(each.pods), each.message) for each in entries)
-    say_table(("TIME", "EVENT", "DEVICE", "PODS", "MESSAGE"), rows)
+    rows = (
+        (each.time[:19] + "Z", each.event, each.device, " ".join(each.pods), wrapped(each.message)) for each in entries
+    )
+    say_fitted(("TIME", "EVENT", "DEVICE", "PODS", "MESSAGE"), rows, wide=wide, optional=("DEVICE", "PODS"))
 
 
-def say_node(node: NodeState) -> None:
-    say_gpus(node.mode or "none yet", node.why, node.gpus, has_driver=node.has_driver)
+def say_node(node: NodeState, *, wide: bool) -> None:
+    say_gpus(node.mode or "none yet", node.why, node.gpus, has_driver=node.has_driver, wide=wide)
     say()
     if node.processes:
         say_table(("PROCESS", "STATE"), ((each.name, _state(each)) for each in node.processes))
@@ -48,7 +50,7 @@ def say_node(node: NodeState) -> None:
         rows = (
             (c.claim, c.uid, ",".join(c.devices), c.state, c.held_since and _time(c.held_since)) for c in node.claims
         )
-        say_table(("CLAIM", "UID", "DEVICES", "STATE", "SINCE"), rows)
+        say_fitted(("CLAIM", "UID", "DEVICES", "STATE", "SINCE"), rows, wide=wide, optional=("UID",))
     else:
         say("No claims.")
     for uuid, changes in node.changes.items():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from draplugin.claims.model import is_object_name
+from draplugin.durations import parse_duration
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.paths import DEFAULT_CDI_DIR, DEFAULT_KUBELET_DIR, NodePaths
@@ -134,8 +135,10 @@ def add_cluster_arguments(parser: ArgumentParser, namespace_help: str) -> None:
 
 def seconds(text: str) -> int:
     """Also as kubectl takes it: 90s, 5m."""
-    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:].lower())
-    return between(0, 86400)(text[:-1] if unit else text) * (unit or 1)
+    try:
+        return round(parse_duration(text, least=0, most=86400))
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from error
 
 
 def stop_signal() -> threading.Event:

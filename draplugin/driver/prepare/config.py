@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from draplugin.claims.model import AllocatedDevice
 from draplugin.cluster.claims import Allocation
 from draplugin.driver.devices import gpu_of
+from draplugin.driver.mps.config import parse_mps_config
 from draplugin.driver.prepare.config_fields import choice, fields_of
-from draplugin.driver.prepare.mps_config import parse_mps_config
 from draplugin.errors import Problem
 
 INTERVALS = ("Default", "Short", "Medium", "Long")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from draplugin.claims.holds import OpenHold, Unprepared
 from draplugin.claims.model import AllocatedDevice
 from draplugin.driver.devices import Catalog, Device, gpu_of
-from draplugin.driver.prepare.mps import MpsDaemons
+from draplugin.driver.mps.daemons import MpsDaemons
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem

@@ -1,4 +1,4 @@
-"""Prepares one claim: learn its devices, reserve them, record that, set up the hardware, and write the CDI spec.
+"""Prepares one claim: read it, check its devices, reserve them, configure them, and write the CDI spec.
 
 An unprepare can come at any moment, in another process, and does not wait for us. So a prepare keeps the claim's hold
 open and checks it last: if the hold has been removed, the prepare removes all that it wrote.
@@ -9,10 +9,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from draplugin.claims.cdi import spec_names
 from draplugin.claims.checkpoint import Checkpoint
@@ -25,19 +24,20 @@ from draplugin.cluster.events import Event
 from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
+from draplugin.driver.mps.config import MpsSettings, under_settings
+from draplugin.driver.mps.daemons import MpsDaemons
+from draplugin.driver.mps.requests import RequestBuilder, homes_of
 from draplugin.driver.prepare.config import configured
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.health_check import HealthCheck
 from draplugin.driver.prepare.metadata import pod_claim_name
-from draplugin.driver.prepare.mps import MpsDaemons
-from draplugin.driver.prepare.mps_config import MpsSettings, under_settings
-from draplugin.driver.prepare.mps_requests import RequestBuilder, homes_of
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.requests import check_distinct, unshared_memory
 from draplugin.driver.prepare.reservations import Capacity, Reservations
 from draplugin.driver.prepare.spec import SpecBuilder
+from draplugin.driver.prepare.waiting import PrepareCall
 from draplugin.driver.publish.attributes import capacities_of
-from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
+from draplugin.errors import DeviceHeld, Problem
 from draplugin.gpu.scanner import GpuScanner, Scan
 from draplugin.mps.daemon_dir import DaemonDir, Request
 from draplugin.paths import unwritable
@@ -86,31 +86,17 @@ class Preparer:
             self.reservations.claim_lock(claim.uid, deadline.remaining()),
             self.checkpoint.holds.opened(claim.uid) as hold,
         ):
-            earlier = self.reservations.record(claim.uid)
-            # A record that was written under an earlier hold may describe an allocation that has ended since.
-            trusted = earlier if earlier and earlier.hold == hold.stamp else None
-            allocation = self._allocation(claim, trusted, hold, deadline)
-            if earlier and earlier.devices != {allocated.device for allocated in allocation.allocated_devices}:
-                self.reservations.forget(claim.uid)
-            before = trusted.allocated_devices if trusted else ()
-            allocated_devices = under_settings(configured(allocation), before, self.mps_settings)
-            scan = self.scanner.fresh(deadline)
-            self._retry_while_busy(claim, partial(self.health.check, allocation, deadline), hold, deadline)
-            self._spec_builder.check_known(allocated_devices, scan)
-            if cache := self.cache:
-                # The kubelet may have heard of the pod before we have. The spec depends on its volumes.
-                wait_until(lambda: not cache.will_soon_have(allocation.pods), _RECHECK_SECONDS, interval=0.005)
-            if trusted and trusted.allocated_devices == allocated_devices:
+            call = PrepareCall(claim, hold, deadline, self.closing)
+            allocation, allocated_devices, unchanged = self._read_claim(call)
+            scan = self._check(call, allocation, allocated_devices)
+            if unchanged:
                 # The reconciler writes the new boot ID to disk, so that a full disk cannot keep a pod from restarting.
-                self.reservations.update(dataclasses.replace(trusted, boot_id=self.boot_id))
-                self._set_up(trusted, scan, hold, deadline)
-            elif conflict := self.conflicts.find(scan):
-                raise Problem(conflict)
+                self.reservations.update(dataclasses.replace(unchanged, boot_id=self.boot_id))
+                self._configure_and_write(call, unchanged, scan)
             else:
-                check_distinct(allocation, self.checkpoint.paths.driver_name)
-                name = pod_claim_name(allocation.annotations) if self.device_metadata else None
-                record = Record(claim, allocated_devices, self.boot_id, hold.stamp, pod_claim_name=name)
-                self._prepare_anew(record, scan, hold, deadline)
+                record = self._new_record(call, allocation, allocated_devices, scan)
+                with self._reserved(call, record, scan):
+                    self._configure_and_write(call, record, scan)
                 self.orphans.note(record, allocation.pods.keys())
                 for message in unshared_memory(allocation):
                     self.warn(claim, Event("GPUNotShared", message, True, time.time()))
@@ -118,6 +104,76 @@ class Preparer:
         log.info("prepared claim %s with %s", claim, tagged(devices, Reason.PREPARED))
         names = spec_names(allocated_devices)
         return tuple(self._prepared_device(claim, allocated, names[allocated]) for allocated in allocated_devices)
+
+    def _read_claim(self, call: PrepareCall) -> tuple[Allocation, tuple[AllocatedDevice, ...], Record | None]:
+        """Its allocation, its devices with their configs, and its record if it is already prepared with just those."""
+        earlier = self.reservations.record(call.claim.uid)
+        # A record that was written under an earlier hold may describe an allocation that has ended since.
+        trusted = earlier if earlier and earlier.hold == call.hold.stamp else None
+        allocation = self._allocation(call, trusted)
+        if earlier and earlier.devices != {allocated.device for allocated in allocation.allocated_devices}:
+            self.reservations.forget(call.claim.uid)
+        before = trusted.allocated_devices if trusted else ()
+        allocated_devices = under_settings(configured(allocation), before, self.mps_settings)
+        return allocation, allocated_devices, trusted if before == allocated_devices else None
+
+    def _check(self, call: PrepareCall, allocation: Allocation, allocated_devices: tuple[AllocatedDevice, ...]) -> Scan:
+        scan = self.scanner.fresh(call.deadline)
+        call.retry_while_busy(self.health.check, allocation, call.deadline)
+        self._spec_builder.check_known(allocated_devices, scan)
+        if cache := self.cache:
+            # The kubelet may have heard of the pod before we have. The spec depends on its volumes.
+            wait_until(lambda: not cache.will_soon_have(allocation.pods), _RECHECK_SECONDS, interval=0.005)
+        return scan
+
+    def _new_record(
+        self, call: PrepareCall, allocation: Allocation, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan
+    ) -> Record:
+        if conflict := self.conflicts.find(scan):
+            raise Problem(conflict)
+        check_distinct(allocation, self.checkpoint.paths.driver_name)
+        name = pod_claim_name(allocation.annotations) if self.device_metadata else None
+        return Record(call.claim, allocated_devices, self.boot_id, call.hold.stamp, pod_claim_name=name)
+
+    @contextmanager
+    def _reserved(self, call: PrepareCall, record: Record, scan: Scan) -> Iterator[None]:
+        """Inside this the devices are the claim's, also on disk. A failure gives them back."""
+        uid, catalog = record.claim.uid, self.names.catalog(scan)
+
+        def capacity(device: str) -> Capacity:
+            return Capacity(capacities_of(catalog.devices[device]).get("memory", math.inf), self.shares or math.inf)
+
+        may_be_in_use = self.reservations.record(uid) is not None
+        # This can wait: after a force-deletion the scheduler reallocates a GPU while the old container still runs.
+        call.retry_while_busy(self.reservations.reserve, record, catalog.overlapping, capacity, interval=0.05)
+        try:
+            call.retry_while_busy(self._check_no_orphan, record, catalog, capacity)
+            call.retry_while_busy(self._check_no_mps_daemon, record, catalog, interval=0.1)
+            self._write_record(record)
+            # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
+            call.retry_while_busy(self._check_not_held_elsewhere, record, catalog)
+            yield
+        except Problem:
+            if not may_be_in_use:
+                self.reservations.forget(uid)
+                with suppress(Problem):  # It is tried again in the background.
+                    if self.mps:
+                        self.mps.end(uid)
+                    self.hardware.undo_unwanted(scan, catalog)
+            raise
+
+    def _configure_and_write(self, call: PrepareCall, record: Record, scan: Scan) -> None:
+        """Change the GPUs as the claim needs, wait for any MPS control daemons, and write the CDI spec."""
+        uid, catalog, was_changed = record.claim.uid, self.names.catalog(scan), bool(self.hardware.changes())
+        for allocated in record.allocated_devices:
+            seconds = call.deadline.remaining() / 2
+            call.retry_while_busy(self.hardware.set_up, scan, catalog, allocated, seconds, call.hold)
+        if was_changed or self.hardware.changes():
+            scan = self.scanner.fresh(call.deadline)  # A change of MIG mode can change the GPU's minor.
+            self._restore_neighbours(uid, record.allocated_devices, scan)
+        if self.mps:
+            call.retry_while_busy(self.mps.ensure, uid, self._mps_requests(record, scan), interval=0.05)
+        self._write_spec(uid, self._spec_builder.render(record, scan), call.hold)
 
     def restore(self, uid: str, scan: Scan) -> None:
         """Rewrite a prepared claim's files. A container restarts from its spec, with no new prepare."""
@@ -139,48 +195,6 @@ class Preparer:
         with self.reservations.claim_lock(uid, 0), self.checkpoint.holds.opened(uid) as hold:
             if spec := self.checkpoint.specs.with_hook_env(uid):
                 self._write_spec(uid, spec, hold)
-
-    def _prepare_anew(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
-        claim, catalog = record.claim, self.names.catalog(scan)
-
-        def capacity(device: str) -> Capacity:
-            return Capacity(capacities_of(catalog.devices[device]).get("memory", math.inf), self.shares or math.inf)
-
-        may_be_in_use = self.reservations.record(claim.uid) is not None
-        # This can wait: after a force-deletion the scheduler reallocates a GPU while the old container still runs.
-        reserve = partial(self.reservations.reserve, record, catalog.overlapping, capacity)
-        self._retry_while_busy(claim, reserve, hold, deadline, interval=0.05)
-        try:
-            held = [allocated.device for allocated in record.allocated_devices if not allocated.admin_access]
-            self._retry_while_busy(claim, partial(self._check_no_orphan, record, catalog, capacity), hold, deadline)
-            self._retry_while_busy(claim, partial(self._check_no_mps_daemon, record, catalog), hold, deadline, 0.1)
-            self._write_record(record)
-            # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
-            self._retry_while_busy(claim, partial(self._check_not_held_elsewhere, held, catalog), hold, deadline)
-            self._set_up(record, scan, hold, deadline)
-        except Problem:
-            if not may_be_in_use:
-                self.reservations.forget(claim.uid)
-                with suppress(Problem):  # It is tried again in the background.
-                    if self.mps:
-                        self.mps.end(claim.uid)
-                    self.hardware.undo_unwanted(scan, catalog)
-            raise
-
-    def _set_up(self, record: Record, scan: Scan, hold: OpenHold, deadline: Deadline) -> None:
-        """Change the GPUs as the claim needs, wait for any MPS control daemons, and write the CDI spec."""
-        claim, allocated_devices = record.claim, record.allocated_devices
-        catalog, was_changed = self.names.catalog(scan), bool(self.hardware.changes())
-        for allocated in allocated_devices:
-            set_up = partial(self.hardware.set_up, scan, catalog, allocated, deadline.remaining() / 2, hold)
-            self._retry_while_busy(claim, set_up, hold, deadline)
-        if was_changed or self.hardware.changes():
-            scan = self.scanner.fresh(deadline)  # A change of MIG mode can change the GPU's minor.
-            self._restore_neighbours(claim.uid, allocated_devices, scan)
-        if self.mps:
-            ensure = partial(self.mps.ensure, claim.uid, self._mps_requests(record, scan))
-            self._retry_while_busy(claim, ensure, hold, deadline, 0.05)
-        self._write_spec(claim.uid, self._spec_builder.render(record, scan), hold)
 
     def _mps_requests(self, record: Record, scan: Scan) -> dict[DaemonDir, Request]:
         self._spec_builder.check_known(record.allocated_devices, scan)
@@ -204,9 +218,9 @@ class Preparer:
             if self.mps and not allocated.admin_access:
                 self.mps.check_free(record.claim, allocated, catalog)
 
-    def _check_not_held_elsewhere(self, devices: list[str], catalog: Catalog) -> None:
+    def _check_not_held_elsewhere(self, record: Record, catalog: Catalog) -> None:
         others = self.conflicts.held_by_other_installs()
-        for device in devices:
+        for device in (allocated.device for allocated in record.allocated_devices if not allocated.admin_access):
             if holder := others.get(catalog.devices[device].usable.gpu.uuid):
                 raise DeviceHeld(f"{gpu_of(device)} is still held by {holder}: it is free once its pods have stopped")
 
@@ -220,36 +234,16 @@ class Preparer:
                 with suppress(Problem):
                     self.restore(other.claim.uid, scan)
 
-    def _allocation(self, claim: Claim, trusted: Record | None, hold: OpenHold, deadline: Deadline) -> Allocation:
+    def _allocation(self, call: PrepareCall, trusted: Record | None) -> Allocation:
         backoff = Backoff(2)
         while True:
             try:
-                seconds = _RECHECK_SECONDS if trusted else min(_API_SECONDS, deadline.remaining() / 4)
-                return self.claims.allocation(claim, seconds)
+                seconds = _RECHECK_SECONDS if trusted else min(_API_SECONDS, call.deadline.remaining() / 4)
+                return self.claims.allocation(call.claim, seconds)
             except ApiError as error:
                 if trusted:
                     return Allocation(trusted.allocated_devices)
-                self._wait(backoff.next(), hold, deadline, Problem(f"cannot read the claim: {error}"))
-
-    def _retry_while_busy(
-        self, claim: Claim, action: Callable[[], None], hold: OpenHold, deadline: Deadline, interval: float = 0.5
-    ) -> None:
-        said = ""
-        while True:
-            try:
-                return action()
-            except Busy as busy:
-                if said != (said := str(busy)):
-                    log.info("claim %s is waiting: %s", claim, said)
-                self._wait(interval, hold, deadline, busy)
-
-    def _wait(self, seconds: float, hold: OpenHold, deadline: Deadline, otherwise: Problem) -> None:
-        if not deadline.wait(seconds):
-            raise otherwise
-        if self.closing.is_set():
-            raise NotActive
-        if hold.is_gone():
-            raise Unprepared
+                call.wait(backoff.next(), otherwise=Problem(f"cannot read the claim: {error}"))
 
     def _write_record(self, record: Record) -> None:
         try:

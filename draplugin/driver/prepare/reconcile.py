@@ -90,8 +90,7 @@ class Reconciler:
     def forget_unprepared(self) -> None:
         for uid in self._checkpoint.unheld() | (self._reservations.uids() - self._checkpoint.holds.uids()):
             with suppress(Busy), self._reservations.claim_lock(uid, 0):
-                if not self._reservations.has_hold(uid):
-                    self._reservations.forget(uid)
+                self._reservations.restore_or_forget(uid)
 
     def secure_hooks(self) -> None:
         """Gives an environment to the hooks in specs that an earlier version wrote."""

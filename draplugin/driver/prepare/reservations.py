@@ -1,6 +1,13 @@
 """Which claim has which device: the active driver's in-memory copy of the records, and the locks that guard it.
 
 Any process can unprepare a claim without telling the driver. So a reservation counts only while its hold exists.
+
+The driver's locks are taken in this order: a claim's, one GPU's, the health monitor's, and last any object's own, such
+as `Reservations._lock`. Only a prepare waits for a claim's lock, and only for that of its own claim. Everyone else
+tries it once, which is why they may do so while they hold another.
+
+A record is removed only under the active lock and, while prepares can run, under its claim's lock too. Otherwise the
+removal could take a record that a new prepare of that claim has just written.
 """
 
 import logging
@@ -17,7 +24,7 @@ from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import AllocatedDevice, Claim, is_uid
 from draplugin.claims.records import REBUILT, Record
 from draplugin.errors import Busy, DeviceHeld, Problem
-from draplugin.kubelet.checkpoint import KubeletClaim, restore_hold
+from draplugin.kubelet.checkpoint import KubeletClaim, is_still_prepared, restore_hold
 from draplugin.storage.checksummed import Damaged
 
 log = logging.getLogger(__name__)
@@ -100,21 +107,23 @@ class Reservations:
 
     def is_held(self, device: str) -> bool:
         with self._lock:
-            return any(self._has_hold(uid) for uids in self._by_device.get(device, {}).values() for uid in uids)
+            return any(self.is_prepared(uid) for uids in self._by_device.get(device, {}).values() for uid in uids)
 
-    def has_hold(self, uid: str) -> bool:
-        with self._lock:
-            return self._has_hold(uid)
+    def is_prepared(self, uid: str) -> bool:
+        """Or being prepared."""
+        return self._checkpoint.holds.has(uid) or is_still_prepared(self._checkpoint, uid)
 
-    def _has_hold(self, uid: str) -> bool:
+    def restore_or_forget(self, uid: str) -> None:
+        """For a claim that may have no hold. The caller has the claim's lock."""
         if self._checkpoint.holds.has(uid):
-            return True
+            return
         if not restore_hold(self._checkpoint, uid):
-            return False
-        if (record := self._records.get(uid)) and (stamp := self._checkpoint.holds.stamp(uid)):
-            log.warning("the hold of claim %s was removed, and the kubelet still has it prepared", record.claim)
-            self._records[uid] = replace(record, hold=record.hold and stamp)
-        return True
+            self.forget(uid)
+            return
+        with self._lock:
+            if (record := self._records.get(uid)) and (stamp := self._checkpoint.holds.stamp(uid)):
+                log.warning("the hold of claim %s was removed, and the kubelet still has it prepared", record.claim)
+                self._records[uid] = replace(record, hold=record.hold and stamp)
 
     def correct(self, record: Record) -> None:
         """Replace a rebuilt record by one that has been completed from the API."""
@@ -177,7 +186,7 @@ class Reservations:
             lock.release()
 
     def _make_way(self, uid: str, device: str, terms: _Terms, allocated: AllocatedDevice) -> None:
-        if not self._has_hold(uid):
+        if not self.is_prepared(uid):
             self._drop_unprepared(uid)
             return
         self.contested.add(uid)
@@ -205,7 +214,7 @@ class Reservations:
         if fits():
             return
         others = set().union(*self._by_device.get(allocated.device, {}).values()) - {uid}
-        for unprepared in (other for other in others if not self._has_hold(other)):
+        for unprepared in (other for other in others if not self.is_prepared(other)):
             self._drop_unprepared(unprepared)
         if (others := others & self._records.keys()) and not fits():
             self.contested |= others

@@ -12,9 +12,9 @@ from draplugin.claims.records import Record
 from draplugin.cluster.pod_mounts import ReadOnlyMounts
 from draplugin.cluster.slices import PADDING
 from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
+from draplugin.driver.mps.requests import container_edits, homes_of
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.metadata import write_metadata
-from draplugin.driver.prepare.mps_requests import container_edits, homes_of
 from draplugin.errors import Problem
 from draplugin.gpu.cdi import device_edits
 from draplugin.gpu.scanner import Scan

@@ -21,7 +21,7 @@ from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupport
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.model import Cure, Health
 from draplugin.health.monitor import POLLS_TO_FAIL, HealthMonitor, HealthSettings
-from draplugin.health.resets import ResetState, ResetStore, without_advice
+from draplugin.health.resets import ResetState, ResetStore
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening, Timeline
 from draplugin.storage import clock
@@ -129,8 +129,10 @@ class ResetController:
             error = f"{held}; move its pods with 'draplugin gpu drain'"
         except Problem as problem:
             state = self._store.get(gpu.uuid)
-            outlook = ". It is out of service, and the driver will try again" * (
-                bool(state.to_restore) and not state.needs
+            outlook = (
+                ". It is out of service, and the driver will try again"
+                if state.to_restore and (not state.needs)
+                else ""
             )
             error = f"{problem}{outlook}"
         self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), answered=request, error=error))
@@ -170,7 +172,9 @@ class ResetController:
                     raise Problem(str(problem)) from problem  # Never Busy, since the try has counted.
                 self._monitor.note_reset(gpu.uuid)
                 recent = tuple(at for at in before.reset_at if clock.now() - at < _DAY)
-                self._store.put(gpu.uuid, replace(before.ended(), reset_at=(*recent, clock.now()) * is_automatic))
+                self._store.put(
+                    gpu.uuid, replace(before.ended(), reset_at=(*recent, clock.now()) if is_automatic else ())
+                )
         log.info("%s has been reset, and has passed its test", gpu.name)
         self.counts[gpu.name, "ok"] += 1
         self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it has passed its test")
@@ -179,7 +183,7 @@ class ResetController:
         is_resumed = self._store.get(gpu.uuid).to_restore is not None
         for record in self._reservations.records():
             uid = record.claim.uid
-            has_gpu = gpu.name in map(gpu_of, record.devices) and self._reservations.has_hold(uid)
+            has_gpu = gpu.name in map(gpu_of, record.devices) and self._reservations.is_prepared(uid)
             # A prepare that has been waiting for an unfinished reset has reserved the GPU, and has no container.
             if has_gpu and (not is_resumed or self._checkpoint.specs.has(uid)):
                 if all(each.admin_access for each in record.allocated_devices):
@@ -231,7 +235,7 @@ class ResetController:
         is_outside_fabric = self._settings.fabric_seconds is None and awaits_fabric(reading)
         for symptom in symptoms(replace(reading, fabric_state=None) if is_outside_fabric else reading, most_nvlinks=0):
             if symptom.health == Health.UNHEALTHY or symptom.code in _MEMORY_SYMPTOMS:
-                raise Problem(f"afterwards, {without_advice(symptom.reason)}")
+                raise Problem(f"afterwards, {symptom.without_advice}")
         if not is_outside_fabric:
             steps.run_kernel()
 
@@ -279,7 +283,7 @@ class ResetController:
     def _give_up(self, gpu: DeviceState, needs: Cure, why: str) -> None:
         state = self._store.get(gpu.uuid)
         if gpu.outage and not (state.to_restore or state.needs):
-            why = f"{without_advice(gpu.verdict.reason)}; {why}"
+            why = f"{gpu.verdict.without_advice}; {why}"
         self._store.put(gpu.uuid, replace(state, needs=needs, failure=why, progress=""))
 
     def _note(self, gpu: DeviceState, *, progress: str) -> None:

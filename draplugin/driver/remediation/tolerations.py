@@ -1,15 +1,13 @@
 """How long a claim's pods may stay on an unhealthy GPU."""
 
 import math
-import re
 
 from draplugin.cluster.claims import Allocation
 from draplugin.cluster.tolerations import seconds_tolerated
 from draplugin.cluster.types import Taint
+from draplugin.durations import parse_duration
 from draplugin.errors import Problem
 from draplugin.names import TOLERATION_ANNOTATION
-
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def seconds_by_annotation(allocation: Allocation) -> float:
@@ -18,11 +16,12 @@ def seconds_by_annotation(allocation: Allocation) -> float:
         return math.inf
     if text in ("", "false"):
         return 0
-    if not (parts := re.fullmatch(r"([0-9]{1,9}) *([smhd]?)", text)):
+    try:
+        return parse_duration(text, least=0, most=math.inf)
+    except ValueError as error:
         raise Problem(
             f"the claim's annotation {TOLERATION_ANNOTATION} is {text[:40]!r}: use forever, or a time such as 90s or 5m"
-        )
-    return int(parts[1]) * _UNITS[parts[2]]
+        ) from error
 
 
 def seconds_by_toleration(allocation: Allocation, device: str, driver_name: str, code: str) -> float:

@@ -53,7 +53,7 @@ def _profiles(gigabytes: str, mebibytes: str, multiprocessors: str, *, ampere: b
         ofa,
     )
     return tuple(
-        Profile(shape, f"{shape.compute_slices}g.{size}gb{'+me' * shape.media}", *map(int, figures))
+        Profile(shape, f"{shape.compute_slices}g.{size}gb{'+me' if shape.media else ''}", *map(int, figures))
         for shape, size, *figures in zip(_SHAPES, gigabytes.split(), *map(str.split, columns), strict=True)
     )
 

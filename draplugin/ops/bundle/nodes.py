@@ -53,13 +53,13 @@ class NodeReader:
         query = {"container": container, "tailLines": str(self.scope.lines), "limitBytes": str(_MOST_LOG_BYTES)}
         parts: list[Part] = []
         for previous in (False, True) if has_restarted else (False,):
-            what = f"the {'previous ' * previous}log of pod {full_name(pod)}"
+            what = f"the {'previous ' if previous else ''}log of pod {full_name(pod)}"
             try:
                 text = _within(deadline.remaining(), partial(self.api.text, path, query | {"previous": str(previous)}))
             except Problem as error:
                 parts.append(Gap(what, str(error)))
                 continue
-            name = f"{pod['metadata']['namespace']}_{name_of(pod)}{'.previous' * previous}.log"
+            name = f"{pod['metadata']['namespace']}_{name_of(pod)}{'.previous' if previous else ''}.log"
             parts.append(File((*directory, name), self.scrub(text)))
             if len(text.encode()) >= _MOST_LOG_BYTES:
                 parts.append(Gap(f"the end of {what}", f"it has over {_MOST_LOG_BYTES >> 20} MiB: lower --tail"))

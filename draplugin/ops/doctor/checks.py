@@ -78,5 +78,5 @@ def _unless_unread(
 def _naming_releases(check: Check, true_of: Sequence[Facts], *, is_of_all: bool) -> Check:
     releases = tuple(str(facts.release) for facts in true_of if facts.release)
     if releases and (not is_of_all or check.result == Result.FAIL):
-        check = replace(check, detail=f"release{'s' * (len(releases) > 1)} {some(releases)}: {check.detail}")
+        check = replace(check, detail=f"release{'s' if len(releases) > 1 else ''} {some(releases)}: {check.detail}")
     return replace(check, releases=releases)

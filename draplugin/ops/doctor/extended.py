@@ -28,7 +28,9 @@ def extended_resources(facts: Facts) -> Iterator[Check]:
 
 def _who_else(facts: Facts) -> str:
     others = [name_of(each) for each in facts.snapshot.classes if _resource(each) == "nvidia.com/gpu"]
-    return "it serves no extended resource" + (f"; nvidia.com/gpu is that of DeviceClass {some(others)}" * bool(others))
+    return "it serves no extended resource" + (
+        f"; nvidia.com/gpu is that of DeviceClass {some(others)}" if others else ""
+    )
 
 
 def _resource(device_class: DeviceClass) -> str:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
+from draplugin.cluster.selectors import is_met
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import DaemonSet, JsonObject, Node, Taint
 from draplugin.ops.view.objects import labels_of, name_of
@@ -40,21 +41,7 @@ def _fewest_unmet(daemonset: DaemonSet, labels: Mapping[str, str], node_name: st
     terms = (affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}).get("nodeSelectorTerms") or [{}]
     values = {**labels, "metadata.name": node_name}
     alternatives = ([*selector, *term.get("matchExpressions", []), *term.get("matchFields", [])] for term in terms)
-    return min(([each for each in wanted if not _is_met(each, values)] for wanted in alternatives), key=len)
-
-
-def _is_met(requirement: JsonObject, labels: Mapping[str, str]) -> bool:
-    value, wanted = labels.get(requirement["key"]), requirement.get("values") or []
-    match str(requirement["operator"]):
-        case "In" | "NotIn" as operator:
-            return (value in wanted) == (operator == "In")
-        case "Exists" | "DoesNotExist" as operator:
-            return (value is not None) == (operator == "Exists")
-        case operator:
-            try:
-                return int(value or "") > int(wanted[0]) if operator == "Gt" else int(value or "") < int(wanted[0])
-            except ValueError:
-                return False
+    return min(([each for each in wanted if not is_met(each, values)] for wanted in alternatives), key=len)
 
 
 def _label_change(requirement: JsonObject) -> str | None:

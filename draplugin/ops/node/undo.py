@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.driver.devices import DeviceNames
+from draplugin.driver.mps.daemons import MpsDaemons
 from draplugin.driver.prepare.hardware import Hardware
-from draplugin.driver.prepare.mps import MpsDaemons
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem

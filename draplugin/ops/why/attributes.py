@@ -27,7 +27,9 @@ def values_in(selectors: Sequence[str], entries: list[Entry]) -> str:
                 values.setdefault(name, set()).add(_literal(typed))
     listed = "; ".join(f"{name} is {_any_of(sorted(each, key=naturally))}" for name, each in values.items())
     as_text = "semver(" in listed and words.isdisjoint({"semver", "major", "minor", "patch"})
-    return listed and f". Among that class's devices, {listed}" + " (a version equals no string or number)" * as_text
+    return listed and f". Among that class's devices, {listed}" + (
+        " (a version equals no string or number)" if as_text else ""
+    )
 
 
 def absent(availability: Availability, device_class: str, name: str, entries: list[Entry]) -> str | None:
@@ -56,7 +58,7 @@ def absent(availability: Availability, device_class: str, name: str, entries: li
 
 def _any_of(values: list[str]) -> str:
     shown = values[: max(1, bisect.bisect(list(accumulate(len(value) + 2 for value in values)), _MOST_CHARACTERS))]
-    return ", ".join(shown) + f" and {len(values) - len(shown)} more" * (len(shown) < len(values))
+    return ", ".join(shown) + (f" and {len(values) - len(shown)} more" if len(shown) < len(values) else "")
 
 
 def _names(entries: Iterable[Entry]) -> dict[str, str]:
@@ -81,6 +83,6 @@ def _spelled(qualified: str, known: dict[str, str], like: str) -> str:
 def _literal(typed: JsonObject) -> str:
     if "value" in typed:
         exact, rounded = str(typed["value"]), quantity_text(amount(typed["value"]))
-        return f"quantity('{exact}')" + f" ({rounded})" * (rounded != exact)
+        return f"quantity('{exact}')" + (f" ({rounded})" if rounded != exact else "")
     kind, value = next(iter(typed.items()), ("", None))
     return f"semver('{value}')" if kind == "version" else repr(value) if kind == "string" else str(value).lower()

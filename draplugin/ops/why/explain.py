@@ -118,7 +118,7 @@ def _is_stuck(answer: Answer, context: PodContext) -> bool:
             context.claim_names or requests_of(context) or not context.snapshot.knows("deviceclasses", "nodes")
         )
         return bool(codes if may_use_dra else codes - {Code.NOT_DRA})
-    return bool(codes - {Code.NOT_DRA, *[Code.NODE_DOWN] * (answer.state == State.RUNNING)})
+    return bool(codes - {Code.NOT_DRA, *([Code.NODE_DOWN] if answer.state == State.RUNNING else [])})
 
 
 def _longest_first(answers: Iterable[Answer]) -> list[Answer]:

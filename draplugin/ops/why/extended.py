@@ -61,7 +61,7 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
             why = f"DeviceClass {lost} lost its extendedResourceName while {_GATE} was off: upgrade its release again"
         elif named:
             why = f"no DeviceClass has that extendedResourceName; they have {some(named)}"
-            why += " (for MIG, see the chart's deviceClass.migProfiles)" * resource.startswith(_MIG)
+            why += " (for MIG, see the chart's deviceClass.migProfiles)" if resource.startswith(_MIG) else ""
         elif () < snapshot.server_version < (1, 34):
             why = f"DRA can only with {_GATE}, which came with Kubernetes 1.34"
         else:

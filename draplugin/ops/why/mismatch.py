@@ -118,7 +118,7 @@ def _unmet_constraint(placement: Placement, nodes: Sequence[str]) -> str:
             if text := absent(placement.availability, request.device_class, constraint.attribute, entries):
                 return f"for its {constraint}, {text}"
         only_this = [
-            [replace(request, constraints=(constraint,) * (request in bound)) for request in choices]
+            [replace(request, constraints=(constraint,) if request in bound else ()) for request in choices]
             for choices in placement.requests
         ]
         if not replace(placement, requests=only_this).could_fit(nodes):

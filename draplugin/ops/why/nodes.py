@@ -73,7 +73,7 @@ class NodeChoice:
         by_reason: dict[str, list[str]] = {}
         for name, each in sorted(exclusions.items(), key=lambda item: -item[1].filter):
             by_reason.setdefault(each.reason, []).append(name)
-        reasons = (f"{'each of ' * (len(each) > 1)}{some(each)} {reason}" for reason, each in by_reason.items())
+        reasons = (f"{'each of ' if len(each) > 1 else ''}{some(each)} {reason}" for reason, each in by_reason.items())
         detail += f": {some(reasons, '; ')}."
         match nearest:
             case Filter.AFFINITY:

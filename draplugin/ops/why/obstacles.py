@@ -33,7 +33,7 @@ def nearest_allocation(
 def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder], *, has_priority: bool) -> Cause:
     count = len({name for holder in holders for name in holder.pods or [str(holder)]})
     advice = "Wait for that holder, or delete it." if count == 1 else f"Wait for those {count} holders, or delete them."
-    advice += " Its priority does not help, since the scheduler does not preempt for devices." * has_priority
+    advice += " Its priority does not help, since the scheduler does not preempt for devices." if has_priority else ""
     faulty = (each for pick in picks for each in placement.candidates(pick.request, node) if each.is_faulty)
     if out := some((_fault(placement, each) for each in faulty if each.surely_matches), "; "):
         advice += f" Besides, {out}."
@@ -133,7 +133,7 @@ def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -
         last = placement.availability.snapshot.devices[keys[-1]]
         devices = f"{some(key[2] for key in keys)} {f'on {last.node}' if last.node else f'in pool {last.pool}'}"
         verb = "is" if len(set(keys)) == 1 else "are"
-        return f"{devices}{', which it would overlap,' * overlaps} {verb} held by {name}"
+        return f"{devices}{', which it would overlap,' if overlaps else ''} {verb} held by {name}"
 
     return some((held_by(*who, keys) for who, keys in by_holder.items()), "; ")
 

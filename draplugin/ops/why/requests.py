@@ -48,8 +48,8 @@ class DeviceRequest:
     on_any_kubelet: bool = False
 
     def __str__(self) -> str:
-        amount = "all devices" if self.count is None else f"{self.count} device{'s' * (self.count != 1)}"
-        amount += f" (as {self.resource})" * bool(self.resource)
+        amount = "all devices" if self.count is None else f"{self.count} device{'s' if self.count != 1 else ''}"
+        amount += f" (as {self.resource})" if self.resource else ""
         capacity = " and ".join(f"{name} {value}" for name, value in self.capacity.items())
         where = " and where ".join(" ".join(selector.split()) for selector in self.selectors)
         return f"{amount} of class {self.device_class}{capacity and f' with {capacity}'}{where and f' where {where}'}"

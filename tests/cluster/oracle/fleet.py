@@ -94,7 +94,9 @@ class Fleet:
         found, names = self._scans[machine.name]
         uuids = [each.gpu.uuid for each in found.gpus]
         failed, cordoned = ((), ()) if mended else (machine.failed, machine.cordoned)
-        verdicts = {uuid: unhealthy("xid-48", "XID 48") if n in failed else HEALTHY for n, uuid in enumerate(uuids)}
+        verdicts = {
+            uuid: unhealthy("xid-48", "XID 48", "reset it") if n in failed else HEALTHY for n, uuid in enumerate(uuids)
+        }
         health = HealthSnapshot(found, Overrides(cordons={uuids[n]: "fan" for n in cordoned}), verdicts)
         snapshot = build_snapshot(health, names.uuids(found), names.catalog(found), {}, {}, None, None)
 

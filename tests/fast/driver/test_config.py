@@ -6,8 +6,8 @@ import pytest
 
 from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.claims import ClaimReader
+from draplugin.driver.mps.config import MpsSettings, parse_mps_config, under_settings
 from draplugin.driver.prepare.config import configured
-from draplugin.driver.prepare.mps_config import MpsSettings, parse_mps_config, under_settings
 from draplugin.errors import Problem
 from tests.fast.driver.configs import UUID, mps
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from draplugin.claims.model import AllocatedDevice
 from draplugin.cluster.claims import Allocation, Config
 from draplugin.driver.devices import Catalog
-from draplugin.driver.prepare.mps_config import MpsSettings
+from draplugin.driver.mps.config import MpsSettings
 from draplugin.errors import Problem
 from draplugin.gpu import scanner
 from draplugin.gpu.changes import ChangeLog

@@ -34,10 +34,9 @@ def rescue(api, phase, log=None, **status):
         ("Succeeded", "all done", "terminating", False, "n1: pod team/job is still terminating."),
         ("Failed", "its driver is alive", None, False, "n1: its driver is alive"),
         ("Running", STARTED, "running", True, "stays until"),
-        ("Running", "rescuing the pods of gpu.nvidia.com", "running", True, "stays until"),
         ("Running", "starting", "running", False, "stays until"),
     ],
-    ids=["done", "still stuck", "refused", "stays for a pod", "stays, in the words of 0.1.0", "may yet refuse"],
+    ids=["done", "still stuck", "refused", "stays for a pod", "may yet refuse"],
 )
 def test_the_outcome(phase, log, pod, is_rescued, last_line):
     api = MemoryApi()

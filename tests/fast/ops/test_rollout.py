@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from draplugin.ops.rollout import MARK, PodState, RolloutWatcher, replaceable, to_protect
 from draplugin.ops.uninstall.helm import Release
+from draplugin.retirer.rollout import MARK, PodState, RolloutWatcher, replaceable, to_protect
 from tests.fast import objects as o
 from tests.fast.ops.memory_api import MemoryApi
 

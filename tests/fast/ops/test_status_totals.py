@@ -23,7 +23,7 @@ from tests.fast.driver.test_packing import snapshot_of
 from tests.fast.ops.test_status import PagingApi, status
 
 H100 = "NVIDIA H100 80GB HBM3"
-FAILED = {"verdict": unhealthy("xid-79", "XID 79: fell off the bus")}
+FAILED = {"verdict": unhealthy("xid-79", "XID 79: fell off the bus", "reboot the node")}
 
 
 @pytest.fixture(scope="module")
@@ -208,17 +208,20 @@ def shown(monkeypatch, capsys):
     return run
 
 
-def test_rows_fit_the_terminal_and_wide_has_everything(whole, shown):
+@pytest.mark.parametrize("columns", [80, 120])
+def test_rows_fit_the_terminal_and_wide_has_everything(whole, shown, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
     names = [f"a-{'very-' * 30}long-name-{n}" for n in range(50)]
     reason = "XID 79: " + "it fell off the bus, " * 30
     cluster = {
-        "slices": published(whole, shares=50, gpu_1={"verdict": unhealthy("xid-79", reason)}),
+        "slices": published(whole, shares=50, gpu_1={"verdict": unhealthy("xid-79", reason, "reboot the node")}),
         "claims": [share("gpu-0", name, shares="1") for name in names],
     }
     for flags in ([], ["--trouble"]):
-        assert max(map(len, shown(*flags, **cluster)[1].splitlines())) <= 120
+        assert max(map(len, shown(*flags, **cluster)[1].splitlines())) <= columns
     table = shown(**cluster)[1]
-    assert all(part in table for part in ("50/50 shares", "name-0 +49", "XID 79: it fell", "publish none: n2."))
+    assert all(part in table for part in ("team/a-very", "... +49", "XID 79: it fell", "publish none: n2."))
+    assert ("50/50 shares" in table) == (columns == 120)
     wide = shown("-o", "wide", **cluster)[1]
     assert all(part in wide for part in (*names, reason.strip()))
 

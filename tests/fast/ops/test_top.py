@@ -13,12 +13,14 @@ import pytest
 import yaml
 
 from draplugin.cli import main
-from draplugin.cli.common import watch
+from draplugin.cli.common import options, watch
+from draplugin.cli.top import time_span
 from draplugin.cluster.api import MOST_CONNECTIONS
+from draplugin.cluster.claims import Allocation
 from draplugin.demo.node import StandInNode
+from draplugin.driver.remediation.tolerations import seconds_by_annotation
 from draplugin.driver.usage import DeviceUsage, HolderUsage, NodeUsage
-from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.top.durations import parse_duration
+from draplugin.names import DEFAULT_DRIVER_NAME, TOLERATION_ANNOTATION
 from draplugin.ops.uninstall.helm import APP_LABEL
 
 HOUR = 3600
@@ -261,7 +263,13 @@ def test_when_no_node_can_be_reached_the_likely_cause_is_named(fleet):
     {"90s": 90, "30m": 1800, " 1H ": HOUR, "1h30m": 5400, "1h 30min": 5400, "1.5h": 5400, "2 days": 48 * HOUR}.items(),
 )
 def test_durations(text, seconds):
-    assert parse_duration(text) == seconds
+    assert time_span(text) == seconds
+    assert seconds_by_annotation(Allocation((), annotations={TOLERATION_ANNOTATION: text})) == seconds
+
+
+@pytest.mark.parametrize(("text", "seconds"), {"0": 0, "90": 90, "5M": 300, "1h30m": 5400}.items())
+def test_a_timeout_is_read_in_the_same_way_and_needs_no_unit(text, seconds):
+    assert options.seconds(text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", "30", "1h30", "-1h", "0s", "1y", "h", "500ms", "1,5h", "1e9s", "9999999d"])

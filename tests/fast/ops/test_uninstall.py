@@ -9,9 +9,9 @@ from draplugin.errors import Problem
 from draplugin.ops import eviction
 from draplugin.ops.uninstall import uninstall
 from draplugin.ops.uninstall.helm import APP_LABEL, Release
-from draplugin.ops.uninstall.retirer import Retirer
 from draplugin.ops.uninstall.uninstall import Uninstall
 from draplugin.plugin.probes import serve_probes
+from draplugin.retirer.retire import Retirer
 from tests.fast import objects as o
 from tests.fast.helpers import free_port
 from tests.fast.ops.memory_api import RESOURCES, MemoryApi, add_workload

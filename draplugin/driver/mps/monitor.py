@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from draplugin.cluster.events import Event, EventRecorder
-from draplugin.driver.prepare.mps import MpsDaemons
+from draplugin.driver.mps.daemons import MpsDaemons
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem
 from draplugin.mps import closed_door
@@ -37,7 +37,7 @@ class MpsMonitor:
         self._daemons.end_unprepared()
         requests, troubles = self._daemons.requests(), {}
         for home, request in requests.items():
-            if request.has_ended or not self._reservations.has_hold(home.uid):
+            if request.has_ended or not self._reservations.is_prepared(home.uid):
                 continue
             try:
                 with self._reservations.claim_lock(home.uid, 0):

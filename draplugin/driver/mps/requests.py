@@ -8,8 +8,8 @@ from posixpath import basename
 from draplugin.claims.cdi import Edits, spec_names
 from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.driver.devices import Catalog, Device
+from draplugin.driver.mps.config import MpsConfig
 from draplugin.driver.prepare.hardware import Hardware
-from draplugin.driver.prepare.mps_config import MpsConfig
 from draplugin.errors import Problem
 from draplugin.gpu.host_files.finder import DriverFiles
 from draplugin.gpu.scanner import Scan

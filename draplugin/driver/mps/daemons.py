@@ -81,7 +81,7 @@ class MpsDaemons:
     def end_unprepared(self) -> None:
         for uid in {home.uid for home in self.requests()}:
             with suppress(Busy), self._reservations.claim_lock(uid, 0):
-                if not (self._reservations.has_hold(uid) or self._orphans.has_claim(uid)):
+                if not (self._reservations.is_prepared(uid) or self._orphans.has_claim(uid)):
                     self.end(uid)
                 for home in self._homes_of(uid):
                     if self._requests[home].has_ended:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 
-from draplugin.cluster.api import Api, ApiError, unless_gone
+from draplugin.cluster.api import Api, unless_gone
 from draplugin.cluster.types import ApiObject, DaemonSet, ObjectReference, Pod
 from draplugin.logs import ChangeLogger
 from draplugin.ops.uninstall.helm import Release, label
@@ -73,13 +73,8 @@ class Retirer:
 
     def _set_owners(self, owners: list[ObjectReference] | None) -> None:
         for path in self._release.retirer_support:
-            try:
-                with unless_gone():
-                    self._api.request("PATCH", path, {"metadata": {"ownerReferences": owners}})
-            except ApiError as error:
-                # The chart of version 0.1.0 has no NetworkPolicy, and gives no right to one.
-                if (path, error.status) != (self._release.network_policy, HTTPStatus.FORBIDDEN):
-                    raise
+            with unless_gone():
+                self._api.request("PATCH", path, {"metadata": {"ownerReferences": owners}})
 
 
 def _why_needed(shim: DaemonSet | None, pods: list[Pod]) -> str | None:

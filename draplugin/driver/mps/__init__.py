@@ -1,0 +1,1 @@
+"""The driver's side of MPS: it reads a claim's config, and asks the MPS pod for control daemons."""
