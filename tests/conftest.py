@@ -1,7 +1,12 @@
+import os
+
 import pytest
 
 from draplugin.cli import main
 from tests.fast.helpers import TestNode
+
+# pytest loads readline, which exports a width. Tables would be fitted to that.
+os.environ["COLUMNS"] = "0"
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.healing import HEALING, JOBS, place_of, running_pods, start_deployment, start_job
 from tests.cluster.install import NAMESPACE, Install
-from tests.cluster.test_node_trouble import SLOW_TO_STOP
+from tests.cluster.test_node_trouble import SLOW_TO_STOP, container_id, let_it_stop
 from tests.cluster.workloads import PODS, on
 from tests.harness.cluster import ApiFailure
 from tests.waiting import eventually
@@ -186,7 +186,7 @@ def test_the_taint_of_a_drain_that_is_killed_goes_by_itself(cluster, install, wo
     def taints():
         return cluster.get("/api/v1/nodes/node1")["spec"].get("taints")
 
-    stubborn = workloads.running(workloads.claim(), script="sleep 9999", terminationGracePeriodSeconds=600)
+    stubborn = workloads.running(workloads.claim(), script=SLOW_TO_STOP, terminationGracePeriodSeconds=600)
     with cluster.background("draplugin", "gpu", "drain", gpu := stubborn.devices()[0], "--node=node1"):
         values = set()
         eventually(lambda: values.update(each["value"] for each in taints() or []) or len(values) > 5, "renewals")
@@ -195,4 +195,5 @@ def test_the_taint_of_a_drain_that_is_killed_goes_by_itself(cluster, install, wo
     assert "removed the taint" not in install.log("driver")
     eventually(lambda: not taints(), "the taint to go")
     install.on_node("gpu", "uncordon", gpu)
-    stubborn.delete("?gracePeriodSeconds=1").goes()
+    let_it_stop(cluster, container_id(stubborn))
+    stubborn.goes()

@@ -29,7 +29,7 @@ def run_command(command: Command, cluster_flags: Sequence[str], seconds: float, 
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-m", "draplugin", *command.words, *cluster_flags],
-            env=environment,
+            env=environment | {"COLUMNS": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -243,7 +243,10 @@ def test_trouble_alone(whole, shown):
     assert shown("--trouble", slices=published(whole, gpu_2={"cordon": ""})) == (0, "No node needs attention.\n")
     cluster = {"slices": published(whole, gpu_1=FAILED), "claims": [o.holding("gpu-1")]}
     code, table = shown("--trouble", **cluster)
-    assert (code, table.splitlines()[1:]) == (3, ["n1    -    team/pod  gpu-1 is Unhealthy: XID 79: fell off the bus"])
+    assert (code, table.splitlines()[1:]) == (
+        3,
+        ["n1    -    team/pod  gpu-1 is Unhealthy: XID 79: fell off the bus; reboot the node"],
+    )
     (node,) = json.loads(shown("--trouble", "-ojson", **cluster)[1])["nodes"]
     assert [gpu["name"] for gpu in node["gpus"]] == ["gpu-1"]
 

@@ -113,10 +113,11 @@ def test_with_no_events_what_lasts_still_tells():
 
 
 def test_the_drivers_last_word_on_a_claim_counts():
-    refusal = "WARNING cannot prepare claim team/claim (uid-claim): gpu-0 is still held by claim a/b (u)"
+    refusal = "WARNING cannot prepare claim team/claim (uid-claim): gpu-0 is held by claim a/b (u) [reason=DeviceHeld]"
+    prepared = "INFO prepared claim team/claim (uid-claim) with gpu-0 [reason=Prepared]"
     assert why(starting()).causes[0].fix == "draplugin why pod -n team"
     assert codes(why(starting(), log=[refusal])) == ["gpu-held"]
-    assert codes(why(starting(), log=[refusal, "INFO prepared claim team/claim (uid-claim) with gpu-0"])) == ["unknown"]
+    assert codes(why(starting(), log=[refusal, prepared])) == ["unknown"]
 
 
 def test_a_live_pod_on_an_overlapping_device_is_not_taken_for_one_that_was_forced_out():
