@@ -114,12 +114,10 @@ def show_from(level: str) -> None:
 
 
 def also_write(process: str, write: Callable[[bytes], object]) -> None:
-    """Adds a second destination. A repeated call, as from a preStop hook that serves twice, adds no third."""
-    if not any(handler.name == process for handler in logging.root.handlers):
-        handler = _NeverWaits(JsonLine(process), write)
-        handler.name = process
-        handler.setLevel(logging.INFO)
-        logging.root.addHandler(handler)
+    handler = _NeverWaits(JsonLine(process), write)
+    handler.name = process
+    handler.setLevel(logging.INFO)
+    logging.root.addHandler(handler)
 
 
 class ChangeLogger:

@@ -8,11 +8,8 @@ DEFAULT_DRIVER_NAME = "gpu.nvidia.com"
 RESOURCE_API_VERSIONS = ("v1", "v1beta2", "v1beta1")
 # On the slices that we publish.
 OUR_LABEL = {"app.kubernetes.io/managed-by": "draplugin"}
-# On a node's first slice, as JSON: {"gpu-0": {"uuid": ..., "health": ..., "reason": ..., "cordon": null}, ...}.
-# It also has the GPUs that have left the slice, and "notOffered" with the reason for a healthy one.
+# On a node's first slice, as JSON. Their shapes are in driver/reports.py.
 GPUS_ANNOTATION = "draplugin/gpus"
-# Beside it: {"troubles": [why some GPU is left out, ...], "cdiHook": its path or null, "whyNoCdiHook": ...}.
-# It has "nodeGroup" if the node is in one, and "mpsTroubles" while an MPS control daemon does not work.
 NODE_ANNOTATION = "draplugin/node"
 # On a ResourceClaim: how long its pods may stay on an unhealthy GPU. It needs no feature gate, as a toleration does.
 TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"

@@ -13,6 +13,7 @@ from draplugin.errors import Problem
 
 DEFAULT_KUBELET_DIR = "/var/lib/kubelet"
 DEFAULT_CDI_DIR = "/var/run/cdi"
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_SOCKET_PATH = 107
 _ROOM_FOR_A_CLAIM = 64 << 10
 _LONGEST_SOCKET_NAME = "driver-00000000.sock"
@@ -113,6 +114,13 @@ class NodePaths:
             except OSError as error:
                 return str(unwritable(directory, error, flag))
         return None
+
+
+def in_cluster_server() -> str | None:
+    """The API server's URL, as the kubelet tells it to every pod. None outside one."""
+    if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
+        return None
+    return f"https://{f'[{host}]' if ':' in host else host}:{os.environ.get('KUBERNETES_SERVICE_PORT', '443')}"
 
 
 def _make(directory: Path, flag: str, mode: int) -> None:

@@ -1,12 +1,14 @@
 """Deadlines, back-off, and the loops that background jobs run in."""
 
 import logging
+import math
 import os
 import random
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from draplugin.errors import Problem
@@ -14,6 +16,8 @@ from draplugin.logs import ChangeLogger
 
 log = logging.getLogger(__name__)
 
+# What a step returns when only a signal can bring it more to do.
+UNTIL_WOKEN = math.inf
 _TICK_NANOSECONDS = 20_000_000
 _LONGEST_FAILING_STEP_SECONDS = 60
 
@@ -99,7 +103,7 @@ class Loop:
     """Repeats `step` in a thread of its own, which is named `doing`.
 
     A step returns the seconds until the next one, and any signal in `wake_on` cuts that wait short. A step that raises
-    is retried with back-off.
+    is retried with back-off. A loop that waits UNTIL_WOKEN has no thread meanwhile.
     """
 
     def __init__(
@@ -111,51 +115,87 @@ class Loop:
         self._backoff = Backoff(longest_retry)
         self._longest_retry = longest_retry
         self.failures: _Failures | None = None
+        self._failure_log = ChangeLogger(log)
         self._woken = threading.Event()
-        self._stopped = False
-        self._thread = threading.Thread(target=self._run, name=doing, daemon=True)
+        self._is_running = False
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
 
     def start(self) -> None:
         with _loops_lock:
             _loops.add(self)
+        self._is_running = True
         for signal in self._wake_on:
             signal.subscribe(self.wake)
-        self._thread.start()
+        self.wake()
 
     def wake(self) -> None:
-        self._woken.set()
+        with self._lock:
+            self._woken.set()
+            if self._is_running and self._thread is None:
+                thread = threading.Thread(target=self._run, name=self._doing, daemon=True)
+                with suppress(RuntimeError):  # No thread is to be had, so the next signal tries again.
+                    thread.start()
+                    self._thread = thread
 
     def stop(self) -> None:
         """Return once no step is running or will run."""
-        self._stopped = True
         for signal in self._wake_on:
             signal.unsubscribe(self.wake)
-        self.wake()
-        self._thread.join()
+        with self._lock:
+            self._is_running, thread = False, self._thread
+            self._woken.set()
+        if thread:
+            thread.join()
         self.failures = None
 
     def _run(self) -> None:
-        failure = ChangeLogger(log)
-        while not self._stopped:
+        delay = 0.0
+        while self._is_due_after(delay):
             began = time.monotonic()
             try:
                 delay = self._step()
             except Exception as error:
                 expected = isinstance(error, Problem | OSError)
-                failure.say(f"{self._doing} failed, and will be retried: {error}", traceback=not expected)
+                self._failure_log.say(f"{self._doing} failed, and will be retried: {error}", traceback=not expected)
                 self._note_failure(f"{self._doing} keeps failing: {error}", began)
                 delay = self._backoff.next()
             else:
                 self.failures = None
-                failure.say(None)
+                self._failure_log.say(None)
                 self._backoff.reset()
-            if self._woken.wait(delay):
-                self._woken.clear()
+
+    def _is_due_after(self, delay: float) -> bool:
+        if delay != UNTIL_WOKEN:
+            self._woken.wait(delay)
+        with self._lock:
+            if not self._is_running or (delay == UNTIL_WOKEN and not self._woken.is_set()):
+                self._thread = None
+                return False
+            self._woken.clear()
+            return True
 
     def _note_failure(self, message: str, began: float) -> None:
         now, run = time.monotonic(), self.failures
         next_within = self._longest_retry + 2 * min(now - began, _LONGEST_FAILING_STEP_SECONDS) + 1
         self.failures = _Failures(message, run.first if run and now < run.expires else now, now, now + next_within)
+
+
+def in_turn(*steps: Callable[[], float]) -> Callable[[], float]:
+    """One step made of several that wake for the same reasons. One that fails does not keep the others back."""
+
+    def step() -> float:
+        delays, failures = [], []
+        for part in steps:
+            try:
+                delays.append(part())
+            except Exception as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return min(delays)
+
+    return step
 
 
 class DirtyCheck:

@@ -12,6 +12,9 @@ has_claims() {
 
 stopping=
 stood_in=
+stuck=
+# From the preStop hook, which has killed the process in vain.
+trap 'stuck=$child' USR1
 trap 'stopping=yes; kill -TERM "$child"' TERM INT
 draplugin "$@" &
 child=$!
@@ -20,7 +23,7 @@ while :; do
   wait "$child"
   status=$?
   # A signal ends the wait too, and then the child's own status is still to come.
-  if [ -e "/proc/$child" ]; then continue; fi
+  if [ -e "/proc/$child" ] && [ "$stuck" != "$child" ]; then continue; fi
   # 2 is from an image that has no stand-in yet.
   if [ -z "$stopping" ] || [ "$status" -eq 0 ] || [ "$status" -eq 2 ]; then exit "$status"; fi
   if [ -n "$stood_in" ] && ! has_claims; then exit "$status"; fi

@@ -27,6 +27,7 @@ HOOK = "nvidia-cdi-hook"
 HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
 
 Edits = dict[str, list[Any]]
+_METADATA = ".metadata"
 
 
 @dataclass(frozen=True)
@@ -175,3 +176,25 @@ def _allocated(device: str, variables: list[str]) -> AllocatedDevice:
     return AllocatedDevice(
         "", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), mps=terms.get(_MPS, ""), **numbers
     )
+
+
+@dataclass(frozen=True)
+class MetadataFiles:
+    """A claim's device metadata files, one for each request, which its spec mounts into containers."""
+
+    folder: SafeDir
+
+    def write(self, uid: str, request: str, content: bytes) -> Path:
+        name, present = f"{uid}.{request}{_METADATA}", None
+        with suppress(OSError):
+            present = self.folder.read(name)
+        if present != content:
+            self.folder.write(name, content, durable=False, mode=0o644)
+        return self.folder.path / name
+
+    def uids(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.folder.names(suffix=_METADATA)}
+
+    def remove(self, uid: str) -> None:
+        for request in self.folder.names(f"{uid}.", _METADATA):
+            self.folder.remove(f"{uid}.{request}{_METADATA}")

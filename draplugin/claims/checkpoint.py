@@ -3,9 +3,8 @@
 import logging
 from contextlib import suppress
 
-from draplugin.claims.cdi import Specs
+from draplugin.claims.cdi import MetadataFiles, Specs
 from draplugin.claims.holds import Holds
-from draplugin.claims.metadata import MetadataFiles
 from draplugin.claims.model import Claim, is_uid
 from draplugin.claims.records import Records
 from draplugin.paths import NodePaths, unwritable

@@ -19,8 +19,8 @@ from draplugin.cli.common.node_output import say_gpus, say_history
 from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
 from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
 from draplugin.cluster.api import Api
-from draplugin.driver.device_state import GpuRow
 from draplugin.driver.devices import gpu_of
+from draplugin.driver.reports import GpuRow
 from draplugin.errors import Problem
 from draplugin.gpu.model import canonical
 from draplugin.health.overrides import Overrides

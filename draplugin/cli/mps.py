@@ -22,6 +22,7 @@ from draplugin.mps.supervisor import Supervisor
 from draplugin.ops.node.undo import end_unprepared_mps_daemons, undo_unprepared
 from draplugin.plugin.probes import serve_probes
 from draplugin.plugin.watchdog import MountedDirectories, Watchdog, is_in_pod
+from draplugin.timing import Loop
 
 
 def size(text: str) -> int:
@@ -63,5 +64,7 @@ def run(arguments: Namespace) -> None:
         serve_probes(settings.probe_port, {"/readyz": supervisor.why_not_ready})
     if is_in_pod():
         mounts = MountedDirectories(paths.state.parent, shm)
-        Watchdog(mounts.why_stale, mounts.why_stale, supervisor.will_be_restarted).loop.start()
+        Loop(
+            "checking on this process", Watchdog(mounts.why_stale, mounts.why_stale, supervisor.will_be_restarted).step
+        ).start()
     supervisor.run(stop)

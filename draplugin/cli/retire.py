@@ -9,9 +9,8 @@ from functools import partial
 from draplugin.cli.common.options import add_log_arguments, object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
 from draplugin.ops.uninstall.helm import Release
-from draplugin.retirer.mps_rollout import detach_draining_mps_pods
 from draplugin.retirer.retire import Retirer
-from draplugin.retirer.rollout import RolloutWatcher
+from draplugin.retirer.rollout import RolloutWatcher, detach_draining_mps_pods
 from draplugin.timing import Loop
 
 

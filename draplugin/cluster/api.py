@@ -1,7 +1,7 @@
 """Requests to the API server, as plain JSON.
 
-The `kubernetes` client supplies configuration, credentials and connections. We do not use its model classes, which
-differ between the three API versions and drop the fields that they do not know.
+We do not use the `kubernetes` client's model classes, which differ between the three API versions and drop the fields
+that they do not know.
 """
 
 import copy
@@ -9,19 +9,18 @@ import json
 import logging
 import random
 import re
-import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+from urllib.parse import quote, urlencode
 
 import urllib3
 
-from draplugin import __version__
-from draplugin.cluster.kubeconfig import load_credentials
+from draplugin.cluster.connection import USER_AGENT, Connection, connect, load_client
 from draplugin.errors import Problem
 from draplugin.names import RESOURCE_API_VERSIONS
 from draplugin.timing import Signal
@@ -30,8 +29,6 @@ log = logging.getLogger(__name__)
 
 Query = Mapping[str, str]
 
-# How many requests can be under way at once with a connection that is kept for the next.
-MOST_CONNECTIONS = 64
 _TIMEOUT_SECONDS = 10
 _PAGE_SIZE = 500
 _JSON, _PROTOBUF = "application/json", "application/vnd.kubernetes.protobuf"
@@ -47,15 +44,6 @@ class ApiError(Problem):
         self.status = status
 
 
-class _UnlessTimedOut(urllib3.Retry):
-    """A second wait would double the time that the caller has allowed."""
-
-    def increment(self, *arguments: Any, **options: Any) -> Self:
-        if isinstance(error := options.get("error"), urllib3.exceptions.TimeoutError):
-            raise error
-        return super().increment(*arguments, **options)
-
-
 class Api:
     def __init__(
         self,
@@ -67,10 +55,10 @@ class Api:
     ) -> None:
         """Turn `waits_out_throttling` off for a caller with its own retries and deadlines: it gets each 429 at once.
 
-        Loading the client takes a second. With `lazy`, the first request does that, and not this constructor.
+        Loading a kubeconfig takes a second. With `lazy`, the first request does that, and not this constructor.
         """
         self._kubeconfig, self._context = kubeconfig, context
-        self._loaded = None if lazy else _load_client(kubeconfig, context)
+        self._connection = None if lazy else connect(kubeconfig, context)
         self._loading = threading.Lock()
         self._resource_version: str | None = None
         self._tries = _TRIES_WHEN_THROTTLED if waits_out_throttling else 1
@@ -78,11 +66,15 @@ class Api:
         self.why_unauthorized: str | None = None
         self.authorization_changed = Signal()
 
-    def load(self) -> Any:
-        """The `kubernetes` client. Raises Problem if the kubeconfig cannot be used."""
+    def connect(self) -> Connection:
+        """Raises Problem if the kubeconfig cannot be used."""
         with self._loading:
-            self._loaded = self._loaded or _load_client(self._kubeconfig, self._context)
-            return self._loaded
+            self._connection = self._connection or connect(self._kubeconfig, self._context)
+            return self._connection
+
+    def load(self) -> Any:
+        """The `kubernetes` client."""
+        return self.connect().client or load_client(self._kubeconfig, self._context)
 
     def resource_api(self, seconds: float = _TIMEOUT_SECONDS) -> str:
         """The group and version to use, such as resource.k8s.io/v1."""
@@ -102,7 +94,7 @@ class Api:
         self._resource_version = None
 
     def text(self, path: str, query: Query | None = None, seconds: float = _TIMEOUT_SECONDS) -> str:
-        with self._as_api_errors():
+        with _as_api_errors():
             return self._send("GET", path, query, None, seconds).data.decode(errors="replace")
 
     def request(
@@ -114,12 +106,12 @@ class Api:
         seconds: float = _TIMEOUT_SECONDS,
     ) -> Any:
         """The answer is decoded JSON, to which the caller gives its type from cluster/types.py."""
-        with self._as_api_errors():
+        with _as_api_errors():
             return dict(json.loads(self._send(method, path, query, body, seconds).data))
 
     def protobuf(self, method: str, path: str, body: bytes | None = None) -> bytes:
         """For the rare object that JSON cannot carry unchanged."""
-        with self._as_api_errors():
+        with _as_api_errors():
             return self._send(method, path, None, body, _TIMEOUT_SECONDS, _PROTOBUF).data
 
     def find(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> Any:
@@ -146,8 +138,10 @@ class Api:
         """Events, until the server ends the watch."""
         seconds = random.randint(300, 600)
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        with self._as_api_errors():
-            response = self._send("GET", path, query, None, (_TIMEOUT_SECONDS, seconds + _TIMEOUT_SECONDS))
+        with _as_api_errors():
+            response = self._send(
+                "GET", path, query, None, urllib3.Timeout(connect=_TIMEOUT_SECONDS, read=seconds + _TIMEOUT_SECONDS)
+            )
             try:
                 yield from map(json.loads, response)
             finally:
@@ -179,20 +173,21 @@ class Api:
         path: str,
         query: Query | None,
         body: Mapping[str, object] | bytes | None,
-        timeout: object,
+        timeout: float | urllib3.Timeout,
         encoding: str = _JSON,
     ) -> urllib3.BaseHTTPResponse:
         content_type = "application/strategic-merge-patch+json" if method == "PATCH" else encoding
-        request = self.load().param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": f"{encoding}, */*", "Content-Type": content_type},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
+        connection = self.connect()
+        url = connection.server + path + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Accept": f"{encoding}, */*", "Content-Type": content_type, "User-Agent": USER_AGENT}
+        if authorization := connection.authorization():
+            headers["Authorization"] = authorization
+        limit = timeout if isinstance(timeout, urllib3.Timeout) else urllib3.Timeout(total=max(timeout, 0.001))
         for tries_left in reversed(range(self._tries)):
-            response: urllib3.BaseHTTPResponse = self.load().call_api(*request, _request_timeout=timeout).response
+            response = connection.pool.urlopen(
+                method, url, body=content, headers=headers, timeout=limit, preload_content=False
+            )
             # To an eviction, 429 is a PodDisruptionBudget's answer.
             if response.status != HTTPStatus.TOO_MANY_REQUESTS or not tries_left or path.endswith("/eviction"):
                 break
@@ -208,36 +203,13 @@ class Api:
             raise ApiError(f"the API server answered {response.status}: {_message(response)}", response.status)
         return response
 
-    @contextmanager
-    def _as_api_errors(self) -> Iterator[None]:
-        self.load()  # So that only one thread imports the client.
-        from kubernetes.client import ApiException
 
-        try:
-            yield
-        except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
-            cause = getattr(error, "reason", None) or error
-            raise ApiError(f"cannot reach the API server ({cause})") from error
-
-
-def _load_client(kubeconfig: Path | None, context: str | None) -> Any:
-    # This import takes a second, and registering with the kubelet should not wait for it.
-    from kubernetes import client
-
-    settings = client.Configuration()
-    load_credentials(settings, kubeconfig, context)
-    # One retry covers a pooled connection that has gone stale. Callers make any others, within their own deadlines.
-    settings.retries = _UnlessTimedOut(total=1, respect_retry_after_header=False)
-    settings.connection_pool_maxsize = MOST_CONNECTIONS
-    settings.keep_alive = True
-    loaded = client.ApiClient(settings)
-    if settings.verify_ssl and settings.ssl_ca_cert:
-        # Python 3.13 is stricter than Go, and would refuse the CAs of MicroK8s and older EKS clusters.
-        tls = urllib3.util.create_urllib3_context()
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        loaded.rest_client.pool_manager.connection_pool_kw["ssl_context"] = tls
-    loaded.user_agent = f"draplugin/{__version__}"
-    return loaded
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+        raise ApiError(f"cannot reach the API server ({getattr(error, 'reason', None) or error})") from error
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from http import HTTPStatus
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.claim_status import set_conditions
 from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.cluster.types import (
     AllocationResult,
@@ -19,8 +18,10 @@ from draplugin.cluster.types import (
     ObjectReference,
     ResourceClaim,
 )
+from draplugin.kubelet.wire import claim_status_pb2 as wire
 
 _MAX_MESSAGE = 1024
+_MAGIC = b"k8s\0"
 
 
 def timestamp() -> str:
@@ -114,7 +115,7 @@ class EventRecorder:
             if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise
             ours = [each for each in devices if self._is_ours(each) and each["device"] in wanted]
-            set_conditions(self.api, self._path(claim), ours, next(iter(wanted.values()))["type"])
+            _set_by_protobuf(self.api, self._path(claim), ours, next(iter(wanted.values()))["type"])
 
     def _path(self, claim: Claim) -> str:
         claim.check()
@@ -142,3 +143,34 @@ def _with_condition(conditions: list[Condition], wanted: Condition) -> list[Cond
         return conditions
     since = old["lastTransitionTime"] if old.get("status") == wanted["status"] else timestamp()
     return [*(each for each in conditions if each is not old), wanted | {"lastTransitionTime": since}]
+
+
+def _set_by_protobuf(api: Api, claim_path: str, devices: list[DeviceStatus], condition_type: str) -> None:
+    """For a claim whose status the server will not update through JSON. Of `devices`, only this condition is written.
+
+    A claim's allocation must stay the same byte for byte, opaque parameters included. The server keeps those as their
+    author spelled them, and drops their spaces and reorders their keys whenever it goes through JSON, even for a patch.
+    """
+    envelope = wire.Envelope.FromString(api.protobuf("GET", claim_path).removeprefix(_MAGIC))
+    stored = envelope.claim.status.devices
+    for device in devices:
+        key = {"driver": device["driver"], "pool": device["pool"], "device": device["device"]}
+        key |= {"share_id": device["shareID"]} if "shareID" in device else {}
+        matching = (each for each in stored if all(getattr(each, name) == value for name, value in key.items()))
+        entry = next(matching, None) or stored.add(**key)
+        others = [each for each in entry.conditions if each.type != condition_type]
+        ours = [_encoded(each) for each in device["conditions"] if each["type"] == condition_type]
+        del entry.conditions[:]
+        entry.conditions.extend([*others, *ours])
+    api.protobuf("PUT", f"{claim_path}/status", _MAGIC + envelope.SerializeToString())
+
+
+def _encoded(condition: Condition) -> wire.Condition:
+    since = wire.Time(seconds=int(datetime.fromisoformat(condition["lastTransitionTime"]).timestamp()))
+    return wire.Condition(
+        type=condition["type"],
+        status=condition["status"],
+        reason=condition["reason"],
+        message=condition["message"],
+        last_transition_time=since,
+    )

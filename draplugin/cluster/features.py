@@ -6,6 +6,7 @@ first time that it is needed.
 
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -14,7 +15,6 @@ from typing import Any
 
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.types import SliceSpec
-from draplugin.cluster.versions import Version, crashes_on_counters
 from draplugin.logs import ChangeLogger
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _REMEMBER_SECONDS = 600
 # An upgrade of the control plane can make the slices that are there harmful.
 _REMEMBER_VERSION_SECONDS = 50
+Version = tuple[int, ...]
 
 
 class Feature(StrEnum):
@@ -89,3 +90,17 @@ class Features:
             elif error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise
             return False
+
+
+def version(text: str) -> Version:
+    """(1, 34, 3) from v1.34.3-eks-1 or containerd://1.34.3; empty if there is none."""
+    found = re.search(r"\d+(\.\d+)+", text)
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def crashes_on_counters(scheduler: Version) -> bool:
+    """Whether one claim with allocationMode All, for a device that consumes counters, keeps it down."""
+    return (1, 35) <= scheduler < (1, 35, 6) or (1, 36) <= scheduler < (1, 36, 2)
+
+
+COUNTERS_CRASH = "this scheduler can crash on partitioned GPUs (kubernetes#138885), which 1.35.6 and 1.36.2 have mended"

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.pod_mounts import ReadOnlyMounts
 from draplugin.cluster.types import Metadata, Node, ResourceSlice
-from draplugin.timing import Loop, Signal
+from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
 # A watch that ends sooner than this counts as a failure, and is followed by a growing pause.
 _HEALTHY_WATCH_SECONDS = 1
@@ -141,7 +141,7 @@ class NodeCache:
         """A watch outlives its token, so only a new request shows whether the kubelet has brought a good one."""
         if self.api.why_unauthorized:
             self.api.find("/apis/resource.k8s.io")
-        return 3600
+        return UNTIL_WOKEN
 
     @property
     def node(self) -> Node | None:

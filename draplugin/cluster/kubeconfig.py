@@ -12,8 +12,9 @@ from typing import Any
 import yaml
 
 from draplugin.errors import Problem
+from draplugin.paths import SERVICE_ACCOUNT, in_cluster_server
 
-_OF_THIS_POD = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_OF_THIS_POD = SERVICE_ACCOUNT / "namespace"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Kubeconfig:
 
 def is_cluster_named(kubeconfig: Path | None, context: str | None) -> bool:
     return bool(kubeconfig or context or os.environ.get("KUBECONFIG"))
+
+
+def uses_service_account(kubeconfig: Path | None, context: str | None) -> bool:
+    return bool(in_cluster_server() and not kubeconfig and not read_kubeconfig(None, context).context)
 
 
 def read_kubeconfig(kubeconfig: Path | None, context: str | None) -> Kubeconfig:
@@ -78,9 +83,9 @@ def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
 
 def _source(kubeconfig: Path | None, context: str | None) -> Kubeconfig | None:
     """None for this pod's ServiceAccount."""
-    found = read_kubeconfig(kubeconfig, context)
-    if not (kubeconfig or found.context) and os.environ.get("KUBERNETES_SERVICE_HOST"):
+    if uses_service_account(kubeconfig, context):
         return None
+    found = read_kubeconfig(kubeconfig, context)
     if not found.files:
         raise Problem(f"cannot use {_named(kubeconfig)} (it is missing or empty): check --kubeconfig")
     if found.context not in found.namespaces:

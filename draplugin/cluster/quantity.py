@@ -1,23 +1,25 @@
 """Reads Kubernetes quantities, such as 80Gi or 100m."""
 
 import re
-from decimal import Decimal
 from fractions import Fraction
 
 _LARGEST_EXPONENT = 30
+_FACTORS: dict[str, Fraction] = {
+    **{suffix: Fraction(1000) ** power for power, suffix in enumerate(("n", "u", "m", "", *"kMGTPE"), start=-3)},
+    **{f"{letter}i": Fraction(1024**power) for power, letter in enumerate("KMGTPE", start=1)},
+}
+_QUANTITY = re.compile(
+    rf"([+-]?(?:[0-9]{{1,60}}\.?[0-9]{{0,60}}|\.[0-9]{{1,60}}))(?:[eE]([+-]?[0-9]+)|({'|'.join(_FACTORS)}))"
+)
 
 
 def quantity(text: str) -> Fraction:
-    """Raises ValueError if the text is not a quantity."""
-    from kubernetes.utils import parse_quantity  # Too slow to import while the driver is registering.
-
-    # Anyone who may create a pod chooses the exponent, and 1e999999999 would take minutes to expand.
-    if parts := re.fullmatch(r"(.+[eE])([+-]?\d+)", text):
-        text = f"{parts[1]}{max(-_LARGEST_EXPONENT, min(int(parts[2]), _LARGEST_EXPONENT))}"
-    value: Decimal = parse_quantity(text)
-    if not value.is_finite() or abs(value.adjusted()) > 10 * _LARGEST_EXPONENT:
+    """Raises ValueError if the text is not one. The `kubernetes` client's parser would cost the driver 19 MiB."""
+    if not (parts := _QUANTITY.fullmatch(text)):
         raise ValueError(f"{text!r} is not a quantity")
-    return Fraction(value)
+    # Anyone who may create a pod chooses the exponent, and 1e999999999 would take minutes to expand.
+    exponent = max(-_LARGEST_EXPONENT, min(int(parts[2] or 0), _LARGEST_EXPONENT))
+    return Fraction(parts[1]) * Fraction(10) ** exponent * _FACTORS[parts[3] or ""]
 
 
 def quantity_text(value: Fraction | int) -> str:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.features import Features, optional_fields
+from draplugin.cluster.features import Features, Version, optional_fields, version
 from draplugin.cluster.types import Metadata, Node, Pool, ResourceSlice, SliceDevice, SliceSpec, Taint
-from draplugin.cluster.versions import Version, version
 from draplugin.names import GPUS_ANNOTATION, NODE_ANNOTATION, OUR_LABEL
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NotRequired, Self, TypedDict
 
 from draplugin.claims.model import DeviceHealth
 from draplugin.cluster.types import Condition
+from draplugin.driver.reports import GpuNote, GpuRow
 from draplugin.gpu.scanner import UsableGpu
 from draplugin.health.model import Cure, Finding, Identity, Outage
 from draplugin.storage import clock
@@ -48,28 +48,11 @@ def for_the_claim(gpu: DeviceState) -> Condition:
     return {"type": "Healthy", "status": status, "reason": str(gpu.verdict.health), "message": gpu.verdict.reason}
 
 
-class GpuNote(TypedDict):
-    """An entry of the slice's annotation `draplugin/gpus`, which `status` and `why` read."""
-
-    uuid: str
-    health: str
-    reason: str
-    cordon: str | None
-    notOffered: NotRequired[str]
-    # Its devices that are in no slice at present, each with its MIG profile if it has one.
-    withdrawn: NotRequired[dict[str, str | None]]
-    # A GPU that has left its slice has no attribute to tell it.
-    product: NotRequired[str]
-    # Since when it has had this health, and its cordon. See publish/since.py.
-    since: NotRequired[str]
-    cordonSince: NotRequired[str]
-
-
 def for_the_slice(gpu: DeviceState) -> GpuNote:
     note = GpuNote(uuid=gpu.uuid, health=gpu.verdict.health, reason=gpu.reason, cordon=gpu.cordon)
     if gpu.not_offered:
         note["notOffered"] = gpu.not_offered
-    if product := GpuRow.of(gpu).product:
+    if product := for_the_report(gpu).product:
         note["product"] = product
     if gpu.outage:
         since = datetime.fromtimestamp(gpu.outage.since + clock.behind_wall(), UTC)
@@ -77,32 +60,17 @@ def for_the_slice(gpu: DeviceState) -> GpuNote:
     return note
 
 
-@dataclass(frozen=True)
-class GpuRow:
-    """An entry of report.json, which `gpu list` and `status --local` read and print."""
-
-    name: str
-    uuid: str
-    index: int | None
-    pci_bus_id: str | None
-    product: str | None
-    health: str
-    reason: str
-    cordon: str | None
-    serial: str | None = None
-
-    @classmethod
-    def of(cls, state: DeviceState) -> Self:
-        gpu = state.usable and state.usable.gpu
-        known = Identity(gpu.product, gpu.pci_bus_id, gpu.serial) if gpu else state.identity
-        return cls(
-            name=state.name,
-            uuid=state.uuid,
-            index=gpu.index if gpu else None,
-            pci_bus_id=known.pci_bus_id,
-            product=known.product,
-            health=state.verdict.health,
-            reason=state.reason,
-            cordon=state.cordon,
-            serial=known.serial,
-        )
+def for_the_report(state: DeviceState) -> GpuRow:
+    gpu = state.usable and state.usable.gpu
+    known = Identity(gpu.product, gpu.pci_bus_id, gpu.serial) if gpu else state.identity
+    return GpuRow(
+        name=state.name,
+        uuid=state.uuid,
+        index=gpu.index if gpu else None,
+        pci_bus_id=known.pci_bus_id,
+        product=known.product,
+        health=state.verdict.health,
+        reason=state.reason,
+        cordon=state.cordon,
+        serial=known.serial,
+    )

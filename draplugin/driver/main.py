@@ -13,9 +13,10 @@ from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.slices import is_labelled_ours
-from draplugin.driver.active import ActiveDriver, DriverContext
+from draplugin.driver.active import ActiveDriver
 from draplugin.driver.node_groups import GpuChoice, Membership, NodeGroup, NodeGroups
-from draplugin.driver.usage import USAGE_PATH, NodeUsage
+from draplugin.driver.reports import USAGE_PATH, NodeUsage
+from draplugin.driver.state import DriverContext
 from draplugin.errors import NotActive, Problem
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.overrides import OverrideStore
@@ -117,7 +118,7 @@ class Driver:
         if active := self._active:
             active.publisher.withdraw()
             wait_until(lambda: not active.publisher.has_slices(), _WITHDRAW_SECONDS)
-            wait_until(lambda: not active.hardware.changes(), _UNDO_SECONDS)
+            wait_until(lambda: not active.state.hardware.changes(), _UNDO_SECONDS)
         self._runtime.remove_hooks()
 
     def _usage_page(self) -> tuple[str, str]:
@@ -227,7 +228,7 @@ class Driver:
 
     def _activate(self) -> None:
         # This raises if the kubeconfig is unusable. A driver that can never reach the API server must not be active.
-        self._cache.api.load()
+        self._cache.api.connect()
         if self._active_lock is None:
             self._active_lock = try_lock_dir(self._runtime.checkpoint.folder)
         if self._active_lock is not None and self._context:

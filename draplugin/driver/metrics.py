@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily
 from draplugin.claims.model import Claim
 from draplugin.driver.active import ActiveDriver
 from draplugin.driver.devices import gpu_of
+from draplugin.driver.reports import DeviceUsage
 from draplugin.driver.snapshot import Mode, NodeSnapshot
-from draplugin.driver.usage import DeviceUsage
 from draplugin.errors import Problem
 from draplugin.health.model import Cure
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
@@ -61,20 +61,22 @@ class DriverMetrics:
         undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in snapshot.gpus)
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
         yield from _remediation(active, snapshot)
-        with_mps = sum(any(each.mps for each in record.allocated_devices) for record in active.reservations.records())
+        with_mps = sum(
+            any(each.mps for each in record.allocated_devices) for record in active.state.reservations.records()
+        )
         down = min(len(snapshot.mps_troubles), with_mps)
-        states = ((["up"], with_mps - down), (["down"], down))
-        yield gauges("mps_claims", "Claims that use MPS, by the state of their control daemons", "daemon", states)
+        claims = ((["up"], with_mps - down), (["down"], down))
+        yield gauges("mps_claims", "Claims that use MPS, by the state of their control daemons", "daemon", claims)
 
     def _holders(self, active: ActiveDriver) -> Iterator[tuple[Claim, set[str], list[str]]]:
         kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
-        for record in active.reservations.records():
+        for record in active.state.reservations.records():
             key = (record.claim.uid, entry.pod_uids if (entry := kubelet_claims.get(record.claim.uid)) else ())
             if key in self._pods:
                 known[key] = self._pods[key]
             elif (seconds := end - time.monotonic()) > 0:
                 with suppress(Problem):
-                    known[key] = list(active.claims.allocation(record.claim, seconds).pods.values())
+                    known[key] = list(active.state.claims.allocation(record.claim, seconds).pods.values())
             yield record.claim, record.devices, known.get(key, [])
         self._pods = known
 

@@ -1,59 +1,45 @@
 """Joins what the driver's parts know into the current NodeSnapshot, and signals when that may have changed."""
 
+import time
 from dataclasses import replace
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.features import Feature
-from draplugin.cluster.informer import NodeCache
-from draplugin.driver.conflicts import Conflicts
-from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.mps.monitor import MpsMonitor
-from draplugin.driver.node_groups import Membership
-from draplugin.driver.prepare.hardware import Hardware
-from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
+from draplugin.driver.state import NodeState
 from draplugin.gpu.configurator import PROHIBITED
-from draplugin.health.monitor import HealthMonitor, HealthSnapshot
-from draplugin.health.resets import ResetStore
-from draplugin.timing import Loop, Signal
+from draplugin.health.monitor import HealthSnapshot
+from draplugin.timing import Signal
+
+# `changed` is notified this often in any case, so that a loop which has missed something still converges.
+_RESYNC_SECONDS = 50
 
 
 class NodeObserver:
-    def __init__(
-        self,
-        *,
-        monitor: HealthMonitor,
-        hardware: Hardware,
-        reservations: Reservations,
-        conflicts: Conflicts,
-        cache: NodeCache,
-        names: DeviceNames,
-        sharing: Sharing,
-        resets: ResetStore,
-        auto_reset: bool,
-        mps: MpsMonitor,
-        group: Membership,
-    ) -> None:
+    def __init__(self, state: NodeState, mps: MpsMonitor) -> None:
         self._mps = mps
-        self._group = group
-        self._resets = resets
-        self._auto_reset = auto_reset
-        self._monitor = monitor
-        self._hardware = hardware
-        self._reservations = reservations
-        self._conflicts = conflicts
-        self._cache = cache
-        self._names = names
-        self._sharing = sharing
+        self._group = state.context.group
+        self._sharing = state.context.sharing
+        self._auto_reset = state.context.health.auto_reset
+        self._cache = state.context.cache
+        self._resets = state.resets
+        self._monitor = state.monitor
+        self._hardware = state.hardware
+        self._reservations = state.reservations
+        self._conflicts = state.conflicts
+        self._names = state.names
         # The optional features that the API server lacks. The publisher finds these out, and sets them here.
         self.missing_features: set[Feature] = set()
-        self._held_elsewhere = conflicts.held_by_other_installs()
+        self._held_elsewhere = state.conflicts.held_by_other_installs()
         self._uncounted_shares = self._find_uncounted_shares()
-        self._unwritable = conflicts.paths.why_unwritable()
+        self._unwritable = state.paths.why_unwritable()
         # The latest snapshot, and the inputs that it was built from.
         self._cached: tuple[object, NodeSnapshot] | None = None
         self.changed = Signal()
-        self.loop = Loop("looking for what the scheduler cannot see", self._look, wake_on=[self.changed])
+        self._resync_at = time.monotonic() + _RESYNC_SECONDS
+        # Notified when a prepare has given reason to `look` again.
+        self.prepared = Signal()
 
     def snapshot(self) -> NodeSnapshot | None:
         """None until every GPU has had its first reading."""
@@ -85,7 +71,7 @@ class NodeObserver:
 
     def note_prepare(self, *, has_failed: bool) -> None:
         if has_failed or (self._sharing.shares and self._sharing.dynamic_mig):
-            self.loop.wake()
+            self.prepared.notify()
 
     def _withheld(self, health: HealthSnapshot) -> dict[str, str]:
         scan = health.scan
@@ -112,10 +98,13 @@ class NodeObserver:
             if allocated.share and not allocated.admin_access
         )
 
-    def _look(self) -> float:
+    def look(self) -> float:
+        """For what no signal announces: another install's claims, shares that are not counted, and a full disk."""
         conflicts = self._conflicts
         found = conflicts.held_by_other_installs(), self._find_uncounted_shares(), conflicts.paths.why_unwritable()
-        if found != (self._held_elsewhere, self._uncounted_shares, self._unwritable):
+        now = time.monotonic()
+        if found != (self._held_elsewhere, self._uncounted_shares, self._unwritable) or now > self._resync_at:
+            self._resync_at = now + _RESYNC_SECONDS
             self._held_elsewhere, self._uncounted_shares, self._unwritable = found
             self.changed.notify()
         return 1 if any(found) else 10

@@ -1,16 +1,19 @@
-"""The taints that keep a GPU from the scheduler, and whether a claim tolerates them."""
+"""The taints that keep a GPU from the scheduler, whether a claim tolerates them, and for how long."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from draplugin.cluster.claims import Allocation
-from draplugin.cluster.tolerations import blocking
+from draplugin.cluster.tolerations import blocking, seconds_tolerated
 from draplugin.cluster.types import Taint
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.snapshot import NodeSnapshot
+from draplugin.durations import parse_duration
 from draplugin.errors import Busy, Problem
 from draplugin.health.model import RESETTING, STARTING, Health
+from draplugin.names import TOLERATION_ANNOTATION
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,22 @@ class Taints:
             return []
         effect = "NoExecute" if self.evict and may_evict else "NoSchedule"
         return [{"key": f"{self.driver_name}/unhealthy", "value": gpu.verdict.code, "effect": effect}]
+
+
+def seconds_by_annotation(allocation: Allocation) -> float:
+    text = allocation.annotations.get(TOLERATION_ANNOTATION, "").strip().lower()
+    if text in ("forever", "true"):
+        return math.inf
+    if text in ("", "false"):
+        return 0
+    try:
+        return parse_duration(text, least=0, most=math.inf)
+    except ValueError as error:
+        raise Problem(
+            f"the claim's annotation {TOLERATION_ANNOTATION} is {text[:40]!r}: use forever, or a time such as 90s or 5m"
+        ) from error
+
+
+def seconds_by_toleration(allocation: Allocation, device: str, driver_name: str, code: str) -> float:
+    taint = Taint(key=f"{driver_name}/unhealthy", value=code, effect="NoExecute")
+    return seconds_tolerated(taint, allocation.tolerations.get(device, []))

@@ -1,68 +1,18 @@
-"""Joins the GPUs' usage to the claims that hold them, for `draplugin top` and the metrics. It works only when asked.
-
-`NodeUsage` is served as JSON on the probe port, to those who may list our pods. It has no name of a pod, claim or
-namespace: `top` looks those up with its user's own rights. A later version may only add fields.
-"""
+"""Joins the GPUs' usage to the claims that hold them, for `draplugin top` and the metrics. It works only when asked."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from draplugin.claims.holds import Holds
-from draplugin.driver.device_state import DeviceState, GpuRow
+from draplugin.driver.device_state import DeviceState, for_the_report
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.reports import DeviceUsage, HolderUsage, NodeUsage
 from draplugin.driver.snapshot import NodeSnapshot, instance_ids
-from draplugin.health.model import Health
-from draplugin.health.usage import Observation, UsageTracker
+from draplugin.driver.state import NodeState
+from draplugin.health.usage import Observation
 from draplugin.storage import clock
-
-USAGE_PATH = "/usage"
-
-
-@dataclass(frozen=True)
-class HolderUsage:
-    claim_uid: str
-    device: str
-    # "exclusive", "share", "mps" or "admin".
-    access: str
-    held_seconds: int
-    # How long the GPU has been seen to do no work while this claim had it. None if that cannot be said.
-    idle_seconds: int | None = None
-    # Whether it may have been idle before that too, when nobody was watching.
-    idle_is_lower_bound: bool = False
-
-
-@dataclass(frozen=True)
-class DeviceUsage:
-    """A GPU or a MIG instance. A figure is None if it is not available, and `note` may say why."""
-
-    name: str
-    # The GPU's, also for a MIG instance.
-    uuid: str
-    # For a MIG instance, the name of its GPU.
-    parent: str | None = None
-    # And NVML's ID for its GPU instance.
-    gpu_instance: int | None = None
-    product: str | None = None
-    health: str = Health.UNKNOWN
-    # In percent.
-    utilization: int | None = None
-    memory_used_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    power_watts: float | None = None
-    temperature_celsius: int | None = None
-    note: str = ""
-    holders: tuple[HolderUsage, ...] = ()
-
-
-@dataclass(frozen=True)
-class NodeUsage:
-    devices: tuple[DeviceUsage, ...] = ()
-    # Why there are no devices.
-    why_none: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,13 +23,11 @@ class Holding:
 
 
 class UsageReporter:
-    def __init__(
-        self, *, observer: NodeObserver, tracker: UsageTracker, reservations: Reservations, holds: Holds
-    ) -> None:
+    def __init__(self, state: NodeState, observer: NodeObserver) -> None:
         self._observer = observer
-        self._tracker = tracker
-        self._reservations = reservations
-        self._holds = holds
+        self._tracker = state.monitor.usage
+        self._reservations = state.reservations
+        self._holds = state.checkpoint.holds
 
     def report(self) -> NodeUsage:
         if (snapshot := self._observer.snapshot()) is None:
@@ -130,7 +78,7 @@ def _devices(
     snapshot: NodeSnapshot, gpu: DeviceState, seen: Observation | None, holdings: Mapping[str, Sequence[Holding]]
 ) -> Iterator[DeviceUsage]:
     """The GPU, and then each of its MIG instances that exists or that a claim has."""
-    now, product = time.monotonic(), GpuRow.of(gpu).product
+    now, product = time.monotonic(), for_the_report(gpu).product
     note = "" if seen else "NVML is paused" if snapshot.scan.paused else gpu.verdict.reason or "NVML gives no figures"
     holders = tuple(with_idle_time(each, seen, now) for each in holdings.get(gpu.name, ()))
     whole = DeviceUsage(gpu.name, gpu.uuid, product=product, health=gpu.verdict.health, note=note, holders=holders)

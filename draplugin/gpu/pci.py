@@ -1,4 +1,4 @@
-"""Compares NVML's GPUs with those on the PCI bus, since NVML silently omits a GPU that it cannot start."""
+"""What the kernel knows of the GPUs on the PCI bus: where each sits, and which of them NVML has silently omitted."""
 
 import os
 import re
@@ -115,3 +115,29 @@ def _text(file: Path) -> str:
     with suppress(OSError):
         return file.read_text(errors="replace").strip()
     return ""
+
+
+@dataclass(frozen=True)
+class Topology:
+    pcie_root: str | None = None
+    numa_node: int | None = None
+
+
+def read_topology(sysfs: Path, bus_id: str | None) -> Topology:
+    if bus_id is None:
+        return Topology()
+    device = sysfs / "bus/pci/devices" / bus_id
+    pcie_root, numa_node = None, -1
+    with suppress(OSError):
+        pcie_root = next((part for part in Path(os.readlink(device)).parts if part.startswith("pci")), None)
+    with suppress(OSError, ValueError):
+        numa_node = int((device / "numa_node").read_text())
+    return Topology(pcie_root, numa_node if numa_node >= 0 else None)
+
+
+def host_memory(proc: Path) -> int:
+    """In bytes, rounded down to MiB; 0 if it cannot be read."""
+    with suppress(OSError):
+        if total := re.search(r"^MemTotal:\s*(\d+) kB", (proc / "meminfo").read_text(), re.MULTILINE):
+            return int(total[1]) >> 10 << 20
+    return 0

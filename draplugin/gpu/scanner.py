@@ -23,9 +23,8 @@ from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import stamp
 from draplugin.gpu.indexes import Indexes
 from draplugin.gpu.model import Failure, Gpu, Inventory, Reading, identifiers
-from draplugin.gpu.pci import ANY_GPU, find_absences, gpus_on_bus, has_nvswitch
+from draplugin.gpu.pci import ANY_GPU, Topology, find_absences, gpus_on_bus, has_nvswitch, host_memory, read_topology
 from draplugin.gpu.stalls import Stalls
-from draplugin.gpu.topology import Topology, host_memory, read_topology
 from draplugin.reasons import Reason
 from draplugin.timing import Backoff, Deadline, Loop, Signal
 

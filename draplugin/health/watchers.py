@@ -18,12 +18,11 @@ from typing import Protocol
 from draplugin.errors import Problem
 from draplugin.gpu.client import Evidence, NvmlClient
 from draplugin.gpu.scanner import Machine, UsableGpu
-from draplugin.timing import Loop, wait_until
+from draplugin.timing import UNTIL_WOKEN, Loop, wait_until
 
 log = logging.getLogger(__name__)
 
 _POLLS_PER_CHECK = 6
-_NOTHING_TO_DO_SECONDS = 3600
 _HANDOVER_SECONDS = 15
 _FLUSH_SECONDS = 0.5
 
@@ -122,7 +121,7 @@ class Watchers:
         with self._lock:
             task = self._assignment
             if task is self._started_for or not self._is_wanted(task):
-                return _NOTHING_TO_DO_SECONDS
+                return UNTIL_WOKEN
             self._started_for, is_first = task, True
         try:
             for evidence in self._gather(
@@ -156,7 +155,7 @@ class Watchers:
         # The interval grows to six polls, since each check can get in the way of a reset.
         seconds = min(max(time.monotonic() - task.given_at, poll), poll * _POLLS_PER_CHECK)
         if not task.closed:
-            return _NOTHING_TO_DO_SECONDS
+            return UNTIL_WOKEN
         gpus = task.closed + (task.listened_to if self._opens_all else ())
         for evidence in self._gather(worker, task, gpus, 0, lambda: self._assignment is task):
             self._handler.on_evidence(evidence, seconds)

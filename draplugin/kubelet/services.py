@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,10 +32,31 @@ _LISTENING_SECONDS = 1.5
 MOST_CLAIMS = 256
 _MOST_MESSAGE_BYTES = 1 << 20
 
+
+class _ShrinkingPool(ThreadPoolExecutor):
+    """The library's pool keeps each thread for as long as it lives, so this passes calls on to one that it replaces."""
+
+    def __init__(self, most: int, name: str) -> None:
+        self._new_pool = partial(ThreadPoolExecutor, most, name)
+        self._pool = self._new_pool()
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        self._unfinished.add(future := self._pool.submit(call, *arguments, **options))
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def end_idle_threads(self) -> float:
+        """A step for a loop."""
+        if not self._unfinished:
+            self._pool = self._new_pool()
+        return 10
+
+
 # Prepares may wait for many seconds, so nothing else shares their threads. Threads start on demand.
-_PREPARES = ThreadPoolExecutor(512, "prepare")
+PREPARES = _ShrinkingPool(512, "prepare")
 _STREAMS = ThreadPoolExecutor(32, "health")
-_UNPREPARES = ThreadPoolExecutor(4, "unprepare")
+_UNPREPARES = ThreadPoolExecutor(2, "unprepare")
 _HANDSHAKES = ThreadPoolExecutor(2, "handshake")
 
 
@@ -100,7 +122,7 @@ def _dra_service(wire: ModuleType, plugin: Plugin, in_flight: CallsInFlight) -> 
         return response
 
     methods = {
-        "NodePrepareResources": _method(prepare, wire.NodePrepareResourcesRequest, _PREPARES),
+        "NodePrepareResources": _method(prepare, wire.NodePrepareResourcesRequest, PREPARES),
         "NodeUnprepareResources": _method(unprepare, wire.NodeUnprepareResourcesRequest, _UNPREPARES),
     }
     return grpc.method_handlers_generic_handler(service_name(wire), methods)

@@ -10,10 +10,9 @@ from draplugin.claims.model import DeviceHealth
 from draplugin.errors import NoAnswer
 from draplugin.kubelet.services import HEALTH_REPEAT_SECONDS, health_updates
 from draplugin.plugin.peers import Peers
-from draplugin.timing import Loop
+from draplugin.timing import UNTIL_WOKEN, Loop
 
 _NO_DRIVER = "the driver is not running, so nobody is watching this GPU"
-_UNTIL_ASKED_SECONDS = 3600
 
 
 class HealthRelay:
@@ -43,7 +42,7 @@ class HealthRelay:
     def _listen(self) -> float:
         # Most kubelets never ask for health, so the driver is not asked until one does.
         if not self._was_asked:
-            return _UNTIL_ASKED_SECONDS
+            return UNTIL_WOKEN
         if driver := self._peers.active_driver():
             with suppress(NoAnswer):
                 for devices in self._peers.client(driver).health():

@@ -39,7 +39,7 @@ class Flag(StrEnum):
     UNAUTHORIZED = "unauthorized"
     # It was told to stop, and will once that is safe.
     DRAINING = "draining"
-    # A preStop hook that answers for a frozen process. It dies with that container, so no peer may hand over to it.
+    # Set only by 0.1.0's preStop hook, as it answers for a frozen process. It dies with that, so none hands over to it.
     IN_HOOK = "hook"
     # Its preStop hook is running. The hook sets this flag, so it clears when the hook exits.
     WATCHED = "watched"

@@ -92,6 +92,7 @@ class PeerClient:
         self._busy: set[socket.socket] = set()
 
     def answers(self, seconds: float = PING_SECONDS) -> bool:
+        self._close_idle(but=1)  # Each costs the peer a thread, and only a burst of prepares needs several.
         with suppress(NoAnswer):
             self._ask({"call": "ping"}, seconds)
             return True
@@ -118,8 +119,11 @@ class PeerClient:
         for connection in self._busy.copy():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
+        self._close_idle(but=0)
+
+    def _close_idle(self, *, but: int) -> None:
         with suppress(IndexError):
-            while True:
+            while len(self._idle) > but:
                 self._idle.pop().close()
 
     def _ask(self, message: object, seconds: float) -> Any:

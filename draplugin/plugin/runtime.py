@@ -7,6 +7,7 @@ from contextlib import suppress
 from draplugin.claims.cdi import remove_hooks
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.kubelet.checkpoint import pending_unprepares, restore_hold
+from draplugin.kubelet.services import PREPARES
 from draplugin.logs import also_write
 from draplugin.plugin.drain import DrainHooks, drain
 from draplugin.plugin.election import Election
@@ -18,7 +19,7 @@ from draplugin.plugin.watchdog import MountedDirectories, Watchdog, is_in_pod
 from draplugin.storage import clock
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop, why_failing
+from draplugin.timing import Loop, in_turn, why_failing
 
 _REGISTRATION_SECONDS = 10
 
@@ -44,10 +45,11 @@ class PluginRuntime:
         self._mounts = MountedDirectories(paths.registry, paths.cdi_dir, paths.state, paths.state.parent, *hooks)
         self._claims_directory = self.checkpoint.folder.descriptor()
 
-        self._retry_loop = Loop("retrying the removal of unprepared claims' files", self._finish_unprepares)
-        self.loops = [self.election.loop, self.service.health_relay.loop, self._retry_loop]
+        upkeep = [self._finish_unprepares, PREPARES.end_idle_threads]
         if is_in_pod() and settings.probe_port is not None:
-            self.loops.append(Watchdog(self.why_unreachable, self.why_not_alive, self.will_be_restarted).loop)
+            upkeep.append(Watchdog(self.why_unreachable, self.why_not_alive, self.will_be_restarted).step)
+        self._upkeep_loop = Loop("checking on this process", in_turn(*upkeep), longest_retry=3)
+        self.loops = [self.election.loop, self.service.health_relay.loop, self._upkeep_loop]
 
     def listen(self, handler: PeerHandler) -> None:
         """Answer the node's other drivers and shims, and let them count on this process."""
@@ -122,6 +124,6 @@ class PluginRuntime:
             remove_hooks(self._hook_dir or self._paths.hooks, but=self.checkpoint.specs.hook_paths())
 
     def close(self) -> None:
-        self._retry_loop.stop()
+        self._upkeep_loop.stop()
         self._server.stop_listening()
         self.peers.leave()

@@ -5,19 +5,27 @@ The kubelet retries a failed prepare only after a minute. So a prepare waits her
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.errors import NoAnswer, Problem
 from draplugin.plugin.health_relay import HealthRelay
 from draplugin.plugin.peers import Peers
-from draplugin.plugin.stats import CallStats
-from draplugin.plugin.unprepare import unprepare
 from draplugin.reasons import Reason, tagged
 from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
+
+
+class CallStats:
+    """Counts nothing. With metrics on, plugin/metrics.py puts one in its place that does."""
+
+    def timing(self, call: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def count(self, call: str, outcome: str) -> None:
+        pass
 
 
 class PluginService:
@@ -30,13 +38,20 @@ class PluginService:
         self.why_no_driver: str | None = None
 
     def unprepare(self, claim: Claim) -> None:
-        unprepare(claim, checkpoint=self._checkpoint, stats=self.stats)
+        """It needs only the claim's UID, waits for nothing and never fails, in the shim and in the driver alike.
+
+        It only removes two files. The active driver notices later, frees the devices and undoes changes to their GPUs.
+        """
+        with self.stats.timing("unprepare"):
+            self._checkpoint.unprepare(claim.uid)
+        self.stats.count("unprepare", "ok")
+        log.info("released claim %s", claim)
 
     def prepare(self, claims: Sequence[Claim], deadline: Deadline) -> Mapping[str, PrepareResult]:
         with self.stats.timing("prepare"):
             results = self._hold_and_forward(claims, deadline)
         for result in results.values():
-            self.stats.add("prepare", "error" if result.error else "ok")
+            self.stats.count("prepare", "error" if result.error else "ok")
         return results
 
     def health(self, listening: Callable[[], bool]) -> Iterator[Sequence[DeviceHealth]]:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from draplugin.plugin.probes import Check
-from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +64,8 @@ class Watchdog:
         self._will_be_restarted = will_be_restarted
         self._next_full_check = time.monotonic() + _FULL_CHECK_SECONDS
         self._failed_before = False
-        self.loop = Loop("checking on this process", self._step)
 
-    def _step(self) -> float:
+    def step(self) -> float:
         if self._failed_before or time.monotonic() > self._next_full_check:
             trouble, self._next_full_check = self._full_check(), time.monotonic() + _FULL_CHECK_SECONDS
         else:

@@ -14,6 +14,7 @@ from typing import Self
 
 from draplugin.cluster.api import Api, unless_gone
 from draplugin.cluster.types import Pod
+from draplugin.names import selector
 from draplugin.ops.uninstall.helm import Release
 from draplugin.ops.view.objects import condition, is_staying, labels_of, moment, name_of, status_of
 
@@ -30,6 +31,7 @@ _STARTING_SECONDS = 10
 _RUNS_UNREADY_SECONDS = 60
 # So that a dead node cannot halt rollouts for good.
 _LONGEST_HOLD_SECONDS = 3600
+_COMPONENT = "app.kubernetes.io/component"
 
 
 @dataclass(frozen=True)
@@ -199,3 +201,28 @@ class RolloutWatcher:
         with unless_gone():
             self._api.request("PATCH", path, {"status": {"conditions": [{"type": MARK, **fields}]}})
             log.info("pod %s on %s %s", pod.name, pod.node, outcome)
+
+
+def detach_draining_mps_pods(api: Api, release: Release) -> float:
+    """Takes them out of their DaemonSet, by changing a label.
+
+    Such a pod stays for as long as its claims run. The controller would count its node as not updated for all that
+    time, and `helm upgrade --wait` would fail.
+    """
+    daemonset = api.find(release.daemonset("mps"))
+    if (
+        not daemonset
+        or daemonset["status"].get("updatedNumberScheduled", 0) == daemonset["status"]["desiredNumberScheduled"]
+    ):
+        return 10
+    path = f"/api/v1/namespaces/{release.namespace}/pods"
+    labels = selector(daemonset["spec"]["selector"]["matchLabels"])
+    for pod in api.items(path, {"labelSelector": labels}):
+        if "deletionTimestamp" in pod["metadata"]:
+            with unless_gone():
+                # By way of the status, which is all of a pod that the retirer may write.
+                api.request(
+                    "PATCH", f"{path}/{name_of(pod)}/status", {"metadata": {"labels": {_COMPONENT: "mps-draining"}}}
+                )
+                log.info("pod %s is draining, and no longer counts for its DaemonSet", name_of(pod))
+    return 5

@@ -19,25 +19,22 @@ from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.flock import try_lock_dir
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Deadline, Loop
+from draplugin.timing import UNTIL_WOKEN, Deadline, Loop
 
 log = logging.getLogger(__name__)
 
 
 class Shim:
-    def __init__(self, settings: NodeSettings, *, withdraws: bool = True, in_hook: bool = False) -> None:
+    def __init__(self, settings: NodeSettings, *, withdraws: bool = True) -> None:
         self._settings = settings
         self._withdraws = withdraws
         self._runtime = PluginRuntime(settings=settings, role=Role.SHIM)
-        self._runtime.peers.set(Flag.IN_HOOK, in_hook)
-        self._in_hook = in_hook
         self._last_fit_driver = time.monotonic()
         self._driver_is_fit = self._driver_is_gone = self._driver_is_refused = False
         self._slices_withdrawn = self._condition_removed = self._is_uninstalled = False
         self._state_log = ChangeLogger(log)
-        self._driver_loop = Loop("watching the driver", self._look_for_driver)
         self._slices_loop = Loop("withdrawing the node's slices", self._withdraw_if_no_driver, longest_retry=30)
-        self.loops = [*self._runtime.loops, self._slices_loop, self._driver_loop]
+        self.loops = [*self._runtime.loops, self._slices_loop, Loop("watching the driver", self._look_for_driver)]
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop` is set, then drain."""
@@ -53,9 +50,6 @@ class Shim:
         stop.wait()
         runtime.drain(self)
         runtime.close()
-        if self._in_hook:  # The hook's process keeps running, so these must be stopped.
-            self._driver_loop.stop()
-            self._slices_loop.stop()
 
     def serve_metrics(self, port: int) -> None:
         from draplugin.plugin.metrics import serve_metrics
@@ -143,7 +137,7 @@ class Shim:
             self._withdraw()
         if self._is_uninstalled:
             self._remove_condition()
-        return 60
+        return 60 if self._driver_is_gone or self._driver_is_refused else UNTIL_WOKEN
 
     def _remove_condition(self) -> None:
         """Nobody keeps it up to date any more, and auto-repair would go on acting on it."""
@@ -185,7 +179,6 @@ def serve_until_drained(
     *,
     withdraws: bool = True,
     at_least: float = 0,
-    in_hook: bool = False,
     metrics_port: int | None = None,
 ) -> None:
     """Run a shim that expects no driver, and return after the last unprepare, or once a peer takes over."""
@@ -194,7 +187,7 @@ def serve_until_drained(
     timer.daemon = True
     timer.start()
     settings = dataclasses.replace(settings, probe_port=None, metrics_port=None, patience=0)
-    shim = Shim(settings, withdraws=withdraws, in_hook=in_hook)
+    shim = Shim(settings, withdraws=withdraws)
     if metrics_port:
         with suppress(Problem):  # The drain matters more than its metrics.
             shim.serve_metrics(metrics_port)

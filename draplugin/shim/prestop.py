@@ -1,17 +1,17 @@
 """The preStop hook: tells the pod's main process to drain, and watches it until it has exited.
 
-A terminating pod gets no probes. So if the process freezes, the hook answers the kubelet in its place. If the process
-recovers, the hook hands back to it. If it is still frozen after the last unprepare, the hook kills it.
+A terminating pod gets no probes, so the hook is its liveness probe: it kills a process that freezes. The container's
+first process, the chart's supervise.sh, then starts a stand-in, as it does after any crash.
 """
 
 import logging
+import math
 import os
 import signal
 import socket
 import struct
-from collections.abc import Iterable
+import time
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 from draplugin.kubelet.client import is_listening
@@ -26,13 +26,20 @@ log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("3i")
 _CRASH_SECONDS = 0.3
+_FROZEN_SECONDS = 10
+_KILL_SECONDS = 2
 _STAND_IN_SECONDS = 30
 
 
 def drain_this_pod(settings: NodeSettings, *, is_supervised: bool = False) -> None:
-    """If it `is_supervised`, the process's parent is the chart's supervise.sh, which replaces one that crashes."""
-    ours = _in_this_pod(settings)
-    if not ours:
+    """If it `is_supervised`, the process's parent is supervise.sh. Without that, a kill would end the pod."""
+    killed: set[Peer] = set()
+
+    def running() -> dict[Peer, int]:
+        peers = set(living_peers(SafeDir(settings.paths.run))) - killed
+        return {peer: pid for peer in peers if (pid := _visible_pid(peer))}
+
+    if not (ours := running()):
         log.info("nothing to drain: no driver or shim is running here")
     while ours:
         for peer, pid in ours.items():
@@ -41,12 +48,14 @@ def drain_this_pod(settings: NodeSettings, *, is_supervised: bool = False) -> No
                 _signal(_parent_of(pid), signal.SIGTERM)
             _signal(pid, signal.SIGTERM)
         for peer, pid in ours.items():
-            _wait_for_exit(settings, peer, pid)
+            if not _leaves_by_itself(peer, _FROZEN_SECONDS if is_supervised else math.inf):
+                _kill(peer, pid)
+                killed.add(peer)
         # A process that ends normally waits for this hook to exit first. So one that has already gone has crashed.
-        if not (is_supervised and wait_until(partial(_have_exited, ours.values()), _CRASH_SECONDS)):
+        if killed.isdisjoint(ours) and not (is_supervised and _exit_within(_CRASH_SECONDS, *ours.values())):
             return
-        wait_until(lambda: _in_this_pod(settings), _STAND_IN_SECONDS, interval=0.1)
-        ours = _in_this_pod(settings)
+        wait_until(running, _STAND_IN_SECONDS, interval=0.1)
+        ours = running()
 
 
 def stand_in(settings: NodeSettings) -> None:
@@ -62,23 +71,15 @@ def stand_in(settings: NodeSettings) -> None:
     serve_until_drained(settings, metrics_port=settings.metrics_port)
 
 
-def _wait_for_exit(settings: NodeSettings, peer: Peer, pid: int) -> None:
-    while not _leaves_by_itself(peer):
-        log.warning("%s is frozen, so the hook drains in its place", peer.name)
-        serve_until_drained(settings, in_hook=True)
-        # That call also returns when the process has recovered and become the leader again.
-        with closing(PeerClient(peer.socket)) as client:
-            if peer.has(Flag.ALIVE) and not client.answers():
-                _signal(pid, signal.SIGKILL)
-                return
+def _kill(peer: Peer, pid: int) -> None:
+    log.warning("%s is frozen, so a stand-in drains in its place", peer.name)
+    _signal(pid, signal.SIGKILL)
+    if not _exit_within(_KILL_SECONDS, pid):
+        _signal(_parent_of(pid), signal.SIGUSR1)  # It is stuck in the kernel, so supervise.sh must not wait for it.
 
 
-def _in_this_pod(settings: NodeSettings) -> dict[Peer, int]:
-    return {peer: pid for peer in living_peers(SafeDir(settings.paths.run)) if (pid := _visible_pid(peer))}
-
-
-def _have_exited(pids: Iterable[int]) -> bool:
-    return not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+def _exit_within(seconds: float, *pids: int) -> bool:
+    return wait_until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in pids), seconds)
 
 
 def _parent_of(pid: int) -> int:
@@ -98,11 +99,15 @@ def _visible_pid(peer: Peer) -> int:
     return 0
 
 
-def _leaves_by_itself(peer: Peer) -> bool:
+def _leaves_by_itself(peer: Peer, patience: float) -> bool:
+    """False once it has not answered for `patience` seconds."""
+    answered_at = time.monotonic()
     with closing(PeerClient(peer.socket)) as client:
         while not wait_until(lambda: not peer.has(Flag.ALIVE), seconds=2, interval=0.05):
             # One that no longer listens is in the last moments of an orderly exit.
-            if not client.answers() and is_listening(peer.socket):
+            if client.answers() or not is_listening(peer.socket):
+                answered_at = time.monotonic()
+            elif time.monotonic() > answered_at + patience:
                 return False
     return True
 

@@ -6,7 +6,6 @@ requests, so they are made with the standard library: the Kubernetes client woul
 
 import base64
 import json
-import os
 import ssl
 import tempfile
 from collections.abc import Iterator
@@ -20,8 +19,8 @@ from urllib.parse import urlencode, urlsplit
 
 from draplugin.errors import Problem
 from draplugin.names import NODE_CONDITION, OUR_LABEL, RESOURCE_API_VERSIONS, selector
+from draplugin.paths import SERVICE_ACCOUNT, in_cluster_server
 
-_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUT_SECONDS = 5
 
 
@@ -101,14 +100,10 @@ def _request(access: _Access, method: str, path: str, patch: object = None) -> t
 
 
 def _from_pod() -> _Access:
-    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-    if not host:
+    if not (server := in_cluster_server()):
         raise Problem("this is not a pod, and no --kubeconfig was given")
-    return _Access(
-        f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
-        (_SERVICE_ACCOUNT / "token").read_text(),
-        ssl.create_default_context(cafile=_SERVICE_ACCOUNT / "ca.crt"),
-    )
+    token = (SERVICE_ACCOUNT / "token").read_text()
+    return _Access(server, token, ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt"))
 
 
 def _from_kubeconfig(path: Path) -> _Access:

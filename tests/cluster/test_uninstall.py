@@ -173,35 +173,35 @@ def test_one_pod_drains_says_for_what_and_exits_after_the_last_claim(cluster, ch
 
 
 @pytest.mark.repeat
-def test_a_pod_that_freezes_in_its_drain_is_stood_in_for_by_its_hook(chart, workloads):
+def test_a_pod_that_freezes_in_its_drain_is_stood_in_for(chart, workloads):
     chart.install("shim.enabled=false")
     pod = workloads.running()
     chart.helm("uninstall", "draplugin")
     chart.says("driver", "staying until")
     chart.signal("STOP", "driver")
-    eventually(lambda: chart.in_front() == "shim", "the hook to take over")
+    eventually(lambda: chart.in_front() == "shim", "a stand-in to take over")
     pod.delete()
     eventually(lambda: pod.get() is None and not chart.pods(), "the pod, and then the frozen one, to go")
 
 
 @pytest.mark.repeat
-def test_the_last_pod_outlives_a_stall_and_two_crashes_during_its_drain(chart, workloads):
+def test_the_last_pod_outlives_a_stall_a_crash_and_a_freeze_during_its_drain(chart, workloads):
     chart.install("shim.enabled=false")
     first, second, last = workloads.several_running(3)
     chart.helm("uninstall", "draplugin")
     chart.says("driver", "staying until")
     (driver,) = chart.pids("driver")
     chart.signal("STOP", "driver")
-    eventually(lambda: chart.in_front() == "shim", "the hook to take over")
+    first.delete()
+    first.wait_for(lambda: "terminated" in str(first.get()["status"]), "to stop")
     chart.signal("CONT", "driver")
-    eventually(lambda: chart.in_front() == "driver", "the driver to take the duty back")
-    first.delete().goes()
+    first.goes()
     assert chart.pids("driver") == [driver]
 
     chart.signal("KILL", "driver")
     second.delete().goes()
     crashed = chart.pids("drain --stand-in")
-    chart.signal("KILL", "drain --stand-in")
+    chart.signal("STOP", "drain --stand-in")
     eventually(lambda: chart.pids("drain --stand-in") not in ([], crashed), "the next stand-in")
     last.delete().goes()
     eventually(lambda: not chart.pods(), "the draining pod to exit")

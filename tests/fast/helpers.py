@@ -11,7 +11,7 @@ from pathlib import Path
 
 from draplugin.claims.model import Claim
 from draplugin.demo.node import NODE_NAME, StandInNode
-from draplugin.driver.publish.report import read_report
+from draplugin.driver.reports import read_report
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import install, plug_in
 from draplugin.kubelet.registration import RegistrationLinks

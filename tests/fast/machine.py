@@ -24,8 +24,8 @@ from draplugin.gpu.client import NvmlClient
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.host_files.device_nodes import DeviceNode
 from draplugin.gpu.model import Gpu, MigState
+from draplugin.gpu.pci import Topology
 from draplugin.gpu.scanner import Scan, UsableGpu
-from draplugin.gpu.topology import Topology
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.paths import NodePaths
 from draplugin.storage.safe_dir import SafeDir

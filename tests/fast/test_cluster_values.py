@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import pytest
+from kubernetes.utils import parse_quantity
 
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.tolerations import blocking
@@ -48,3 +49,9 @@ def test_a_huge_exponent_is_capped_rather_than_expanded():
 def test_what_is_no_quantity(text):
     with pytest.raises(ValueError, match=r"(?i)quantity|suffix|format"):
         quantity(text)
+
+
+@pytest.mark.parametrize("number", ["0", "7", "1.5", "+2.", "-.25", "000123456789012345678"])
+@pytest.mark.parametrize("suffix", ["", *"numkMGTPE", "Ki", "Mi", "Gi", "Ti", "Pi", "e3", "E-2", "e+0"])
+def test_a_quantity_means_what_it_means_to_the_kubernetes_client(number, suffix):
+    assert float(quantity(number + suffix)) == pytest.approx(float(parse_quantity(number + suffix)), rel=1e-12)

@@ -16,7 +16,7 @@ from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.claims import Allocation, Config
 from draplugin.driver.devices import DeviceNames
 from draplugin.driver.prepare.config import configured
-from draplugin.driver.publish.report import read_report
+from draplugin.driver.reports import read_report
 from draplugin.errors import Problem
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.scanner import Scan

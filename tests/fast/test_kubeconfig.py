@@ -9,7 +9,7 @@ import pytest
 import yaml
 from kubernetes.config import incluster_config
 
-from draplugin.cluster import kubeconfig
+from draplugin.cluster import connection, kubeconfig
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 
@@ -30,7 +30,7 @@ def write(path, name, namespace=None, current=True):
 
 def chosen(file=None, context=None):
     """No request is made."""
-    return Api(file, context).load().configuration.host, kubeconfig.default_namespace(file, context)
+    return Api(file, context).connect().server, kubeconfig.default_namespace(file, context)
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +39,10 @@ def in_a_pod(tmp_path, monkeypatch):
     monkeypatch.setattr(kubeconfig, "_OF_THIS_POD", account)
     for name in ("SERVICE_TOKEN_FILENAME", "SERVICE_CERT_FILENAME"):
         monkeypatch.setattr(incluster_config, name, str(account))
+    monkeypatch.setattr(connection, "SERVICE_ACCOUNT", tmp_path / "pod")
+    (tmp_path / "pod").mkdir()
+    for name in ("token", "ca.crt"):
+        shutil.copy(account, tmp_path / "pod" / name)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "pod.invalid")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -62,6 +66,22 @@ def test_a_pod_uses_its_account_if_no_file_chooses_a_context(tmp_path, monkeypat
     assert chosen(context="idle") == ("https://idle.invalid", "default")
     monkeypatch.setenv("POD_NAMESPACE", "set")
     assert chosen()[1] == "set"
+
+
+def test_a_pod_reads_its_token_anew_for_each_request_and_needs_no_kubernetes_client(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "SERVICE_ACCOUNT", tmp_path)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    (tmp_path / "ca.crt").touch()
+    with pytest.raises(Problem, match=r"this pod's ServiceAccount \(.*/token cannot be read"):
+        Api()
+    (tmp_path / "token").write_text("first\n")
+    made = Api().connect()
+    assert (made.server, made.client, made.authorization()) == (OF_THE_POD[0], None, "Bearer first")
+    (tmp_path / "token").write_text("second")
+    assert made.authorization() == "Bearer second"
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.invalid")
+    assert Api().connect().pool.proxy.host == "proxy.invalid"
 
 
 def test_of_several_files_the_first_to_say_something_wins(tmp_path, monkeypatch):

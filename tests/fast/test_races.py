@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,3 +97,19 @@ def test_stand_ins_that_keep_failing_are_started_only_while_there_is_a_claim(nod
         else:
             hold.unlink()
         assert shell.wait() == 1
+
+
+def test_a_stand_in_starts_beside_a_process_that_cannot_be_killed(node):
+    (program := node.home / "draplugin").write_text(
+        f'#!/bin/sh\necho $$ >> {node.home}/$1\n[ "$1" = drain ] && exit 0\ntrap "" TERM\nexec sleep 999\n'
+    )
+    program.chmod(0o755)
+    script = tools.REPO / "charts/draplugin/supervise.sh"
+    with subprocess.Popen(["sh", script, "shim"], env={"PATH": f"{node.home}:{os.defpath}"}) as shell:
+        stuck = int(eventually(lambda: tools.read_if_there(node.home / "shim")))
+        try:
+            eventually(lambda: Path(f"/proc/{stuck}/comm").read_text() == "sleep\n")
+            shell.terminate()
+            eventually(lambda: shell.send_signal(signal.SIGUSR1) or (node.home / "drain").exists(), "a stand-in")
+        finally:
+            os.kill(stuck, signal.SIGKILL)

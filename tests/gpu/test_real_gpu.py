@@ -17,7 +17,7 @@ import pytest
 
 from draplugin.demo.node import StandInNode
 from draplugin.driver.publish.attributes import semver
-from draplugin.driver.publish.report import read_report
+from draplugin.driver.reports import read_report
 from draplugin.gpu.host_files.device_nodes import UVM, majors
 from draplugin.gpu.host_files.finder import FileFinder
 from draplugin.gpu.host_files.root import Root

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from draplugin.cli.common.fitting import say_fitted, wrapped
 from draplugin.cli.common.output import say, say_table
-from draplugin.driver.device_state import GpuRow
+from draplugin.driver.reports import GpuRow
 from draplugin.health.timeline import TimelineEntry
 from draplugin.ops.node.status import NodeState, ProcessRow
 

@@ -4,13 +4,12 @@ import logging
 import time
 from contextlib import suppress
 
-from draplugin.cluster.events import Event, EventRecorder
-from draplugin.driver.mps.daemons import MpsDaemons
-from draplugin.driver.prepare.reservations import Reservations
+from draplugin.cluster.events import Event
+from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, Problem
 from draplugin.mps import closed_door
 from draplugin.mps.daemon_dir import DaemonDir, Request
-from draplugin.timing import Loop, Signal
+from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +18,10 @@ _SECONDS_PER_EVENT = 10
 
 
 class MpsMonitor:
-    def __init__(self, *, daemons: MpsDaemons, reservations: Reservations, recorder: EventRecorder) -> None:
-        self._daemons = daemons
-        self._reservations = reservations
-        self._recorder = recorder
+    def __init__(self, state: NodeState) -> None:
+        self._daemons = daemons = state.mps
+        self._reservations = state.reservations
+        self._recorder = state.recorder
         # What is wrong, by claim UID.
         self.troubles: dict[str, str] = {}
         self.changed = Signal()
@@ -58,7 +57,7 @@ class MpsMonitor:
         if troubles != self.troubles:
             self.troubles = troubles
             self.changed.notify()
-        return 0.5 if requests else 60
+        return 0.5 if requests else UNTIL_WOKEN
 
     def _report(self, home: DaemonDir, request: Request, trouble: str | None) -> None:
         """The MPS pod restarts a dead daemon at once, so often only its count of deaths shows that one has died."""

@@ -27,12 +27,11 @@ from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.mps.config import MpsSettings, under_settings
 from draplugin.driver.mps.daemons import MpsDaemons
 from draplugin.driver.mps.requests import RequestBuilder, homes_of
+from draplugin.driver.prepare.checks import HealthCheck, check_distinct, unshared_memory
 from draplugin.driver.prepare.config import configured
 from draplugin.driver.prepare.hardware import Hardware
-from draplugin.driver.prepare.health_check import HealthCheck
 from draplugin.driver.prepare.metadata import pod_claim_name
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
-from draplugin.driver.prepare.requests import check_distinct, unshared_memory
 from draplugin.driver.prepare.reservations import Capacity, Reservations
 from draplugin.driver.prepare.spec import SpecBuilder
 from draplugin.driver.prepare.waiting import PrepareCall

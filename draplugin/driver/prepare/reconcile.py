@@ -30,7 +30,7 @@ _API_SECONDS = 5
 
 
 class Reconciler:
-    def __init__(self, *, preparer: Preparer, scanner: GpuScanner, wake_on: Iterable[Signal]) -> None:
+    def __init__(self, preparer: Preparer, scanner: GpuScanner, *, wake_on: Iterable[Signal]) -> None:
         self._preparer = preparer
         self._checkpoint = preparer.checkpoint
         self._paths = paths = preparer.checkpoint.paths

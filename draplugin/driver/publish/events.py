@@ -11,18 +11,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from draplugin.claims.model import Claim
-from draplugin.cluster.events import Event, EventRecorder
-from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.events import Event
 from draplugin.cluster.types import Condition, Node
 from draplugin.driver.device_state import DeviceState, for_the_claim
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import Mode, NodeSnapshot, unhealthy_ones
+from draplugin.driver.state import NodeState
 from draplugin.errors import Problem
 from draplugin.health.model import Cure, Health
 from draplugin.names import NODE_CONDITION
-from draplugin.timing import Loop
+from draplugin.timing import Signal
 
 # Gravest first.
 _REPAIR_REASONS = {Cure.REPLACE: "GPUNeedsReplacement", Cure.REBOOT: "GPUNeedsReboot"}
@@ -55,20 +54,12 @@ class _EventLimiter:
 
 
 class HealthReporter:
-    def __init__(
-        self,
-        *,
-        recorder: EventRecorder,
-        cache: NodeCache,
-        reservations: Reservations,
-        observer: NodeObserver,
-        node_condition: bool,
-    ) -> None:
-        self._recorder = recorder
-        self._cache = cache
-        self._reservations = reservations
+    def __init__(self, state: NodeState, observer: NodeObserver) -> None:
         self._observer = observer
-        self._node_condition = node_condition
+        self._recorder = state.recorder
+        self._cache = state.context.cache
+        self._reservations = state.reservations
+        self._node_condition = state.context.health.node_condition
         self._mode = _EventLimiter(Mode.NORMAL)
         self._gpus: dict[str, _EventLimiter] = {}
         # The conditions written to each claim, by UID and hold.
@@ -77,14 +68,14 @@ class HealthReporter:
         self._has_removed_condition = False
         self._reported: object = None
         self._reported_at = 0.0
-        self.loop = Loop("reporting health to the API server", self._step, wake_on=[observer.changed])
+        self.warned = Signal()
 
     def warn(self, claim: Claim, event: Event) -> None:
         """For its pods."""
         self._warnings.append((claim, event))
-        self.loop.wake()
+        self.warned.notify()
 
-    def _step(self) -> float:
+    def step(self) -> float:
         while self._warnings:
             with suppress(Problem):
                 self._recorder.pod_events(*self._warnings.popleft())

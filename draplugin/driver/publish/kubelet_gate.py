@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from draplugin.cluster.versions import Version
+from draplugin.cluster.features import Version
 from draplugin.gpu.host_files.root import Root
 
 _GATE = "DRAExtendedResource"

@@ -9,11 +9,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from draplugin.cluster.features import Feature
+from draplugin.cluster.features import Feature, Version
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.slices import PADDING, DesiredPool
 from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
-from draplugin.cluster.versions import Version
 
 # The limit for a slice in which any device has a taint.
 DEVICES_PER_SLICE = 64

@@ -6,60 +6,43 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from draplugin.cluster.features import Features
-from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.features import Features, Version, version
 from draplugin.cluster.slices import DesiredPool, SliceWriter, is_labelled_ours
 from draplugin.cluster.types import Node, ResourceSlice, SliceDevice
-from draplugin.cluster.versions import Version, version
-from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.publish.kubelet_gate import KubeletGate
+from draplugin.driver.publish.notes import NoteTimes
 from draplugin.driver.publish.offer_cache import OfferCache
 from draplugin.driver.publish.padding import needs_padding, padded
-from draplugin.driver.publish.since import NoteTimes
 from draplugin.driver.snapshot import Mode, NodeSnapshot
+from draplugin.driver.state import NodeState
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
 from draplugin.logs import ChangeLogger
 from draplugin.names import NoExtendedResources
-from draplugin.plugin.runtime import PluginRuntime
-from draplugin.plugin.settings import NodeSettings
 from draplugin.reasons import Reason, tagged
-from draplugin.timing import Loop
+from draplugin.timing import UNTIL_WOKEN, Loop
 
 log = logging.getLogger(__name__)
 
 _OFFERS_NONE = (Mode.PAUSED, Mode.NO_GPUS, Mode.YIELDING, Mode.NO_DISK)
-_AT_REST_SECONDS = 60
 _MOST_UNSETTLED_ROUNDS = 20
 
 
 class Publisher:
-    def __init__(
-        self,
-        *,
-        settings: NodeSettings,
-        cache: NodeCache,
-        observer: NodeObserver,
-        sharing: Sharing,
-        taints: Taints,
-        names: DeviceNames,
-        runtime: PluginRuntime,
-        kubelet_gate: KubeletGate,
-        is_fake_beside_real: bool,
-    ) -> None:
-        self._kubelet_gate = kubelet_gate
-        self._is_fake_beside_real = is_fake_beside_real
-        self._driver_name = settings.paths.driver_name
-        self._cache = cache
+    def __init__(self, state: NodeState, observer: NodeObserver, taints: Taints) -> None:
         self._observer = observer
-        self._sharing = sharing
         self._taints = taints
+        self._is_fake_beside_real = state.context.is_fake_beside_real
+        self._driver_name = state.paths.driver_name
+        self._cache = state.context.cache
+        self._sharing = state.context.sharing
+        self._runtime = state.context.runtime
+        self._names = state.names
+        self._kubelet_gate = KubeletGate(state.context.machine.processes)
         self._offers = OfferCache(taints)
         self._times = NoteTimes()
-        self._names = names
-        self._runtime = runtime
-        self._writer = SliceWriter(cache.api, self._driver_name, settings.node_name)
+        self._writer = SliceWriter(self._cache.api, self._driver_name, state.context.settings.node_name)
         self._leaving = False
         self._unsettled_rounds = 0
         # None while GPUs are published.
@@ -103,7 +86,7 @@ class Publisher:
             is_lasting = self._unsettled_rounds > _MOST_UNSETTLED_ROUNDS
             self._writer.take_out(observed, partial(self._is_wrongly_offered, snapshot), despite_conflict=is_lasting)
             raise
-        if delay == _AT_REST_SECONDS:
+        if delay == UNTIL_WOKEN:
             self._offering_none(None, logging.INFO)
         return delay
 
@@ -130,7 +113,7 @@ class Publisher:
         self._unsettled_rounds = 0
         if not self._cache.failure:
             self.last_published = time.time()
-        return _AT_REST_SECONDS
+        return UNTIL_WOKEN
 
     def _offer(self, snapshot: NodeSnapshot, node: Node, features: Features) -> DesiredPool:
         kubelet = version(((node.get("status") or {}).get("nodeInfo") or {}).get("kubeletVersion", ""))

@@ -1,50 +1,29 @@
 """Reports each GPU's health on the node itself: in the log, and in report.json for `draplugin gpu`."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
-import msgspec
-
-from draplugin.driver.device_state import GpuRow
+from draplugin.driver.device_state import for_the_report
 from draplugin.driver.observer import NodeObserver
+from draplugin.driver.reports import Report, report_file
 from draplugin.driver.snapshot import Mode
-from draplugin.gpu.scanner import Machine
+from draplugin.driver.state import NodeState
 from draplugin.health.model import Health
-from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop
+from draplugin.timing import UNTIL_WOKEN
 
 log = logging.getLogger(__name__)
 
-_FILE = "report.json"
-
-
-@dataclass(frozen=True)
-class Report:
-    mode: str
-    why: str
-    # The serial of the latest Overrides that are in effect.
-    obeyed: int
-    gpus: tuple[GpuRow, ...]
-
-
-def read_report(folder: SafeDir) -> Report | None:
-    try:
-        return msgspec.convert(ChecksummedFile(folder, _FILE, has_spare=True).read(), Report)
-    except msgspec.ValidationError:
-        return None
-
 
 class ReportWriter:
-    def __init__(self, *, folder: SafeDir, observer: NodeObserver, machine: Machine) -> None:
-        self._file = ChecksummedFile(folder, _FILE, has_spare=True)
+    def __init__(self, state: NodeState, observer: NodeObserver) -> None:
         self._observer = observer
-        self._machine = machine
+        self._machine = state.context.machine
+        self._file = report_file(SafeDir(state.paths.state))
         self._obeyed = 0
         self._logged: dict[str, tuple[str, str]] = {}
-        self.loop = Loop("writing the node's report", self._step, longest_retry=1, wake_on=[observer.changed])
 
-    def _step(self) -> float:
+    def step(self) -> float:
         if (snapshot := self._observer.snapshot()) is None:
             return 1
         self._log("the driver's mode", snapshot.mode, snapshot.why, usual=Mode.NORMAL)
@@ -58,9 +37,9 @@ class ReportWriter:
         pausing = snapshot.overrides.paused and self._machine.nvml_is_open()
         if not pausing and snapshot.overrides.paused == snapshot.scan.paused:
             self._obeyed = snapshot.overrides.serial
-        rows = [asdict(GpuRow.of(gpu)) for gpu in states]
-        self._file.update(mode=snapshot.mode, why=snapshot.why, obeyed=self._obeyed, gpus=rows)
-        return 0.1 if pausing else 30
+        report = Report(snapshot.mode, snapshot.why, self._obeyed, tuple(map(for_the_report, states)))
+        self._file.update(**asdict(report))
+        return 0.1 if pausing else UNTIL_WOKEN
 
     def _log(self, subject: str, state: str, why: str, usual: str) -> None:
         if self._logged.get(subject, (usual, "")) != (state, why):

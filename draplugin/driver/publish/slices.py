@@ -1,21 +1,19 @@
 """Decides which devices the node offers, on what terms, and how they are spread over slices."""
 
-import itertools
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from draplugin.cluster.features import Feature
+from draplugin.cluster.features import COUNTERS_CRASH, Feature
 from draplugin.cluster.slices import DesiredPool
 from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
-from draplugin.cluster.versions import COUNTERS_CRASH
 from draplugin.driver.device_state import DeviceState, for_the_slice
 from draplugin.driver.devices import Device, Sharing
 from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
 from draplugin.driver.publish.counters import counters_of, essential, largest_capacities
+from draplugin.driver.publish.notes import encoded, node_note
 from draplugin.driver.publish.packing import PartitionedGpu, with_counters_apart, with_counters_beside
 from draplugin.driver.publish.padding import DEVICES_PER_SLICE, LEAST_PADDING
-from draplugin.driver.snapshot import NodeSnapshot, describe_mps
+from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import NO_CHANGES
 from draplugin.names import NO_EXTENDED_RESOURCES, NoExtendedResources
@@ -23,9 +21,6 @@ from draplugin.names import NO_EXTENDED_RESOURCES, NoExtendedResources
 # The limit for a device's attributes and capacities together.
 _FIELDS_PER_DEVICE = 32
 _MIB = 1 << 20
-# A slice's annotations may have 256 KiB together, and a node 64 GPUs.
-_MOST_TEXT_BYTES = 1000
-_MOST_TROUBLES = 32
 
 
 @dataclass
@@ -64,7 +59,7 @@ class SliceBuilder:
         chunks = [*_in_slices(plain, DEVICES_PER_SLICE), *_in_slices(shared, DEVICES_PER_SLICE - LEAST_PADDING)]
         contents = [*chunks, *self._packed(partitioned)] or [{}]
         published = {device["name"] for content in contents for device in content.get("devices") or []}
-        return DesiredPool(contents, self._note(published), self._node_note())
+        return DesiredPool(contents, self._note(published), node_note(snapshot))
 
     def _note(self, published: set[str]) -> str:
         notes = {each.name: for_the_slice(each) for each in (*self.snapshot.gpus, *self.snapshot.instances.values())}
@@ -73,13 +68,7 @@ class SliceBuilder:
             devices = (d for d in self.snapshot.catalog.by_gpu.get(gpu.name, []) if has_dynamic or not d.is_dynamic)
             if withdrawn := {device.name: device.profile_name for device in devices if device.name not in published}:
                 notes[gpu.name]["withdrawn"] = withdrawn
-        return json.dumps(_clipped(notes))
-
-    def _node_note(self) -> str:
-        scan = self.snapshot.scan
-        note = {"troubles": scan.troubles, "cdiHook": scan.hook, "whyNoCdiHook": scan.why_no_hook}
-        optional = {"nodeGroup": self.snapshot.node_group, "mpsTroubles": describe_mps(self.snapshot.mps_troubles)}
-        return json.dumps(_clipped({**note, **{key: value for key, value in optional.items() if value}}))
+        return encoded(notes)
 
     def _require(self, feature: Feature, what: str, why: str = "") -> bool:
         if not (is_on := self.has(feature)):
@@ -164,18 +153,6 @@ class SliceBuilder:
             # This leaves room for padding.
             return [content for gpu in gpus for content in with_counters_beside([gpu])]
         return with_counters_beside(gpus)
-
-
-def _clipped(note: object) -> object:
-    """Some of its texts are what people have typed. The node has them whole."""
-    if isinstance(note, dict):
-        return {key: _clipped(value) for key, value in note.items()}
-    if isinstance(note, list | tuple):
-        return list(map(_clipped, note[:_MOST_TROUBLES]))
-    if not isinstance(note, str) or len(json.dumps(note)) <= _MOST_TEXT_BYTES:
-        return note
-    sizes = itertools.accumulate(len(json.dumps(character)) - 2 for character in note)
-    return note[: sum(size <= _MOST_TEXT_BYTES for size in sizes)] + "..."
 
 
 def _in_slices(devices: list[SliceDevice], size: int) -> list[SliceSpec]:

@@ -11,24 +11,22 @@ from http import HTTPStatus
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.api import ApiError
-from draplugin.cluster.claims import Allocation, ClaimReader, NotAllocated
-from draplugin.cluster.events import Event, EventRecorder, timestamp
+from draplugin.cluster.claims import Allocation, NotAllocated
+from draplugin.cluster.events import Event, timestamp
 from draplugin.cluster.types import ObjectReference, Pod
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.remediation.node_taint import EvictingTaint
-from draplugin.driver.remediation.tolerations import seconds_by_annotation, seconds_by_toleration
 from draplugin.driver.snapshot import NodeSnapshot
+from draplugin.driver.state import NodeState
+from draplugin.driver.taints import seconds_by_annotation, seconds_by_toleration
 from draplugin.errors import Problem
-from draplugin.health.monitor import HealthSettings
-from draplugin.health.timeline import Happening, Timeline
+from draplugin.health.timeline import Happening
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.logs import ChangeLogger
-from draplugin.paths import NodePaths
 from draplugin.storage import clock
-from draplugin.timing import Loop, Signal
+from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
 log = logging.getLogger(__name__)
 
@@ -61,26 +59,15 @@ class _Watched:
 
 
 class Evictor:
-    def __init__(
-        self,
-        *,
-        settings: HealthSettings,
-        paths: NodePaths,
-        observer: NodeObserver,
-        reservations: Reservations,
-        claims: ClaimReader,
-        recorder: EventRecorder,
-        node_taint: EvictingTaint,
-        timeline: Timeline,
-    ) -> None:
-        self._settings = settings
-        self._paths = paths
+    def __init__(self, state: NodeState, observer: NodeObserver) -> None:
         self._observer = observer
-        self._reservations = reservations
-        self._claims = claims
-        self._recorder = recorder
-        self._node_taint = node_taint
-        self._timeline = timeline
+        self._settings = state.context.health
+        self._paths = state.paths
+        self._reservations = state.reservations
+        self._claims = state.claims
+        self._recorder = state.recorder
+        self._timeline = state.timeline
+        self._node_taint = EvictingTaint(settings=state.context.settings, cache=state.context.cache)
         self._started_at = clock.now()
         # By claim UID. It is replaced and never modified, so any thread may read it.
         self._watched: dict[str, _Watched] = {}
@@ -125,7 +112,7 @@ class Evictor:
                 each.is_moving = False
         if failures:
             raise failures[0]
-        return 0.3 if is_moving else 1 if has_outage else 60
+        return 0.3 if is_moving else 1 if has_outage else UNTIL_WOKEN
 
     def _watch(self, snapshot: NodeSnapshot | None) -> None:
         """Those that we have prepared on a failed device, and those whose devices we have not learnt yet."""

@@ -4,43 +4,41 @@ import time
 from contextlib import suppress
 from datetime import datetime
 
-from draplugin.cluster.claims import ClaimReader
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.state import NodeState
 from draplugin.errors import Problem
 from draplugin.health.model import Health
-from draplugin.health.timeline import Happening, Timeline
+from draplugin.health.timeline import Happening
 from draplugin.storage import clock
-from draplugin.timing import Loop
+from draplugin.timing import UNTIL_WOKEN
 
 _DAY = 24 * 3600
-# In all, for the names of one device's pods.
+# For the names of all pods in one step.
 _API_SECONDS = 2
 _VERDICTS = (Happening.HEALTHY, Happening.DEGRADED, Happening.UNHEALTHY)
 
 
 class HistoryWriter:
-    def __init__(
-        self, *, observer: NodeObserver, reservations: Reservations, claims: ClaimReader, timeline: Timeline
-    ) -> None:
+    def __init__(self, state: NodeState, observer: NodeObserver) -> None:
         self._observer = observer
-        self._reservations = reservations
-        self._claims = claims
-        self._timeline = timeline
+        self._reservations = state.reservations
+        self._claims = state.claims
+        self._timeline = state.timeline
         # By UUID and then by device, the health and code that its history ends with.
         self._last: dict[str, dict[str, tuple[str, str]]] = {}
         # By device, when the outage that was last seen began; 0 if it has ended.
         self._outages: dict[str, float] = {}
         # By UUID, when it failed.
         self._failures: dict[str, list[float]] = {}
-        self.loop = Loop("writing the GPUs' history", self._step, wake_on=[observer.changed])
+        self._asks_until = 0.0
 
     def failures_in_a_day(self, uuid: str) -> int:
         return sum(clock.now() - at < _DAY for at in self._failures.get(uuid, []))
 
-    def _step(self) -> float:
+    def step(self) -> float:
+        self._asks_until = time.monotonic() + _API_SECONDS
         if snapshot := self._observer.snapshot():
             for gpu in snapshot.gpus:
                 if gpu.uuid not in self._last:
@@ -51,7 +49,7 @@ class HistoryWriter:
                     del self._last[gpu.uuid][name]
             for instance in snapshot.instances.values():
                 self._record(instance)
-        return 60
+        return UNTIL_WOKEN
 
     def _load(self, uuid: str) -> None:
         last, failures = {}, []
@@ -82,11 +80,11 @@ class HistoryWriter:
 
     def _pods_on(self, device: DeviceState) -> list[str]:
         """A claim stands for its pods if the API server does not tell them."""
-        pods, end = [], time.monotonic() + _API_SECONDS
+        pods = []
         for record in self._reservations.records():
             if device.name in {*record.devices, *map(gpu_of, record.devices)}:
                 claim, names = record.claim, []
-                if (seconds := end - time.monotonic()) > 0:
+                if (seconds := self._asks_until - time.monotonic()) > 0:
                     with suppress(Problem):
                         names = list(self._claims.allocation(claim, seconds).pods.values())
                 pods += [f"{claim.namespace}/{name}" for name in names or [f"claim:{claim.name or claim.uid}"]]

@@ -12,11 +12,12 @@ from http import HTTPStatus
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.node_taint import DRAIN_RENEWAL_SECONDS, has_taint, set_taint
+from draplugin.driver.state import NodeState
 from draplugin.logs import ChangeLogger
 from draplugin.names import NODE_TAINT_FILE, draining_taint_key, evicting_taint_key
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop
+from draplugin.timing import UNTIL_WOKEN
 
 log = logging.getLogger(__name__)
 
@@ -79,16 +80,15 @@ class EvictingTaint:
 class AbandonedDrains:
     """Removes the taint of a `gpu drain` that was killed, and so has stopped renewing it."""
 
-    def __init__(self, *, settings: NodeSettings, cache: NodeCache) -> None:
-        self._prefix = draining_taint_key(settings.paths.driver_name)
-        self._node_name = settings.node_name
-        self._cache = cache
+    def __init__(self, state: NodeState) -> None:
+        self._prefix = draining_taint_key(state.paths.driver_name)
+        self._node_name = state.context.settings.node_name
+        self._cache = state.context.cache
         # By key and value.
         self._first_seen: dict[tuple[str, str], float] = {}
         self._state_log = ChangeLogger(log)
-        self.loop = Loop("removing abandoned taints", self._step, wake_on=[cache.changed])
 
-    def _step(self) -> float:
+    def step(self) -> float:
         now, taints = time.monotonic(), ((self._cache.node or {}).get("spec") or {}).get("taints") or []
         drains = [(taint["key"], taint.get("value", "")) for taint in taints if taint["key"].startswith(self._prefix)]
         self._first_seen = {drain: self._first_seen.get(drain, now) for drain in drains}
@@ -99,4 +99,4 @@ class AbandonedDrains:
                     self._state_log.say(f"removed the taint {key}, whose 'gpu drain' has gone")
                 except ApiError as error:
                     self._state_log.say(f"cannot remove the taint {key}, whose 'gpu drain' has gone: {error}")
-        return DRAIN_RENEWAL_SECONDS / 3 if drains else 3600
+        return DRAIN_RENEWAL_SECONDS / 3 if drains else UNTIL_WOKEN

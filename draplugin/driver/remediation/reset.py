@@ -6,26 +6,21 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from draplugin.claims.checkpoint import Checkpoint
-from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.prepare.hardware import Hardware
-from draplugin.driver.prepare.orphan_containers import OrphanContainers
-from draplugin.driver.prepare.reservations import Reservations
 from draplugin.driver.snapshot import Mode, NodeSnapshot
+from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
 from draplugin.gpu.model import Reading
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
-from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.model import Cure, Health
-from draplugin.health.monitor import POLLS_TO_FAIL, HealthMonitor, HealthSettings
-from draplugin.health.resets import ResetState, ResetStore
+from draplugin.health.monitor import POLLS_TO_FAIL
+from draplugin.health.resets import ResetState
 from draplugin.health.rules import awaits_fabric, symptoms
-from draplugin.health.timeline import Happening, Timeline
+from draplugin.health.timeline import Happening
 from draplugin.storage import clock
-from draplugin.timing import Deadline, Loop
+from draplugin.timing import UNTIL_WOKEN, Deadline, Loop
 
 log = logging.getLogger(__name__)
 
@@ -42,34 +37,19 @@ _MEMORY_SYMPTOMS = ("remap-pending", "ecc")
 class ResetController:
     """It resets one GPU at a time, since nvidia-smi opens them all and would be in the way of another reset."""
 
-    def __init__(
-        self,
-        *,
-        settings: HealthSettings,
-        machine: Machine,
-        store: ResetStore,
-        observer: NodeObserver,
-        monitor: HealthMonitor,
-        scanner: GpuScanner,
-        hardware: Hardware,
-        checkpoint: Checkpoint,
-        reservations: Reservations,
-        orphans: OrphanContainers,
-        conflicts: Conflicts,
-        timeline: Timeline,
-    ) -> None:
-        self._settings = settings
-        self._machine = machine
-        self._store = store
+    def __init__(self, state: NodeState, observer: NodeObserver) -> None:
         self._observer = observer
-        self._monitor = monitor
-        self._scanner = scanner
-        self._hardware = hardware
-        self._checkpoint = checkpoint
-        self._reservations = reservations
-        self._orphans = orphans
-        self._conflicts = conflicts
-        self._timeline = timeline
+        self._settings = state.context.health
+        self._machine = state.context.machine
+        self._scanner = state.context.scanner
+        self._store = state.resets
+        self._monitor = state.monitor
+        self._hardware = state.hardware
+        self._checkpoint = state.checkpoint
+        self._reservations = state.reservations
+        self._orphans = state.orphans
+        self._conflicts = state.conflicts
+        self._timeline = state.timeline
         self._stopping = threading.Event()
         # By GPU, and "ok" or "error".
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -89,7 +69,7 @@ class ResetController:
                     self._consider(gpu, snapshot)
                 except NotActive:
                     break
-        return 1 if any(state.progress for state in self._store.latest.values()) else 60
+        return 1 if any(state.progress for state in self._store.latest.values()) else UNTIL_WOKEN
 
     def _consider(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
         state, overrides = self._store.get(gpu.uuid), snapshot.overrides

@@ -5,9 +5,8 @@ import shlex
 from contextlib import suppress
 
 from draplugin.gpu.fake.hardware import FakeHardware, FakeState, new_machine, powered_on
-from draplugin.gpu.fake.kernel import boot, show_kernel_state
+from draplugin.gpu.fake.kernel import boot, put_file, put_link, show_kernel_state
 from draplugin.gpu.fake.models import MODELS
-from draplugin.gpu.fake.tree import put_file, put_link
 from draplugin.paths import unwritable
 from draplugin.storage.flock import dir_lock
 from draplugin.storage.safe_dir import SafeDir

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
 from draplugin.gpu.fake.models import MODELS
-from draplugin.gpu.fake.tree import put_file, put_link
 from draplugin.gpu.host_files.device_nodes import UVM, majors
 from draplugin.gpu.host_files.root import Root
 from draplugin.storage.flock import dir_lock
@@ -103,3 +102,19 @@ def _mig_minors(state: FakeState) -> str:
         for instance in (f"gpu{minor}/gi{number}" for number in range(15)):
             names += [f"{instance}/access", *(f"{instance}/ci{number}/access" for number in range(8))]
     return "".join(f"{name} {number}\n" for number, name in enumerate(names, 1))
+
+
+def put_file(path: Path, text: str, mode: int = 0o644) -> None:
+    """One that is already right is left alone, or the driver would scan again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_bytes() != text.encode():
+        SafeDir(path.parent).write(path.name, text.encode(), durable=False, mode=mode)
+
+
+def put_link(path: Path, target: str | None) -> None:
+    """With None, there is to be no link."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if SafeDir(path.parent).target(path.name) != target:
+        path.unlink(missing_ok=True)
+        if target:
+            path.symlink_to(target)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from draplugin.cluster.versions import COUNTERS_CRASH, crashes_on_counters, version
+from draplugin.cluster.features import COUNTERS_CRASH, crashes_on_counters, version
 from draplugin.ops.doctor.model import Check, Facts, Result
 
 _DRA = "DynamicResourceAllocation"

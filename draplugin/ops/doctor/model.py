@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
+from draplugin.cluster.features import version
 from draplugin.cluster.types import DaemonSet, JsonObject, Node, ResourceQuota
-from draplugin.cluster.versions import version
 from draplugin.ops.doctor.placement import selects
 from draplugin.ops.doctor.releases import COMPONENT_LABEL, InstalledRelease, installed_releases
 from draplugin.ops.text import some

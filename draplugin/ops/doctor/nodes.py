@@ -7,8 +7,8 @@ import posixpath
 from collections.abc import Iterator
 from functools import partial
 
+from draplugin.cluster.features import version
 from draplugin.cluster.types import CoreEvent, Node
-from draplugin.cluster.versions import version
 from draplugin.ops.doctor.model import Check, Facts, Result, by_node
 from draplugin.ops.uninstall.helm import APP_LABEL, setting_of
 from draplugin.ops.view import kubelets

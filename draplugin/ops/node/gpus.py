@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from draplugin.driver.device_state import GpuRow
-from draplugin.driver.publish.report import Report, read_report
+from draplugin.driver.reports import GpuRow, Report, read_report
 from draplugin.errors import Problem
 from draplugin.gpu.model import canonical
 from draplugin.health.overrides import Overrides, OverrideStore

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import Claim, is_uid
-from draplugin.driver.device_state import GpuRow
-from draplugin.driver.publish.report import read_report
+from draplugin.driver.reports import GpuRow, read_report
 from draplugin.errors import Problem
 from draplugin.gpu.changes import ChangeLog
 from draplugin.kubelet.checkpoint import KubeletClaim, read_kubelet_checkpoint

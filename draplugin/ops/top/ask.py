@@ -10,9 +10,10 @@ from http import HTTPStatus
 import msgspec
 import urllib3
 
-from draplugin.cluster.api import MOST_CONNECTIONS, Api, ApiError
+from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.connection import MOST_CONNECTIONS
 from draplugin.cluster.types import Pod
-from draplugin.driver.usage import USAGE_PATH, NodeUsage
+from draplugin.driver.reports import USAGE_PATH, NodeUsage
 from draplugin.errors import Problem
 from draplugin.ops.uninstall.helm import setting_of
 from draplugin.ops.view.components import Component, ComponentState

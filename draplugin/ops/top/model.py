@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 
 from draplugin.cluster.claims import consumers_of
 from draplugin.cluster.types import ResourceClaim
-from draplugin.driver.usage import DeviceUsage, HolderUsage, NodeUsage
+from draplugin.driver.reports import DeviceUsage, HolderUsage, NodeUsage
 from draplugin.ops.text import naturally
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from draplugin.driver.usage import DeviceUsage
+from draplugin.driver.reports import DeviceUsage
 from draplugin.ops.text import duration
 from draplugin.ops.top.model import Device, Holder
 

@@ -51,6 +51,15 @@ class Device:
     holders: tuple[Holder, ...] = ()
 
     @property
+    def gpu(self) -> str:
+        """The name of the GPU that it is, or is a part of."""
+        return self.parent or self.name
+
+    @property
+    def gpu_key(self) -> Key:
+        return self.driver, self.pool, self.gpu
+
+    @property
     def health(self) -> Health:
         return next((health for health in Health if health == self.note.get("health")), Health.UNKNOWN)
 
@@ -60,8 +69,14 @@ class Device:
 
     @property
     def not_offered(self) -> str:
-        """Why a GPU, or a part of it, has no device on offer, other than for its health or a cordon."""
+        """Why MIG mode leaves a GPU, or a part of it, with no device on offer."""
         return "" if self.parent else str(self.note.get("notOffered") or "")
+
+    @property
+    def withdrawn(self) -> dict[str, str]:
+        """The devices of its GPU that are in no slice, each with its MIG profile if it has one."""
+        noted = self.note.get("withdrawn")
+        return {name: str(profile or "") for name, profile in noted.items()} if isinstance(noted, dict) else {}
 
     @property
     def cordon(self) -> str | None:

@@ -1,7 +1,7 @@
 """Kubelet versions with DRA bugs that no driver can work around."""
 
+from draplugin.cluster.features import version
 from draplugin.cluster.types import Node
-from draplugin.cluster.versions import version
 from draplugin.names import NO_EXTENDED_RESOURCES
 from draplugin.ops.view.objects import status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot

@@ -12,7 +12,7 @@ from draplugin.claims import records
 from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.cluster.api import ApiError
 from draplugin.driver.devices import DeviceNames
-from draplugin.driver.publish.report import read_report
+from draplugin.driver.reports import read_report
 from draplugin.gpu.changes import ChangeLog, Changes, OurInstance
 from draplugin.health.overrides import OverrideStore
 from draplugin.health.store import HistoryStore

@@ -15,11 +15,11 @@ import yaml
 from draplugin.cli import main
 from draplugin.cli.common import options, watch
 from draplugin.cli.top import time_span
-from draplugin.cluster.api import MOST_CONNECTIONS
 from draplugin.cluster.claims import Allocation
+from draplugin.cluster.connection import MOST_CONNECTIONS
 from draplugin.demo.node import StandInNode
-from draplugin.driver.remediation.tolerations import seconds_by_annotation
-from draplugin.driver.usage import DeviceUsage, HolderUsage, NodeUsage
+from draplugin.driver.reports import DeviceUsage, HolderUsage, NodeUsage
+from draplugin.driver.taints import seconds_by_annotation
 from draplugin.names import DEFAULT_DRIVER_NAME, TOLERATION_ANNOTATION
 from draplugin.ops.uninstall.helm import APP_LABEL
 

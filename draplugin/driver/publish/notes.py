@@ -1,18 +1,53 @@
-"""Adds to the slice's annotation since when each GPU has had its health and its cordon.
+"""The annotations of a node's first slice, which tell `status` and `why` what its devices cannot."""
 
-A time is set only when that changes, so it costs no write of its own. A new driver takes the times from the slices.
-"""
-
+import itertools
 import json
 from collections.abc import Iterable
 
 from draplugin.cluster.events import timestamp
 from draplugin.cluster.types import JsonObject, ResourceSlice
+from draplugin.driver.reports import NodeNote
+from draplugin.driver.snapshot import NodeSnapshot, describe_mps
 from draplugin.health.model import Health
 from draplugin.names import GPUS_ANNOTATION
 
+# A slice's annotations may have 256 KiB together, and a node 64 GPUs.
+_MOST_TEXT_BYTES = 1000
+_MOST_TROUBLES = 32
+
+
+def node_note(snapshot: NodeSnapshot) -> str:
+    scan = snapshot.scan
+    note = NodeNote(troubles=list(scan.troubles), cdiHook=scan.hook, whyNoCdiHook=scan.why_no_hook)
+    if snapshot.node_group:
+        note["nodeGroup"] = snapshot.node_group
+    if snapshot.mps_troubles:
+        note["mpsTroubles"] = describe_mps(snapshot.mps_troubles)
+    return encoded(note)
+
+
+def encoded(note: object) -> str:
+    return json.dumps(_clipped(note))
+
+
+def _clipped(note: object) -> object:
+    """Some of its texts are what people have typed. The node has them whole."""
+    if isinstance(note, dict):
+        return {key: _clipped(value) for key, value in note.items()}
+    if isinstance(note, list | tuple):
+        return list(map(_clipped, note[:_MOST_TROUBLES]))
+    if not isinstance(note, str) or len(json.dumps(note)) <= _MOST_TEXT_BYTES:
+        return note
+    sizes = itertools.accumulate(len(json.dumps(character)) - 2 for character in note)
+    return note[: sum(size <= _MOST_TEXT_BYTES for size in sizes)] + "..."
+
 
 class NoteTimes:
+    """Adds since when each GPU has had its health and its cordon.
+
+    A time is set only when that changes, so it costs no write of its own. A new driver takes the times from the slices.
+    """
+
     def __init__(self) -> None:
         self._last: dict[str, JsonObject] | None = None
 
