@@ -133,11 +133,21 @@ def test_no_answer_is_wrong(cluster, chart, workloads, tmp_path, has_gates):
     for path in (f"/apis/{cluster.resource_api}/deviceclasses", VOLUME_CLAIMS, VOLUMES):
         cluster.request("DELETE", path)
 
-    counts = Counter(next(iter(answer)) for answer in answers.values())
+    in_doubt = [case for case in pending if has_known_fault(case, answers[case.name], cluster.minor, has_gates)]
+    counts = Counter("in doubt" if case in in_doubt else next(iter(answers[case.name])) for case in pending)
     print(f"seed {SEED}: {len(pending)} of {CASES} pods were Pending: {dict(counts)}")
     assert not wrong, "\n\n".join(map(str, wrong))
     assert counts["unknown"] <= len(pending) / 20
+    assert counts["in doubt"] <= len(pending) / 6
     assert min(counts[code] for code in ("no-free-device", "no-matching-device", "gpu-unhealthy", "not-dra")) > 0
+
+
+def has_known_fault(case, answer, minor, has_gates):
+    """Whether `why` cannot tell because of a fault of this scheduler, for a pod that the fault can touch."""
+    named = re.search(r"a scheduler before 1\.(\d+) may", answer.get("unknown", ""))
+    is_on_shares = case.spec.get("nodeSelector", {}).get("pool") == "both"
+    is_touched = has_gates and (is_on_shares or any(devices.get("constraints") for devices in case.claims))
+    return bool(named) and minor < int(named[1]) and is_touched and next(iter(answer)) == "unknown"
 
 
 def answers_for(cases, cluster, scheduler):

@@ -128,7 +128,7 @@ class Availability:
         obstacle = _fault(device, request) or (Code.NO_FREE_DEVICE if holders else None)
         if not device.published and obstacle == Code.DEVICE_TAINTED and not device.reason:
             # With dynamic MIG, our driver withdraws what overlaps a shared device for as long as that is in use.
-            sharers = tuple(self._sharers.get((device.driver, device.pool, device.parent or device.name), ()))
+            sharers = tuple(self._sharers.get(device.gpu_key, ()))
             obstacle, holders = (Code.NO_FREE_DEVICE, sharers) if sharers else (obstacle, holders)
         return Candidate(device, surely_matches, obstacle, holders, entry, booking)
 
@@ -146,7 +146,7 @@ class Availability:
         index: dict[Key, list[Holder]] = defaultdict(list)
         for device in self.snapshot.devices.values():
             shares = [holder for holder in device.holders if holder.result.get("shareID") and not holder.is_admin]
-            index[device.driver, device.pool, device.parent or device.name] += shares
+            index[device.gpu_key] += shares
         return index
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from draplugin.cluster.api import Api, ApiError, unless_gone
+from draplugin.cluster.features import version
 from draplugin.cluster.types import DeviceClass, DeviceTaintRule, JsonObject, Pod
-from draplugin.cluster.versions import version
 from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log

@@ -147,7 +147,7 @@ def unhealthy_gpus(context: PodContext) -> Iterator[Cause]:
                     context.pod["metadata"].get("ownerReferences") or len(consumers_of(claim)) > 1
                 ):
                     advice = f"A new pod would get it again through claim {name_of(claim)}, so move that claim:"
-                    command = f"gpu drain {device.parent or device.name} --node {device.node or device.pool}"
+                    command = f"gpu drain {device.gpu} --node {device.node or device.pool}"
                     fix = draplugin(command, device.driver)
                 yield Cause(Code.GPU_UNHEALTHY, f"Its GPU, {device}, is unhealthy: {device.reason}. {advice}", fix)
 

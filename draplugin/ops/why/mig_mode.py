@@ -1,13 +1,12 @@
 """What to add when a pod asks for a whole GPU where the admin has partitioned them, or for MIG where nobody has."""
 
-from draplugin.cluster.versions import COUNTERS_CRASH, crashes_on_counters
+from draplugin.cluster.features import COUNTERS_CRASH, crashes_on_counters
 from draplugin.ops.text import some
 from draplugin.ops.view.devices import Key
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.cel import Subject, matches
 from draplugin.ops.why.requests import DeviceRequest, driver_of, expressions
 from draplugin.ops.why.scheduler.inventory import Entry
-from draplugin.ops.why.scheduler.withdrawn import is_in_mig_mode
 
 
 def in_mig_mode(availability: Availability, request: DeviceRequest) -> str:
@@ -15,7 +14,7 @@ def in_mig_mode(availability: Availability, request: DeviceRequest) -> str:
     if not _selects(availability, request, "gpu"):
         return ""
     whole = {entry.key for entry in availability.entries if not entry.device.parent}
-    parts: dict[Key, list[Entry]] = {key: [] for key, d in availability.snapshot.devices.items() if is_in_mig_mode(d)}
+    parts: dict[Key, list[Entry]] = {key: [] for key, gpu in availability.snapshot.devices.items() if gpu.not_offered}
     for entry in (entry for entry in availability.entries if _text(entry, "type") == "mig" and not entry.counters):
         if (gpu := (entry.device.driver, entry.device.pool, entry.device.parent or "")) not in whole:
             parts.setdefault(gpu, []).append(entry)

@@ -1,8 +1,8 @@
 """What to say of devices that would satisfy a pod, but are held or have a fault."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from draplugin.cluster.quantity import quantity_text
 from draplugin.ops.text import some
@@ -12,7 +12,6 @@ from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.context import draplugin
 from draplugin.ops.why.requests import driver_of, wish
 from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
-from draplugin.ops.why.scheduler.counter_leak import COUNTER_LEAK
 from draplugin.ops.why.scheduler.placement import Placement, When, devices_held
 
 _MOST_NODES_COMPARED = 20
@@ -82,7 +81,7 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
     if any(pick.candidate.holders for pick in picks):
         detail += " Some that it needs are held too, but freeing them is not enough."
     device = needed[0].device
-    where = f"{device.parent or device.name} --node {device.node}"
+    where = f"{device.gpu} --node {device.node}"
     match needed[0].obstacle:
         case Code.GPU_UNHEALTHY if not (device.published or "withdrawn" in device.note):
             advice = "It returns by itself once NVML finds it again, which may take a reboot. Its past is shown by:"
@@ -106,8 +105,6 @@ def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
         if needed > (left := max(usage.left(budget), 0)):
             amounts = f"{quantity_text(left)} of {quantity_text(budget.limit)} {budget.name}"
             return f"needs {quantity_text(needed)} where {budget.owner[2]} on {node} has {amounts} left"
-    if placement.on([node], When.NOW).missed:
-        return f"the scheduler misses those that are free on {node} while others are in use ({COUNTER_LEAK})"
     if any(booking.counters or booking.is_share for booking in bookings):
         return "too few are free"
     candidates = {each.booking.device: each for pick in picks for each in placement.candidates(pick.request, node)}
@@ -116,8 +113,8 @@ def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
         return "none is free"
     if free >= len(picks):
         return f"the {free} that are free on {node} do not satisfy all of that together"
-    counts = " + ".join(str(len(list(each))) for _, each in groupby(picks, key=lambda pick: id(pick.request)))
-    total = f"{counts} = {len(picks)}" if "+" in counts else counts
+    counts = Counter(id(pick.request) for pick in picks).values()
+    total = f"{' + '.join(map(str, counts))} = {len(picks)}" if len(counts) > 1 else len(picks)
     return f"needs {total} on one node. The nearest is {node}, with {free} of {len(candidates)} free"
 
 

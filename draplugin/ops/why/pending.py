@@ -111,9 +111,12 @@ def _causes(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
         code = Code.SCHEDULER_ERROR if verdict.is_about_dra else Code.NOT_DRA
         return [Cause(code, f"The scheduler gives up on the pod: {verdict.text}")]
     if without_holders.allocations:
-        return FittingNodes(nodes, verdict, list(without_holders.allocations)).causes()
-    if without_holders.undecided:
-        return [only_the_verdict(verdict, next(iter(without_holders.undecided.values())))]
+        causes = FittingNodes(nodes, verdict, list(without_holders.allocations)).causes()
+    # What keeps it off those nodes is not the whole story, if it may fit on another.
+    if without_holders.undecided and all(cause.code == Code.NOT_DRA for cause in causes):
+        causes.append(only_the_verdict(verdict, next(iter(without_holders.undecided.values()))))
+    if causes:
+        return causes
     mended = placement.on(nodes.eligible, When.WITHOUT_HOLDERS_OR_FAULTS)
     doubt = next(iter(mended.undecided.values()), "the devices that it needs are not in their slices")
     fault = faults(placement, mended.allocations) or only_the_verdict(verdict, doubt)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
+from draplugin.cluster.features import Version
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.types import ClaimDevices, ClaimRequest, DeviceClass, HasSelectors, JsonObject, Pod, Toleration
-from draplugin.cluster.versions import Version
 from draplugin.ops.view.objects import moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.context import PodContext

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from draplugin.cluster.features import Version
+from draplugin.ops.view.devices import Key
 from draplugin.ops.why.availability import Candidate
 from draplugin.ops.why.requests import Constraint, DeviceRequest
 from draplugin.ops.why.scheduler.usage import Usage
@@ -32,14 +34,22 @@ class Option:
     def count(self) -> int:
         return len(self.candidates) if self.request.count is None else self.request.count
 
+    @property
+    def has_shares(self) -> bool:
+        return any(candidate.booking.is_share for candidate in self.candidates)
+
 
 @dataclass(frozen=True)
 class Pick:
     request: DeviceRequest
     candidate: Candidate
 
+    @property
+    def device(self) -> Key:
+        return self.candidate.booking.device
 
-def allocate(requests: Sequence[Sequence[Option]], usage: Usage, version: tuple[int, ...]) -> list[Pick] | None:
+
+def allocate(requests: Sequence[Sequence[Option]], usage: Usage, version: Version) -> list[Pick] | None:
     """None if there is no allocation. Earlier candidates are preferred, and `usage` is left as it was."""
     if any(option.request.count is None for options in requests for option in options[1:]):
         raise Undecided("for an alternative that asks for all devices, the scheduler mixes up whose selectors apply")
@@ -51,7 +61,8 @@ def allocate(requests: Sequence[Sequence[Option]], usage: Usage, version: tuple[
     possible = [[each for option in options if (each := _narrowed(option, usage))] for options in requests]
     if not all(possible) or _are_too_few(possible):
         return None
-    return Search(possible, usage, version).run()
+    # The rule itself changed in 1.36, since when a request's devices must all differ.
+    return _Search(possible, usage, repeats_shares=version < (1, 36)).run()
 
 
 def _narrowed(option: Option, usage: Usage) -> Option | None:
@@ -62,27 +73,19 @@ def _narrowed(option: Option, usage: Usage) -> Option | None:
 
 def _are_too_few(requests: list[list[Option]]) -> bool:
     """This spares the search from trying each order of the same few devices."""
-
-    def is_exclusive(option: Option) -> bool:
-        return not (option.request.admin_access or any(each.booking.is_share for each in option.candidates))
-
-    exclusive = [options for options in requests if all(map(is_exclusive, options))]
+    exclusive = [
+        options for options in requests if not any(one.request.admin_access or one.has_shares for one in options)
+    ]
     devices = {each.booking.device for options in exclusive for option in options for each in option.candidates}
     return sum(min(option.count for option in options) for options in exclusive) > len(devices)
 
 
-class Search:
-    def __init__(self, requests: list[list[Option]], usage: Usage, version: tuple[int, ...]) -> None:
+class _Search:
+    def __init__(self, requests: list[list[Option]], usage: Usage, *, repeats_shares: bool) -> None:
         self.picks: list[Pick] = []
-        self._requests, self._usage = requests, usage
+        self._requests, self._usage, self._repeats_shares = requests, usage, repeats_shares
         self._steps = 0
         self._dead_ends: set[object] = set()
-        # Before 1.36 one request can get several shares of one device.
-        self._repeats_shares = version < (1, 36)
-        # Before 1.35 distinctAttribute only keeps a device from being picked twice.
-        self._distinct_is_by_device = () < version < (1, 35)
-        # Before 1.35 each of a pod's shares of one device is charged that device's counters.
-        self._charges_each_share = () < version < (1, 35)
 
     def run(self) -> list[Pick] | None:
         try:
@@ -95,15 +98,12 @@ class Search:
         """That request and those after it."""
         if index == len(self._requests):
             return True
-        if (state := (index, self._state())) in self._dead_ends:
+        if (state := (index, frozenset(Counter(map(_effect, self.picks)).items()))) in self._dead_ends:
             return False
         if any(self._pick(index, option, 0, option.count) for option in self._requests[index]):
             return True
         self._dead_ends.add(state)
         return False
-
-    def _state(self) -> object:
-        return frozenset(Counter(map(_effect, self.picks)).items())
 
     def _take_back(self) -> None:
         self._usage.remove(self.picks.pop().candidate.booking)
@@ -111,36 +111,24 @@ class Search:
     def _pick(self, index: int, option: Option, start: int, needed: int) -> bool:
         if not needed:
             return self._satisfy(index + 1)
-        may_repeat = self._repeats_shares and option.request.count is not None
-        for at in self._positions_to_try(option, start, needed, may_repeat):
+        may_repeat = self._repeats_shares and option.request.count is not None and option.has_shares
+        # Only candidates after the last pick, and only while enough are left for the rest of the request.
+        for at in range(start, len(option.candidates) - (0 if may_repeat else needed - 1)):
             candidate = option.candidates[at]
             if self._take(Pick(option.request, candidate)):
-                if self._pick(index, option, at + (not (may_repeat and candidate.booking.is_share)), needed - 1):
+                if self._pick(index, option, at if may_repeat and candidate.booking.is_share else at + 1, needed - 1):
                     return True
                 self._take_back()
         return False
-
-    def _positions_to_try(self, option: Option, start: int, needed: int, may_repeat: bool) -> range:
-        """Only candidates after the last pick, and only while enough are left for the rest of the request."""
-        has_shares = may_repeat and any(candidate.booking.is_share for candidate in option.candidates)
-        return range(start, len(option.candidates) - (0 if has_shares else needed - 1))
 
     def _take(self, pick: Pick) -> bool:
         self._steps += 1
         if self._steps > _MOST_STEPS:
             raise Undecided("its requests can be combined in too many ways to try them all")
         booking = pick.candidate.booking
-        picked = (each.candidate.booking.device for each in self.picks)
-        if booking.is_share and self._charges_each_share and booking.device in picked:
-            # Usage charges counters once for a device, and capacity for every share.
-            booking = replace(booking, capacity={**booking.capacity, **booking.counters}, counters={})
-            pick = replace(pick, candidate=replace(pick.candidate, booking=booking))
-        in_its_claim = (
-            each.candidate.booking.device for each in self.picks if each.request.claim == pick.request.claim
-        )
-        if not self._usage.admits(booking) or (
-            booking.is_admin and not booking.is_share and booking.device in in_its_claim
-        ):
+        in_its_claim = (other.device for other in self.picks if other.request.claim == pick.request.claim)
+        is_given_twice = booking.is_admin and not booking.is_share and pick.device in in_its_claim
+        if is_given_twice or not self._usage.admits(booking):
             return False
         for constraint in pick.request.constraints:
             if not self._keeps(constraint, pick):
@@ -152,17 +140,17 @@ class Search:
         return True
 
     def _keeps(self, constraint: Constraint, pick: Pick) -> bool:
-        if (value := self._value(constraint, pick)) is None:
+        if (value := _value(constraint, pick)) is None:
             return is_in_doubt(pick)
-        others = (self._value(constraint, each) for each in self.picks if constraint in each.request.constraints)
+        others = (_value(constraint, other) for other in self.picks if constraint in other.request.constraints)
         return all((other == value) != constraint.is_distinct for other in others if other is not None)
 
-    def _value(self, constraint: Constraint, pick: Pick) -> object:
-        typed = pick.candidate.entry.subject.attributes.get(constraint.attribute)
-        if typed and any(isinstance(value, list) for value in typed.values()):
-            raise Undecided(f"its {constraint} is on a list")
-        by_device = typed and constraint.is_distinct and self._distinct_is_by_device
-        return pick.candidate.booking.device if by_device else typed
+
+def _value(constraint: Constraint, pick: Pick) -> object:
+    typed = pick.candidate.entry.subject.attributes.get(constraint.attribute)
+    if typed and any(isinstance(value, list) for value in typed.values()):
+        raise Undecided(f"its {constraint} is on a list")
+    return typed
 
 
 def is_in_doubt(pick: Pick) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from draplugin.cluster.slices import devices_of
 from draplugin.cluster.types import JsonObject, SliceDevice, Taint
 from draplugin.ops.view.devices import Device, Key, current
-from draplugin.ops.view.objects import name_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.cel import Subject, matches
 from draplugin.ops.why.requests import expressions
@@ -20,9 +19,6 @@ class Entry:
     counters: Mapping[Budget, Amount] = field(default_factory=dict)
     # For a device that belongs to no one node, the nodes that reach it; None for all.
     node_selector: JsonObject | None = None
-    # Its slice and its position there, which set the order in which the scheduler tries devices.
-    slice_name: str = ""
-    index: int = 0
 
     @property
     def key(self) -> Key:
@@ -38,12 +34,12 @@ def published_entries(snapshot: ClusterSnapshot) -> Iterator[Entry]:
             for name, counter in (counter_set.get("counters") or {}).items()
         }
         for found in slices:
-            for index, published in enumerate(devices_of(found)):
+            for published in devices_of(found):
                 device, subject = snapshot.devices[driver, pool, published["name"]], Subject(driver, published)
                 if taints := list(_taints_by_rule(snapshot, device, subject)):
                     device = replace(device, published=published | {"taints": [*device.taints, *taints]})
                 selector = published.get("nodeSelector") or found["spec"].get("nodeSelector")
-                yield Entry(device, subject, _counters(published, limits), selector, name_of(found), index)
+                yield Entry(device, subject, _counters(published, limits), selector)
 
 
 def _counters(published: SliceDevice, limits: Mapping[tuple[str, str], Budget]) -> dict[Budget, Amount]:

@@ -14,11 +14,11 @@ from draplugin.ops.view.objects import status_of
 from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
 from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
-from draplugin.ops.why.scheduler.counter_leak import MayBeMissed, check_scheduler_finds_it
+from draplugin.ops.why.scheduler.doubts import allocate_for_sure
 from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.usage import Booking, Usage, amount
 
-# Each costs the search's whole budget, and one is as telling as a thousand.
+# Each can cost the search's whole budget, and one is as telling as a thousand.
 _MOST_UNDECIDED_NODES = 5
 
 
@@ -35,8 +35,6 @@ class Outcome:
     allocations: dict[str, list[Pick]] = field(default_factory=dict)
     undecided: dict[str, str] = field(default_factory=dict)
     aborted: dict[str, str] = field(default_factory=dict)
-    # Where enough devices are free, and a Pending pod shows that the scheduler has not found them.
-    missed: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -51,18 +49,12 @@ class Placement:
         outcome, usage = Outcome(), self.availability.usage if when == When.NOW else Usage(self._own_bookings)
         for node in nodes:
             try:
-                picks = self._allocate(self._options(node, when), usage, when)
-            except MayBeMissed as doubt:
-                if when == When.NOW:
-                    outcome.missed.add(node)
-                else:
-                    outcome.undecided[node] = str(doubt)
+                if (picks := self._allocate(node, usage, when)) is not None:
+                    outcome.allocations[node] = picks
             except Undecided as doubt:
                 outcome.undecided[node] = str(doubt)
             except Aborted as error:
                 outcome.aborted[node] = str(error)
-            else:
-                outcome.allocations |= {} if picks is None else {node: picks}
             if (stop_at_first and outcome.allocations) or len(outcome.undecided) >= _MOST_UNDECIDED_NODES:
                 break
         return outcome
@@ -87,12 +79,12 @@ class Placement:
 
     def without_fewest_holders(self, node: str, picks: list[Pick]) -> tuple[list[Pick], list[Holder]]:
         """Improves on an allocation from `on`: it lets each claim stay that can, and the largest ones first."""
-        requests = self._options(node, When.WITHOUT_HOLDERS)
+        requests, version = self._options(node, When.WITHOUT_HOLDERS), self.availability.snapshot.server_version
         staying, leaving, in_doubt = self._own_bookings, [], []
         for holdings in self._other_claims_near(requests):
             with_it = [*staying, *(booking for _, booking in holdings)]
             try:
-                other = self._allocate(requests, Usage(with_it), When.WITHOUT_HOLDERS)
+                other = _unless_overlapping(allocate(requests, Usage(with_it), version))
             except (Undecided, Aborted):
                 in_doubt += [holder for holder, _ in holdings]
                 continue
@@ -110,14 +102,13 @@ class Placement:
         """The `id` of each that has one of these devices, or draws on the same counters."""
         return {id(holder) for pick in picks for holder, _ in self.availability.holdings_near(pick.candidate.booking)}
 
-    def _allocate(self, requests: list[list[Option]], usage: Usage, when: When) -> list[Pick] | None:
-        version = self.availability.snapshot.server_version
-        picks = allocate(requests, usage, version)
-        if picks and when == When.WITHOUT_HOLDERS and _may_overlap([pick.candidate for pick in picks]):
-            raise Undecided("the devices that it needs are withdrawn while shares of their GPUs are in use")
-        if picks:
-            check_scheduler_finds_it(requests, usage, version)
-        return picks
+    def _allocate(self, node: str, usage: Usage, when: When) -> list[Pick] | None:
+        requests, version = self._options(node, when), self.availability.snapshot.server_version
+        if when == When.NOW:
+            # The scheduler has given its own answer to this, so there is nothing to foretell.
+            return allocate(requests, usage, version)
+        picks = allocate_for_sure(requests, usage, version)
+        return _unless_overlapping(picks) if when == When.WITHOUT_HOLDERS else picks
 
     def _other_claims_near(self, requests: list[list[Option]]) -> list[list[tuple[Holder, Booking]]]:
         """What each of them holds that bears on these requests. The claim with the most devices comes first."""
@@ -156,13 +147,14 @@ class Placement:
         return Option(request, [each for each in offered if each.surely_matches and not each.is_faulty])
 
 
-def _may_overlap(candidates: list[Candidate]) -> bool:
-    """Whether one is withdrawn, with no counters to go by, and another is a part of the same GPU."""
-    by_gpu = defaultdict(set)
-    for each in candidates:
-        by_gpu[each.device.pool, each.device.parent or each.device.name].add(each.device.name)
-    unsure = (each.device for each in candidates if not (each.device.published or each.booking.counters))
-    return any(len(by_gpu[device.pool, device.parent or device.name]) > 1 for device in unsure)
+def _unless_overlapping(picks: list[Pick] | None) -> list[Pick] | None:
+    """A withdrawn device with no counters to go by may overlap another part of the same GPU."""
+    candidates = [pick.candidate for pick in picks or ()]
+    for unsure in (found.device for found in candidates if not (found.device.published or found.booking.counters)):
+        parts = {found.device.name for found in candidates if found.device.gpu_key == unsure.gpu_key}
+        if len(parts) > 1:
+            raise Undecided("the devices that it needs are withdrawn while shares of their GPUs are in use")
+    return picks
 
 
 def devices_held(holders: Iterable[Holder]) -> int:

@@ -48,7 +48,7 @@ def _withdrawn(gpu: Device, gpus: list[Device], on_node: list[Entry]) -> Layout:
     if "withdrawn" in gpu.note:
         return _noted(gpu)
     is_in_order = gpu.health == Health.HEALTHY and gpu.cordon is None and not gpu.reason
-    if is_in_order or is_in_mig_mode(gpu) or any(_gpu_of(entry.device) == gpu.name for entry in on_node):
+    if is_in_order or gpu.not_offered or any(entry.device.gpu == gpu.name for entry in on_node):
         return {}
     # NVML has lost it, or its driver is too old to say. It is likely to be set up as its neighbours are.
     layout = {_suffix(entry.device): entry.device.attribute("profile") or "" for entry in on_node}
@@ -56,15 +56,8 @@ def _withdrawn(gpu: Device, gpus: list[Device], on_node: list[Entry]) -> Layout:
     return layout or {"": "", "-mig": ""}
 
 
-def is_in_mig_mode(gpu: Device) -> bool:
-    """Whether the admin has turned it on, as far as the GPU's own note shows."""
-    return "MIG mode" in gpu.not_offered or "instance" in gpu.not_offered
-
-
 def _noted(gpu: Device) -> Layout:
-    noted = gpu.note.get("withdrawn")
-    pairs = noted.items() if isinstance(noted, dict) else ()
-    return {name.removeprefix(gpu.name): str(profile or "") for name, profile in pairs}
+    return {name.removeprefix(gpu.name): profile for name, profile in gpu.withdrawn.items()}
 
 
 def _modelled(
@@ -86,10 +79,10 @@ def _modelled(
     entry["capacity"] = like.subject.entry.get("capacity") or {}
     entry["allowMultipleAllocations"] = bool(like.subject.entry.get("allowMultipleAllocations"))
     counters = {
-        budget._replace(owner=(gpu.driver, gpu.pool, budget.owner[2].replace(_gpu_of(like.device), gpu.name, 1))): cost
+        budget._replace(owner=(gpu.driver, gpu.pool, budget.owner[2].replace(like.device.gpu, gpu.name, 1))): cost
         for budget, cost in like.counters.items()
     }
-    return Entry(device, Subject(device.driver, entry, True, unknown), counters, slice_name=gpu.name, index=like.index)
+    return Entry(device, Subject(device.driver, entry, True, unknown), counters)
 
 
 def _some(entry: Entry | None, names: Sequence[str]) -> dict[str, JsonObject]:
@@ -97,9 +90,5 @@ def _some(entry: Entry | None, names: Sequence[str]) -> dict[str, JsonObject]:
     return {name: attributes[name] for name in names if name in attributes}
 
 
-def _gpu_of(device: Device) -> str:
-    return device.parent or device.name
-
-
 def _suffix(device: Device) -> str:
-    return device.name.removeprefix(_gpu_of(device))
+    return device.name.removeprefix(device.gpu)
