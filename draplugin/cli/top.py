@@ -34,7 +34,7 @@ from draplugin.durations import parse_duration
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.text import duration, some
 from draplugin.ops.top import table
-from draplugin.ops.top.ask import Progress, may_be_firewall
+from draplugin.ops.top.ask import Progress
 from draplugin.ops.top.collect import Scope, read_top
 from draplugin.ops.top.model import SORT_KEYS, Device, Top, held_by, highest_first
 
@@ -132,7 +132,7 @@ def _show(arguments: Namespace, scope: Scope, top: Top) -> int:
             "driver_name": scope.driver_name,
             "devices": [each.as_json() for each in devices],
             "undecided": [each.as_json() for each in undecided],
-            "unanswered": [{"node": node, "reason": reason} for node, reason in top.unanswered.items()],
+            "unanswered": [{"node": node, "reason": silence.reason} for node, silence in top.unanswered.items()],
         }
         say_body(arguments.output, body)
     else:
@@ -181,10 +181,10 @@ def _remarks(top: Top, shown: list[Device], undecided: list[Device]) -> Iterator
     if not top.may_list_claims:
         yield "You may not list the ResourceClaims of all namespaces, so holders are shown by UID: try -n."
     nodes = defaultdict(list)
-    for node, reason in top.unanswered.items():
-        nodes[reason].append(node)
+    for node, silence in top.unanswered.items():
+        nodes[silence.reason].append(node)
     if nodes:
         yield f"No figures from {len(top.unanswered)} of {top.nodes_asked} nodes:"
         yield from (f"  {reason}: {', '.join(names)}" for reason, names in nodes.items())
-    if not top.devices and any(map(may_be_firewall, nodes)):
+    if not top.devices and any(silence.may_be_firewall for silence in top.unanswered.values()):
         yield "A firewall or NetworkPolicy may keep the API server from the pods' port 8081: see networkPolicy.topFrom."

@@ -15,7 +15,7 @@ and with 1 if it could not look.
 import textwrap
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from draplugin.cli.common.diagnostics import (
     ALL_IS_WELL,
@@ -38,9 +38,8 @@ from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import default_namespace
 from draplugin.logs import printable
 from draplugin.ops.text import duration, some
-from draplugin.ops.why.answers import Answer, Code
+from draplugin.ops.why.answers import Answer, Code, grouped
 from draplugin.ops.why.collect import Answers, explain_cluster, explain_targets
-from draplugin.ops.why.groups import grouped, in_general
 from draplugin.ops.why.targets import KINDS, Target, kind_named
 
 _WIDTH = 110
@@ -92,7 +91,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _without_ages(seen: Answers) -> object:
-    return [(a.namespace, a.name, a.state, a.node, [in_general(c.detail, a) for c in a.causes]) for a in seen[0]]
+    return [(a.namespace, a.name, a.state, a.node, [cause.likeness for cause in a.causes]) for a in seen[0]]
 
 
 def _show(arguments: Namespace, answers: list[Answer], forbidden: frozenset[str]) -> int:
@@ -101,7 +100,7 @@ def _show(arguments: Namespace, answers: list[Answer], forbidden: frozenset[str]
         for answer in answers
     ]
     if is_for_program(arguments.output):
-        say_body(arguments.output, {"items": list(map(asdict, answers)), "forbidden": sorted(forbidden)})
+        say_body(arguments.output, {"items": [answer.as_json() for answer in answers], "forbidden": sorted(forbidden)})
         return exit_code(answers)
     if answers:
         say_answers(answers, is_wide=arguments.output == "wide")

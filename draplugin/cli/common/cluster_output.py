@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, field
 
 from draplugin.cli.common.fitting import Text, listed, say_fitted
 from draplugin.cli.common.output import say
-from draplugin.ops.status.model import GpuStatus, HolderStatus, Kind, NodeStatus, Shares, State, Trouble
+from draplugin.ops.status.model import GpuStatus, HealthTrouble, HolderStatus, Kind, NodeStatus, Shares, State, Trouble
 from draplugin.ops.status.totals import Counts, ModelTotals
 from draplugin.ops.text import cut, cut_middle, duration, some
 from draplugin.ops.view.objects import moment
@@ -43,8 +43,8 @@ class Tables:
     def say_troubles(self, nodes: Sequence[NodeStatus]) -> None:
         def row(node: NodeStatus, trouble: Trouble) -> list[object]:
             gpus = [gpu for gpu in node.gpus if trouble.gpu and trouble.gpu in (gpu.name, gpu.parent)]
-            is_health = gpus and trouble.message == f"{trouble.gpu} is {gpus[0].health}"
-            message = trouble.message + (f": {gpus[0].reason}" if is_health and gpus[0].reason else "")
+            reason = gpus[0].reason if isinstance(trouble, HealthTrouble) else ""
+            message = f"{trouble.message}: {reason}" if reason else trouble.message
             holders = self._holders([holder for gpu in gpus for holder in gpu.holders])
             return [node.name, self._age(trouble.since), holders, listed([message], "", cut)]
 

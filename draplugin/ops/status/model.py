@@ -87,6 +87,10 @@ class Trouble:
     gpu: str | None = None
 
 
+class HealthTrouble(Trouble):
+    """One that the GPU's own `reason` explains."""
+
+
 @dataclass(frozen=True)
 class NodeStatus:
     name: str

@@ -8,7 +8,7 @@ from typing import cast
 from draplugin.cluster.types import JsonObject, Node
 from draplugin.health.model import Health
 from draplugin.ops.status.gpus import NodeLimits, Standing, gpu_statuses
-from draplugin.ops.status.model import GpuStatus, NodeStatus, State, Trouble
+from draplugin.ops.status.model import GpuStatus, HealthTrouble, NodeStatus, State, Trouble
 from draplugin.ops.status.since import component_since, earliest, not_ready_since
 from draplugin.ops.text import naturally
 from draplugin.ops.view.components import Component, ComponentState
@@ -106,4 +106,4 @@ def _health_troubles(devices: Sequence[Device], gpus: Sequence[GpuStatus]) -> It
     ill = {gpu.name: gpu for gpu in gpus if gpu.name in reported and gpu.health in (Health.UNHEALTHY, Health.UNKNOWN)}
     for gpu in ill.values():
         if not (gpu.parent in ill and ill[gpu.parent].health == gpu.health):
-            yield Trouble(f"{gpu.name} is {gpu.health}", gpu.health_since, gpu.name)
+            yield HealthTrouble(f"{gpu.name} is {gpu.health}", gpu.health_since, gpu.name)

@@ -1,6 +1,6 @@
 """What `top` shows: each node's devices with their figures and holders, and which of those are idle."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 
 from draplugin.cluster.claims import consumers_of
@@ -44,15 +44,24 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Silence:
+    """Why a node gave no figures."""
+
+    # With nothing in it that is particular to the node, so that nodes with one reason can be listed together.
+    reason: str
+    may_be_firewall: bool = False
+
+
+@dataclass(frozen=True)
 class Top:
     devices: list[Device]
-    # By node, why it gave no figures.
-    unanswered: dict[str, str]
+    # By node.
+    unanswered: dict[str, Silence]
     nodes_asked: int
     may_list_claims: bool = True
 
 
-def join(answers: Mapping[str, NodeUsage], claims: Mapping[str, ResourceClaim]) -> Top:
+def join(answers: Mapping[str, NodeUsage | Silence], claims: Mapping[str, ResourceClaim]) -> Top:
     """`answers` are by node, and `claims` by UID."""
 
     def named(usage: HolderUsage) -> Holder:
@@ -61,20 +70,19 @@ def join(answers: Mapping[str, NodeUsage], claims: Mapping[str, ResourceClaim]) 
         pods = tuple(pod["name"] for pod in consumers_of(claim))
         return Holder(usage, claim["metadata"]["namespace"], claim["metadata"]["name"], pods)
 
-    nodes = sorted(answers, key=naturally)
-    devices = [Device(node, each, tuple(map(named, each.holders))) for node in nodes for each in answers[node].devices]
-    return Top(devices, {node: answers[node].why_none for node in nodes if not answers[node].devices}, len(nodes))
+    top = Top([], {}, len(answers))
+    for node in sorted(answers, key=naturally):
+        if isinstance(answer := answers[node], Silence):
+            top.unanswered[node] = answer
+        else:
+            top.devices.extend(Device(node, usage, tuple(map(named, usage.holders))) for usage in answer.devices)
+    return top
 
 
 def held_by(devices: list[Device], is_wanted: Callable[[Holder], bool]) -> list[Device]:
     """The devices that have such a holder, with only those holders."""
-
-    def narrowed() -> Iterator[Device]:
-        for device in devices:
-            if holders := tuple(filter(is_wanted, device.holders)):
-                yield replace(device, holders=holders)
-
-    return list(narrowed())
+    narrowed = (replace(device, holders=tuple(filter(is_wanted, device.holders))) for device in devices)
+    return [device for device in narrowed if device.holders]
 
 
 SORT_KEYS: dict[str, Callable[[Device], float | None]] = {

@@ -1,6 +1,7 @@
 """What `draplugin why` answers. Scripts rely on these names."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 
@@ -58,6 +59,13 @@ class Cause:
     fix: str = ""
     # YAML to write, where the fix is another manifest.
     example: str = ""
+    # For a detail that names what is the pod's own, such as its node, GPU or an age: the facts without those.
+    gist: tuple[object, ...] = ()
+
+    @property
+    def likeness(self) -> object:
+        """The same for all pods that have this cause, and for as long as they have it."""
+        return self.code, self.gist or self.detail
 
 
 @dataclass(frozen=True)
@@ -72,3 +80,15 @@ class Answer:
     claims: list[str]
     # First what it waits for now, then what it will wait for next.
     causes: list[Cause]
+
+    def as_json(self) -> dict[str, object]:
+        return asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if name != "gist"})
+
+
+def grouped(answers: Iterable[Answer]) -> list[list[Answer]]:
+    """So that 3,000 pods with one cause read like one. In the order of each group's first answer."""
+    groups: dict[object, list[Answer]] = {}
+    for answer in answers:
+        causes = tuple(cause.likeness for cause in answer.causes)
+        groups.setdefault((answer.kind, answer.state, causes), []).append(answer)
+    return list(groups.values())

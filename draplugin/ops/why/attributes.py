@@ -21,15 +21,16 @@ def values_in(selectors: Sequence[str], entries: list[Entry]) -> str:
     """The values that these devices have for what the selectors name, as the end of a sentence."""
     words = set(re.findall(r"\w+", " ".join(selectors)))
     values: dict[str, set[str]] = {}
+    has_versions = False
     for entry in entries:
         for qualified, typed in (entry.subject.attributes | entry.subject.capacities).items():
             if (name := qualified.partition("/")[2]) in words:
                 values.setdefault(name, set()).add(_literal(typed))
+                has_versions |= "version" in typed
     listed = "; ".join(f"{name} is {_any_of(sorted(each, key=naturally))}" for name, each in values.items())
-    as_text = "semver(" in listed and words.isdisjoint({"semver", "major", "minor", "patch"})
-    return listed and f". Among that class's devices, {listed}" + (
-        " (a version equals no string or number)" if as_text else ""
-    )
+    if has_versions and words.isdisjoint({"semver", "major", "minor", "patch"}):
+        listed += " (a version equals no string or number)"
+    return listed and f". Among that class's devices, {listed}"
 
 
 def absent(availability: Availability, device_class: str, name: str, entries: list[Entry]) -> str | None:

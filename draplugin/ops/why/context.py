@@ -96,9 +96,10 @@ def draplugin(command: str, driver: str) -> str:
 def node_down(context: PodContext, name: str) -> Iterator[Cause]:
     if not context.snapshot.knows("nodes"):
         return
+    other_node = None if name == context.node else name
     if (node := context.snapshot.node.get(name)) is None:
         detail = f"Node {name} no longer exists. If its machine is gone too, nothing runs there; remove the pod:"
-        yield Cause(Code.NODE_DOWN, detail, context.kubectl("delete", "--force"))
+        yield Cause(Code.NODE_DOWN, detail, context.kubectl("delete", "--force"), gist=("gone", other_node))
     elif not is_ready(node):
         ready = condition(node, "Ready")
         since = f" for {context.ago(ready['lastTransitionTime'])}" if ready.get("lastTransitionTime") else ""
@@ -108,21 +109,20 @@ def node_down(context: PodContext, name: str) -> Iterator[Cause]:
             fix = f"kubectl taint node {name} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
         else:
             advice, fix = "Bring it back, starting from:", f"kubectl describe node {name}"
-        yield Cause(Code.NODE_DOWN, f"{detail} {advice}", fix)
+        yield Cause(Code.NODE_DOWN, f"{detail} {advice}", fix, gist=("down", other_node, ready.get("message")))
 
 
 def missing_claims(context: PodContext) -> Iterator[Cause]:
-    snapshot, where = context.snapshot, f"namespace {context.namespace}"
+    snapshot, namespace, where = context.snapshot, context.namespace, f"namespace {context.namespace}"
     for name in context.claim_names if snapshot.knows_claims_in(context.namespace) else ():
         claim = snapshot.claim.get(f"{context.namespace}/{name}")
         if claim is None:
             detail = f"ResourceClaim {name} does not exist. Create it, or name one of those in {where}:"
-            yield Cause(Code.CLAIM_MISSING, detail, f"kubectl get resourceclaims -n {context.namespace}")
+            yield Cause(Code.CLAIM_MISSING, detail, f"kubectl get resourceclaims -n {namespace}", gist=(namespace,))
         elif "deletionTimestamp" in claim["metadata"] and claim not in snapshot.reserved_for(context.pod):
             detail = f"ResourceClaim {full_name(claim)} is being deleted. Create it again once it has gone:"
-            yield Cause(
-                Code.CLAIM_MISSING, detail, f"kubectl wait --for=delete -n {context.namespace} resourceclaim/{name}"
-            )
+            fix = f"kubectl wait --for=delete -n {namespace} resourceclaim/{name}"
+            yield Cause(Code.CLAIM_MISSING, detail, fix, gist=(namespace, "deleted"))
     for name in context.templates_without_claim:
         if snapshot.knows("resourceclaimtemplates") and f"{context.namespace}/{name}" not in snapshot.template_names:
             detail = f"ResourceClaimTemplate {name} does not exist. Create it, or name one of those in {where}:"
@@ -143,13 +143,13 @@ def unhealthy_gpus(context: PodContext) -> Iterator[Cause]:
             if device.health == Health.UNHEALTHY and not _may_use_unhealthy(claim, result, device):
                 advice, fix = "A new pod gets another, so delete this one:", context.kubectl("delete")
                 # A pod with no controller has no replacement, so deleting the last one frees its claim.
-                if is_shared_by_name(claim) and (
-                    context.pod["metadata"].get("ownerReferences") or len(consumers_of(claim)) > 1
-                ):
+                outlives_it = bool(context.pod["metadata"].get("ownerReferences")) or len(consumers_of(claim)) > 1
+                if would_get_it_again := is_shared_by_name(claim) and outlives_it:
                     advice = f"A new pod would get it again through claim {name_of(claim)}, so move that claim:"
                     command = f"gpu drain {device.gpu} --node {device.node or device.pool}"
                     fix = draplugin(command, device.driver)
-                yield Cause(Code.GPU_UNHEALTHY, f"Its GPU, {device}, is unhealthy: {device.reason}. {advice}", fix)
+                detail = f"Its GPU, {device}, is unhealthy: {device.reason}. {advice}"
+                yield Cause(Code.GPU_UNHEALTHY, detail, fix, gist=(device.reason, would_get_it_again))
 
 
 def _may_use_unhealthy(claim: ResourceClaim, result: AllocationResult, device: Device) -> bool:

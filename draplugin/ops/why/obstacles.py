@@ -136,11 +136,13 @@ def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -
 
 
 def _fault(placement: Placement, candidate: Candidate) -> str:
-    device, name = candidate.device, str(candidate.device)
+    device, name, asides = candidate.device, str(candidate.device), []
     gpu = placement.availability.snapshot.devices.get((device.driver, device.pool, device.parent or ""))
     if gpu and (gpu.reason or gpu.cordon is not None) and (gpu.reason, gpu.cordon) == (device.reason, device.cordon):
-        name = f"{gpu}, the GPU of its MIG devices,"
-    name = name if candidate.surely_matches else f"{name.removesuffix(',')}, which may match,"
+        name, asides = str(gpu), ["the GPU of its MIG devices"]
+    if not candidate.surely_matches:
+        asides.append("which may match")
+    name += f", {', '.join(asides)}," if asides else ""
     match candidate.obstacle:
         case Code.GPU_UNHEALTHY:
             return f"{name} is unhealthy ({device.reason})"

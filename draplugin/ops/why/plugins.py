@@ -28,10 +28,10 @@ def nobody_prepares(context: PodContext) -> Iterator[Cause]:
             detail = (
                 f"The {driver} driver on {context.node} is {component.label}. The pod starts once it is back; see why:"
             )
-            yield Cause(Code.DRIVER_MISSING, detail, component.kubectl("describe"))
+            yield Cause(Code.DRIVER_MISSING, detail, component.kubectl("describe"), gist=(driver, component.label))
         elif component.state == ComponentState.MISSING and context.snapshot.knows("pods"):
             detail = f"No {driver} driver is on {context.node}. Install draplugin there, or see what keeps it away:"
-            yield Cause(Code.DRIVER_MISSING, detail, draplugin("doctor", driver))
+            yield Cause(Code.DRIVER_MISSING, detail, draplugin("doctor", driver), gist=(driver,))
 
 
 def nobody_unprepares(context: PodContext) -> Iterator[Cause]:
@@ -40,17 +40,18 @@ def nobody_unprepares(context: PodContext) -> Iterator[Cause]:
         if any(component.is_running for component in components):
             continue
         if is_ours(context, driver) and context.snapshot.knows("pods"):
+            labels = [component.label for component in components]
             detail = (
-                f"Nothing on {context.node} can unprepare its claim: the {driver} driver is {components[0].label} and "
-                f"the shim is {components[1].label}. Bring either back, or answer the kubelet in their place:"
+                f"Nothing on {context.node} can unprepare its claim: the {driver} driver is {labels[0]} and "
+                f"the shim is {labels[1]}. Bring either back, or answer the kubelet in their place:"
             )
-            yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
+            yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver), gist=(driver, *labels))
         elif _has_no_slices(context, driver) and context.snapshot.knows("pods"):
             detail = (
                 f"The kubelet needs {driver} to unprepare its claim, and that driver seems gone from {context.node}: "
                 "it publishes no devices there. Bring it back, or answer the kubelet in its place:"
             )
-            yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
+            yield Cause(Code.DRIVER_MISSING, detail, rescue(context, driver), gist=(driver,))
 
 
 def vendor_missing(context: PodContext, driver: str, evidence: str) -> Cause:
@@ -58,7 +59,7 @@ def vendor_missing(context: PodContext, driver: str, evidence: str) -> Cause:
         f"The driver {driver} is missing on {context.node}: {evidence}. Bring it back. "
         "If you delete the pod instead and it stays Terminating, free it with:"
     )
-    return Cause(Code.DRIVER_MISSING, detail, rescue(context, driver))
+    return Cause(Code.DRIVER_MISSING, detail, rescue(context, driver), gist=("vendor", driver))
 
 
 def rescue(context: PodContext, driver: str) -> str:

@@ -31,7 +31,7 @@ def _of_extended_resources(context: PodContext) -> Iterator[Cause]:
             f"{with_versions(context.snapshot, [context.node])} is too old for extended resources, or has the gate "
             "DRAExtendedResource off. Have its DeviceClass leave out such nodes, as the chart's do, and replace it:"
         )
-        yield Cause(Code.KUBELET_TOO_OLD, detail, context.kubectl("delete"))
+        yield Cause(Code.KUBELET_TOO_OLD, detail, context.kubectl("delete"), gist=("no GPU",))
     elif added := added_by_init_containers(context):
         yield Cause(Code.CLAIM_UNUSED, f"{added} Create it again with one, after:", context.kubectl("delete"))
 
@@ -68,4 +68,4 @@ def unused_claims(context: PodContext) -> Iterator[Cause]:
                 f"only if they name it. Create it again with `resources: {{claims: [{{name: {names[0]}}}]}}` in a "
                 "container, after:"
             )
-            yield Cause(Code.CLAIM_UNUSED, detail, context.kubectl("delete"))
+            yield Cause(Code.CLAIM_UNUSED, detail, context.kubectl("delete"), gist=(names[0],))

@@ -26,6 +26,7 @@ _NOT_REGISTERED = re.compile(
 _FORGOTTEN = "unable to get claim info for "
 _OUR_MOUNT = re.compile(r'error mounting \\?"[^"]*(draplugin|nvidia|libcuda)[^"]*" to rootfs')
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
+_UID_GPU_OR_AGE = r"\b([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|gpu-\d+[\w-]*|\d+[dhms](\d+[hms])?)\b"
 
 
 def why_not_starting(context: PodContext, seconds: float) -> list[Cause]:
@@ -45,26 +46,37 @@ def failing_containers(context: PodContext) -> Iterator[Cause]:
             # The kubelet shows this only once it has next looked at the pod.
             waiting = {"reason": "CrashLoopBackOff", "message": f"it has just exited with code {code}"}
         if waiting.get("reason") not in _ON_ITS_WAY:
-            detail = f"Container {state['name']} is in {waiting['reason']}: {waiting.get('message', 'no message')}."
-            if _FORGOTTEN in f"{waiting.get('message')} {(context.event('Failed') or {}).get('message')}":
-                detail = (
-                    f"Container {state['name']} cannot restart, since the kubelet has unprepared its claim. It does so "
-                    "when a pod that shares the claim is deleted before it has started (kubernetes#140212). Replace it:"
-                )
-                yield Cause(Code.KUBELET_BUG, detail, context.kubectl("delete"))
-            elif _OUR_MOUNT.search(f"{waiting.get('message')} {(context.event('Failed') or {}).get('message')}"):
-                advice = "A file that comes with its GPU cannot be mounted, most likely into a read-only volume:"
-                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", context.kubectl("describe"))
-            elif "CDI" in waiting.get("message", "") and status_of(context.pod).get("phase") == "Running":
-                advice = "Its CDI spec has gone since it started, as happens when its device is lost. Replace it:"
-                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", context.kubectl("delete"))
-            elif "CDI" in waiting.get("message", ""):
-                advice = "The runtime must read CDI specs from where the driver writes them:"
-                yield Cause(Code.CDI_FAILED, f"{detail} {advice}", "draplugin doctor")
-            elif waiting["reason"] == "CrashLoopBackOff" and (unhealthy := list(unhealthy_gpus(context))):
-                yield from unhealthy
-            else:
-                yield Cause(Code.NOT_DRA, f"{detail} No claim is in the way:", context.kubectl("describe"))
+            yield from _failing(context, state["name"], waiting["reason"], waiting.get("message", "no message"))
+
+
+def _failing(context: PodContext, container: str, reason: str, message: str) -> list[Cause]:
+    with_event = f"{message} {(context.event('Failed') or {}).get('message')}"
+    if _FORGOTTEN in with_event:
+        detail = (
+            f"Container {container} cannot restart, since the kubelet has unprepared its claim. It does so "
+            "when a pod that shares the claim is deleted before it has started (kubernetes#140212). Replace it:"
+        )
+        return [Cause(Code.KUBELET_BUG, detail, context.kubectl("delete"))]
+    code, fix = Code.CDI_FAILED, context.kubectl("describe")
+    if _OUR_MOUNT.search(with_event):
+        advice = "A file that comes with its GPU cannot be mounted, most likely into a read-only volume:"
+    elif "CDI" in message and status_of(context.pod).get("phase") == "Running":
+        advice = "Its CDI spec has gone since it started, as happens when its device is lost. Replace it:"
+        fix = context.kubectl("delete")
+    elif "CDI" in message:
+        advice, fix = "The runtime must read CDI specs from where the driver writes them:", "draplugin doctor"
+    elif reason == "CrashLoopBackOff" and (unhealthy := list(unhealthy_gpus(context))):
+        return unhealthy
+    else:
+        code, advice = Code.NOT_DRA, "No claim is in the way:"
+    detail = f"Container {container} is in {reason}: {message}. {advice}"
+    return [Cause(code, detail, fix, gist=(container, reason, _in_general(message, context)))]
+
+
+def _in_general(message: str, context: PodContext) -> str:
+    """For what only the kubelet's words tell: without what differs between pods that have the same failure."""
+    names = sorted([*context.claim_names, name_of(context.pod), context.node], key=len, reverse=True)
+    return re.sub(rf"(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w-])|{_UID_GPU_OR_AGE}", "", message)
 
 
 def _is_past_prepare(context: PodContext, seconds: float) -> bool:
@@ -78,11 +90,12 @@ def _is_past_prepare(context: PodContext, seconds: float) -> bool:
 def _not_allocated(context: PodContext) -> Iterator[Cause]:
     for claim in context.claims:
         if claim not in context.snapshot.reserved_for(context.pod):
+            lacking = "reserved" if results_of(claim) else "allocated"
             detail = (
-                f"ResourceClaim {name_of(claim)} is not {'reserved' if results_of(claim) else 'allocated'} for it, as "
-                "happens when spec.nodeName bypasses the scheduler. Create it again with a nodeSelector, after:"
+                f"ResourceClaim {name_of(claim)} is not {lacking} for it, as happens when spec.nodeName bypasses "
+                "the scheduler. Create it again with a nodeSelector, after:"
             )
-            yield Cause(Code.NOT_ALLOCATED, detail, context.kubectl("delete"))
+            yield Cause(Code.NOT_ALLOCATED, detail, context.kubectl("delete"), gist=(lacking,))
 
 
 def _given_twice(context: PodContext) -> Iterator[Cause]:
@@ -94,17 +107,17 @@ def _given_twice(context: PodContext) -> Iterator[Cause]:
                         f"Its GPU, {device}, is also allocated to claim {full_name(other.claim)} ({other}). "
                         "Wait for that to end, or delete this pod, so that a new one gets another:"
                     )
-                    yield Cause(Code.GPU_HELD, detail, context.kubectl("delete"))
+                    yield Cause(Code.GPU_HELD, detail, context.kubectl("delete"), gist=(full_name(other.claim),))
 
 
 def _last_failure(context: PodContext) -> Iterator[Cause]:
     event = context.event(*_FAILURES)
+    message = event.get("message", "") if event else ""
     if event and event["reason"] != _PREPARE_FAILED:
-        yield Cause(Code.NOT_DRA, f"{event['reason']}: {event.get('message')}", context.kubectl("describe"))
+        gist = event["reason"], _in_general(message, context)
+        yield Cause(Code.NOT_DRA, f"{event['reason']}: {message}", context.kubectl("describe"), gist=gist)
     elif event:
-        yield _failed_prepare(
-            context, parse(event.get("message", "")), f"{duration(context.snapshot.now - last_seen(event))} ago"
-        )
+        yield _failed_prepare(context, parse(message), f"{duration(context.snapshot.now - last_seen(event))} ago")
     elif error := _logged_error(context):
         yield _failed_prepare(context, error, "says the driver's log")
 
@@ -125,7 +138,7 @@ def _logged_error(context: PodContext) -> Message | None:
 
 
 def _failed_prepare(context: PodContext, message: Message, when: str) -> Cause:
-    error = message.text
+    error, gist = message.text, (_in_general(message.text, context),)
     absent = _NOT_REGISTERED.search(error)
     if absent and absent[1] in context.drivers and not is_ours(context, absent[1]):
         return vendor_missing(context, absent[1], f"the kubelet found it unregistered {when}")
@@ -136,19 +149,19 @@ def _failed_prepare(context: PodContext, message: Message, when: str) -> Cause:
                 f"The scheduler has given it a device that overlaps another pod's ({when}): {error}. "
                 "Wait for that to end, or delete this pod, so that a new one gets another:"
             )
-            return Cause(Code.GPU_HELD, detail, context.kubectl("delete"))
+            return Cause(Code.GPU_HELD, detail, context.kubectl("delete"), gist=("overlap", *gist))
         detail = (
             f"Another claim holds its GPU ({when}): {error}. A pod or claim that was removed by force leaves "
             "its container running. Wait for it to end, or see the holder on the node:"
         )
         driver = next((driver for driver in context.drivers if is_ours(context, driver)), None)
         fix = draplugin(f"status --node {context.node}", driver) if driver else context.kubectl("describe")
-        return Cause(Code.GPU_HELD, detail, fix)
+        return Cause(Code.GPU_HELD, detail, fix, gist=gist)
     detail = f"Its prepare failed ({when}): {error}. "
     if any("config" in (claim["spec"].get("devices") or {}) for claim in context.claims):
         detail += "If its config is at fault, create the claim and the pod again, since that cannot be changed. "
     detail += "The kubelet tries again within 90 s; once it is mended, at once:"
-    return Cause(Code.PREPARE_FAILED, detail, _retry(context))
+    return Cause(Code.PREPARE_FAILED, detail, _retry(context), gist=gist)
 
 
 def _unexplained(context: PodContext, seconds: float) -> Cause:
@@ -162,7 +175,8 @@ def _unexplained(context: PodContext, seconds: float) -> Cause:
             fix = f"draplugin why {name_of(context.pod)} -n {context.namespace}"
             return Cause(Code.UNKNOWN, f"{detail} Have the driver's log searched too:", fix)
         detail += f" The node's journal is in '{draplugin(f'status --node {context.node}', ours[0])}'."
-    return Cause(Code.UNKNOWN, f"{detail} Make the kubelet try again now, and then ask again:", _retry(context))
+    detail += " Make the kubelet try again now, and then ask again:"
+    return Cause(Code.UNKNOWN, detail, _retry(context), gist=("no Event", *ours))
 
 
 def _retry(context: PodContext) -> str:

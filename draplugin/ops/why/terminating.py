@@ -48,7 +48,8 @@ def _grace_period(context: PodContext) -> Iterator[Cause]:
             "left of its grace period. Deleting it again does not shorten that, and --force gives away a GPU that is "
             f"in use. Wait, or kill it, on {context.node}:"
         )
-        yield Cause(Code.GRACE_PERIOD, detail, shlex.join(["crictl", "stop", "--timeout=0", *running.values()]))
+        fix = shlex.join(["crictl", "stop", "--timeout=0", *running.values()])
+        yield Cause(Code.GRACE_PERIOD, detail, fix, gist=tuple(running))
 
 
 def _finalizers(context: PodContext) -> Iterator[Cause]:
@@ -68,7 +69,8 @@ def _unexplained(context: PodContext, since: float, is_unprepared: bool) -> Caus
     kubelets_log = f"See the kubelet's log, on {context.node}:"
     journal = f"journalctl -u kubelet --grep {pod['metadata']['uid']}"
     if is_unprepared or not (context.claim_names or context.templates_without_claim):
-        return Cause(Code.NOT_DRA, f"No claim is in the way, and the cause is not known. {kubelets_log}", journal)
+        detail = f"No claim is in the way, and the cause is not known. {kubelets_log}"
+        return Cause(Code.NOT_DRA, detail, journal, gist=("no claim",))
     if context.templates_without_claim and context.allocated_devices:
         detail = (
             "Its status.resourceClaimStatuses has been erased, so the kubelet never unprepares its claims "
@@ -80,21 +82,21 @@ def _unexplained(context: PodContext, since: float, is_unprepared: bool) -> Caus
             f"The cause is not known. Container {some(running)} should have been killed {duration(late)} ago: "
             f"the kubelet or the runtime may have stopped, or a process may be stuck in the kernel. {kubelets_log}"
         )
-        return Cause(Code.UNKNOWN, detail, journal)
+        return Cause(Code.UNKNOWN, detail, journal, gist=("not killed", *running))
     node = context.snapshot.node.get(context.node)
     if node and deadlocks_when_idle(node):
         detail = (
             f"Kubelet {kubelet_version(node)} can deadlock after 30 idle minutes (kubernetes#133920), and this looks "
             f"like it. Upgrade to 1.34.2 or later; for now, on {context.node}:"
         )
-        return Cause(Code.KUBELET_BUG, detail, "systemctl restart kubelet")
-    unknown = f"The cause is not known. No container has run for {duration(late)}, and its claims are not unprepared."
+        return Cause(Code.KUBELET_BUG, detail, "systemctl restart kubelet", gist=(kubelet_version(node),))
     if others := [driver for driver in context.drivers if not is_ours(context, driver)]:
         advice = f"A driver that crashed can leave its slices behind. If {others[0]} is alive, this refuses to act:"
-        return Cause(Code.UNKNOWN, f"{unknown} {advice}", rescue(context, others[0]))
-    if context.drivers:
+        fix = rescue(context, others[0])
+    elif context.drivers:
         advice = "See whether the kubelet has asked:"
-        return Cause(
-            Code.UNKNOWN, f"{unknown} {advice}", draplugin(f"status --node {context.node}", context.drivers[0])
-        )
-    return Cause(Code.UNKNOWN, f"{unknown} {kubelets_log}", journal)
+        fix = draplugin(f"status --node {context.node}", context.drivers[0])
+    else:
+        advice, fix = kubelets_log, journal
+    detail = f"The cause is not known. No container has run for {duration(late)}, and its claims are not unprepared."
+    return Cause(Code.UNKNOWN, f"{detail} {advice}", fix, gist=("not unprepared", *context.drivers))

@@ -4,6 +4,7 @@ import pytest
 
 from draplugin.cli.why import exit_code
 from draplugin.ops.text import duration
+from draplugin.ops.why.answers import grouped
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext
 from draplugin.ops.why.explain import explain, explain_all
@@ -187,6 +188,57 @@ def test_the_list_has_only_what_waits_for_a_claim(message, listed):
     state = {"waiting": {"reason": "CreateContainerError", "message": message}}
     found = starting(containerStatuses=[{"name": "main", "state": state}])
     assert [codes(answer) for answer in explain_all([found], [], o.snapshot(claims=[o.holding("gpu-0")]))] == listed
+
+
+def groups_of(make, **changes):
+    """Two such pods, each with its own name, node, claim and GPU."""
+    answers = []
+    for n, age in enumerate((600, 700)):
+        found = make(n)
+        found["metadata"] |= o.meta(f"pod-{n}")
+        found["spec"]["nodeName"] = f"n{n}"
+        found["status"]["resourceClaimStatuses"][0]["resourceClaimName"] = f"claim-{n}"
+        cluster = {
+            "nodes": [o.node(f"n{n}")],
+            "slices": [o.resource_slice(o.gpu(f"gpu-{n}"), on=f"n{n}")],
+            "claims": [o.holding(f"gpu-{n}", f"claim-{n}", f"pod-{n}", on=f"n{n}")],
+            "our_pods": [o.our_pod("driver", f"n{n}")],
+        }
+        answers.append(why(found, **cluster | {name: change(n, age) for name, change in changes.items()}))
+    assert answers[0].causes[0].detail != answers[1].causes[0].detail
+    return len(grouped(answers))
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (lambda n: starting(), {"nodes": lambda n, _: [o.node(f"n{n}", ready="False")]}),
+        (lambda n: starting(), {"claims": lambda *_: []}),
+        (lambda n: starting(), {"our_pods": lambda n, _: [o.our_pod("driver", f"n{n}", "ErrImagePull")]}),
+        (lambda n: starting(), {"events": lambda n, age: [o.event(f"pod-{n}", FAILED, f"claim-{n}: gpu-{n}", age)]}),
+        (lambda n: starting(phase="Running"), {}),
+        (lambda n: terminating({"running": {}}, grace=3600 + n), {}),
+        (lambda n: terminating({"terminated": {"finishedAt": o.ago(400 + n)}}), {}),
+        (lambda n: terminating(), {"our_pods": lambda *_: []}),
+    ],
+)
+def test_pods_are_one_group_although_each_has_its_own_node_gpu_and_age(make, changes):
+    assert groups_of(make, **changes) == 1
+
+
+def test_pods_with_one_code_and_different_failures_are_kept_apart():
+    def failed(n, _):
+        return [o.event(f"pod-{n}", FAILED, ["disk full", "no such config"][n])]
+
+    def sick(n, _):
+        return [o.resource_slice(notes=o.note(f"gpu-{n}", "Unhealthy", f"XID {48 + n}"), on=f"n{n}")]
+
+    assert groups_of(lambda n: starting(), events=failed) == groups_of(lambda n: starting(), slices=sick) == 2
+
+
+def test_a_cause_has_the_documented_keys():
+    (cause,) = why(terminating()).as_json()["causes"]
+    assert list(cause) == ["code", "detail", "fix", "example"]
 
 
 def test_durations():

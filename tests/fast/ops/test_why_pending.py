@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from draplugin.cli.why import say_answers
+from draplugin.ops.why.answers import grouped
 from draplugin.ops.why.explain import explain_all
-from draplugin.ops.why.groups import grouped
 from draplugin.ops.why.requests import extended_requests
 from draplugin.ops.why.scheduler.resources import requests_of_pod
 from tests.fast import objects as o
