@@ -25,7 +25,7 @@ from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_T
 from draplugin.cli.common.fitting import say_fitted, wrapped
 from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
 from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
-from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector, selector_query
+from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.logs import printable
@@ -36,7 +36,7 @@ from draplugin.ops.selftest.manifests import TERMINATION_LOG, Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target, plan
 from draplugin.ops.selftest.run import Selftest, new_labels
 from draplugin.ops.text import naturally
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister
+from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, selector_query
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -10,7 +10,8 @@ from http import HTTPStatus
 from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.types import JsonObject
 from draplugin.names import selector
-from draplugin.ops.uninstall.helm import APP_LABEL
+from draplugin.ops.uninstall.helm import APP_LABEL, COMPONENT_LABEL
+from draplugin.ops.view.snapshot import OURS
 from draplugin.ops.view.workloads import workloads_of
 from draplugin.paths import NodePaths
 from draplugin.reasons import Reason, parse
@@ -79,7 +80,7 @@ class RescueJob:
                 for name, (path, kind) in directories.items()
             ],
         }
-        labels = APP_LABEL | {"app.kubernetes.io/component": "rescue"}
+        labels = APP_LABEL | {COMPONENT_LABEL: "rescue"}
         return {
             "apiVersion": "batch/v1",
             "kind": "Job",
@@ -94,7 +95,7 @@ class RescueJob:
 
 def installed_image(api: Api) -> str | None:
     """The image of any draplugin in the cluster."""
-    for found in api.items("/apis/apps/v1/daemonsets", {"labelSelector": selector(APP_LABEL)}):
+    for found in api.items("/apis/apps/v1/daemonsets", OURS):
         return str(found["spec"]["template"]["spec"]["containers"][0]["image"])
     return None
 

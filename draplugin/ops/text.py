@@ -1,7 +1,14 @@
-"""Formats durations and lists of names for people."""
+"""Puts durations, names and commands into the form in which people read them."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from draplugin.names import DEFAULT_DRIVER_NAME
+
+Item = TypeVar("Item")
+Kind = TypeVar("Kind")
 
 _MOST_NAMED = 5
 
@@ -24,6 +31,18 @@ def some(names: Iterable[str], separator: str = ", ") -> str:
 def naturally(name: str) -> list[str]:
     """So that gpu-2 comes before gpu-10."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def group_by(items: Iterable[Item], kind_of: Callable[[Item], Kind]) -> defaultdict[Kind, list[Item]]:
+    """In the order of each group's first item."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[kind_of(item)].append(item)
+    return groups
+
+
+def draplugin(command: str, driver: str) -> str:
+    return f"draplugin {command}" + ("" if driver == DEFAULT_DRIVER_NAME else f" --driver-name {driver}")
 
 
 def cut(text: str, width: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
-from draplugin.cluster.api import ApiError, Query
+from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
 
 
@@ -13,10 +13,6 @@ def add_selector_argument(parser: _ActionsContainer, objects: str) -> None:
     """`objects` is what the labels are on, such as "nodes"."""
     text = f"only the {objects} with these labels, as for kubectl"
     parser.add_argument("-l", "--selector", type=str.strip, metavar="LABELS", help=text)
-
-
-def selector_query(selector: str | None) -> Query | None:
-    return {"labelSelector": selector} if selector else None
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.text import some
 from draplugin.ops.uninstall.helm import driver_name_of
 from draplugin.ops.view.components import is_component
-from draplugin.ops.view.objects import full_name, last_seen, name_of, status_of
+from draplugin.ops.view.objects import full_name, has_claims, last_seen, name_of
 from draplugin.ops.view.snapshot import OURS, collection, slim
 
 _MOST_EVENTS = 10_000
@@ -109,9 +109,8 @@ def _of_gpu_nodes(cluster: ClusterObjects) -> ClusterObjects:
 
 def _is_workload(cluster: ClusterObjects, scope: Scope) -> Callable[[Pod], bool]:
     def is_workload(pod: Pod) -> bool:
-        has_claims = pod["spec"].get("resourceClaims") or status_of(pod).get("extendedResourceClaimStatus")
         node = pod["spec"].get("nodeName")
-        return bool(has_claims) and (not scope.is_narrowed or not node or node in cluster.node_names)
+        return has_claims(pod) and (not scope.is_narrowed or not node or node in cluster.node_names)
 
     return is_workload
 

@@ -18,9 +18,8 @@ from draplugin.ops.bundle.nodes import NodeReader
 from draplugin.ops.bundle.objects import object_files, secrets_of_claims, secrets_of_our_pods
 from draplugin.ops.bundle.scrub import REDACTED, Scrubber
 from draplugin.ops.bundle.threads import concurrently, start
-from draplugin.ops.doctor.releases import COMPONENT_LABEL
 from draplugin.ops.text import naturally
-from draplugin.ops.view.components import is_component
+from draplugin.ops.view.components import is_component, role_of
 from draplugin.ops.view.objects import labels_of, name_of
 from draplugin.timing import Deadline
 
@@ -68,7 +67,7 @@ class Collector:
         thorough = self.scrub.plus(secrets_of_claims(cluster))
         seconds = self.scope.seconds * _TIMEOUTS_FOR_A_COMMAND
         reader = NodeReader(self.api, self.scope, self.scrub)
-        retirers = (pod for pod in cluster.our_pods if labels_of(pod).get(COMPONENT_LABEL) == "retirer")
+        retirers = (pod for pod in cluster.our_pods if role_of(pod) == "retirer")
         others = [
             *(start(partial(run_command, c, self.cluster_flags, seconds, thorough)) for c in self._commands(cluster)),
             *(start(partial(reader.read_logs, pod, ("retirers",), Deadline(self.scope.seconds))) for pod in retirers),

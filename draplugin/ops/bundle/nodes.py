@@ -12,10 +12,9 @@ from draplugin.errors import Problem
 from draplugin.ops.bundle.model import File, Gap, Part, Scope
 from draplugin.ops.bundle.scrub import Scrubber
 from draplugin.ops.bundle.threads import start
-from draplugin.ops.doctor.releases import COMPONENT_LABEL
 from draplugin.ops.uninstall.helm import driver_name_of
-from draplugin.ops.view.components import Component
-from draplugin.ops.view.objects import condition, full_name, labels_of, name_of, status_of
+from draplugin.ops.view.components import Component, role_of
+from draplugin.ops.view.objects import condition, full_name, name_of, status_of
 from draplugin.timing import Deadline
 
 T = TypeVar("T")
@@ -46,7 +45,7 @@ class NodeReader:
 
     def read_logs(self, pod: Pod, directory: tuple[str, ...], deadline: Deadline) -> list[Part]:
         """Of our own container only: a sidecar that was injected may log anything."""
-        container = _component(pod)
+        container = role_of(pod)
         statuses = status_of(pod).get("containerStatuses") or []
         has_restarted = any(each["name"] == container and each.get("restartCount") for each in statuses)
         path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{name_of(pod)}/log"
@@ -67,18 +66,18 @@ class NodeReader:
 
     def _read_state(self, node: str, driver: str, pods: Sequence[Pod], deadline: Deadline) -> list[Part]:
         running = [pod for pod in pods if driver_name_of([pod]) == driver and Component(pod).is_running]
-        candidates = [pod for role in _CAN_READ_THE_JOURNAL for pod in running if _component(pod) == role]
+        candidates = [pod for role in _CAN_READ_THE_JOURNAL for pod in running if role_of(pod) == role]
         command = ["draplugin", "status", "--local", "--output=json", f"--journal={self.scope.lines}"]
         failures = []
         for index, pod in enumerate(candidates):
             seconds = deadline.remaining() / (len(candidates) - index)
-            where = pod["metadata"]["namespace"], name_of(pod), _component(pod)
+            where = pod["metadata"]["namespace"], name_of(pod), role_of(pod)
             try:
                 # The exec is given longer, so that a timeout is not taken for an answer that was cut off.
                 _, output, errors = _within(seconds, partial(self.api.execute, *where, command, seconds + 1))
                 return list(self._state_files(("nodes", node, driver), output, errors))
             except Problem as error:
-                failures.append(f"through the {_component(pod)}, {error}")
+                failures.append(f"through the {role_of(pod)}, {error}")
         why = "; ".join(failures) or "neither its driver nor its shim runs"
         by_hand = f"on the node, 'sudo draplugin status --local --driver-name {driver}' shows it"
         return [Gap(f"the journal of node {node}", f"{why}; {by_hand}")]
@@ -91,11 +90,6 @@ class NodeReader:
             raise Problem(errors.strip().rpartition("\n")[2] or "the answer is cut off, or is not JSON") from error
         yield File.of_json((*directory, "status.json"), state)
         yield File((*directory, "journal.jsonl"), "".join(json.dumps(entry) + "\n" for entry in journal))
-
-
-def _component(pod: Pod) -> str:
-    """It is the name of the pod's container too."""
-    return labels_of(pod).get(COMPONENT_LABEL, "")
 
 
 def _scrubbed(value: Any, scrub: Scrubber) -> Any:

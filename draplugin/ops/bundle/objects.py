@@ -13,7 +13,7 @@ from draplugin.ops.bundle.model import File
 from draplugin.ops.bundle.scrub import Scrubber, pods_secrets
 from draplugin.ops.doctor.releases import installed_releases
 from draplugin.ops.view.devices import join_devices
-from draplugin.ops.view.kubelets import node_info
+from draplugin.ops.view.objects import node_info
 
 
 def object_files(cluster: ClusterObjects, scrub: Scrubber) -> Iterator[File]:

@@ -4,11 +4,10 @@ The dry runs are made as the operator. An exemption for that user, such as OpenS
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.types import JsonObject
-from draplugin.ops.doctor.model import Check, Facts, Result
+from draplugin.ops.doctor.model import Check, Facts, fail, ok, unknown
 from draplugin.ops.view.objects import name_of, status_of
 
 # The chart's defaults for the driver.
@@ -48,9 +47,9 @@ def _pod(facts: Facts, security: JsonObject, **more: object) -> JsonObject:
 
 
 def pod_security(facts: Facts) -> Iterator[Check]:
-    check, dry_run, namespace = partial(Check, "pod-security"), facts.privileged_dry_run, facts.namespace
+    dry_run, namespace = facts.privileged_dry_run, facts.namespace
     if dry_run is None:
-        yield check(Result.UNKNOWN, f"namespace {namespace} is not there to try in", f"kubectl create ns {namespace}")
+        yield unknown(f"namespace {namespace} is not there to try in", f"kubectl create ns {namespace}")
         return
     where = f"namespace {namespace}"
     if dry_run.namespace != namespace:
@@ -58,33 +57,33 @@ def pod_security(facts: Facts) -> Iterator[Check]:
     refusal = dry_run.refusal or ""
     if _MAY_NOT_TRY in refusal:
         detail = f"you may not create pods in {dry_run.namespace}, which a dry run needs; ours are privileged"
-        yield check(Result.UNKNOWN, detail, f"kubectl get namespace {namespace} --show-labels")
+        yield unknown(detail, f"kubectl get namespace {namespace} --show-labels")
     elif not refusal or _is_about_quota(refusal):
-        yield check(Result.OK, f"{where} admits a privileged pod")
+        yield ok(f"{where} admits a privileged pod")
     elif "violates PodSecurity" in refusal:
         fix = f"kubectl label --overwrite namespace {namespace} pod-security.kubernetes.io/enforce=privileged"
         first = "" if dry_run.namespace == namespace else "; create the namespace first"
-        yield check(Result.FAIL, f"{where} refuses our pods: {refusal}{first}", fix)
+        yield fail(f"{where} refuses our pods: {refusal}{first}", fix)
     else:
-        yield check(Result.FAIL, f"{where} refuses a pod like ours: {refusal}", "exempt the namespace from that rule")
+        yield fail(f"{where} refuses a pod like ours: {refusal}", "exempt the namespace from that rule")
 
 
 def quota(facts: Facts) -> Iterator[Check]:
-    check, dry_run, namespace = partial(Check, "quota"), facts.harmless_dry_run, facts.namespace
+    dry_run, namespace = facts.harmless_dry_run, facts.namespace
     look = f"kubectl describe resourcequotas -n {namespace}"
     refusal = (dry_run and dry_run.refusal) or ""
     if dry_run is None:
-        yield check(Result.OK, f"namespace {namespace} does not exist yet, so it has no quota")
+        yield ok(f"namespace {namespace} does not exist yet, so it has no quota")
     elif _NO_QUOTA_FOR_PRIORITY in refusal and not facts.is_installed:
-        yield check(Result.OK, f"{PRIORITY_CLASS} needs a quota of its own here, which the chart creates")
+        yield ok(f"{PRIORITY_CLASS} needs a quota of its own here, which the chart creates")
     elif _is_about_quota(refusal):
-        yield check(Result.FAIL, f"namespace {namespace} refuses our next pod: {refusal}", look)
+        yield fail(f"namespace {namespace} refuses our next pod: {refusal}", look)
     elif shortage := next(_too_few_pods(facts), None):
-        yield check(Result.FAIL, shortage, look)
+        yield fail(shortage, look)
     elif refusal:
-        yield check(Result.UNKNOWN, f"a dry run did not get as far as the quotas: {refusal}", look)
+        yield unknown(f"a dry run did not get as far as the quotas: {refusal}", look)
     else:
-        yield check(Result.OK, f"no quota in namespace {namespace} refuses our next pod")
+        yield ok(f"no quota in namespace {namespace} refuses our next pod")
 
 
 def _is_about_quota(refusal: str) -> bool:

@@ -10,21 +10,15 @@ from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.types import JsonObject
 from draplugin.names import RESOURCE_API_VERSIONS
 from draplugin.ops.doctor.admission import harmless_pod, privileged_pod
-from draplugin.ops.doctor.autoscalers import AUTOSCALER_STATUS, NODE_POOL_LABEL
 from draplugin.ops.doctor.model import DryRun, Facts, Plan
+from draplugin.ops.doctor.neighbours import AUTOSCALER_STATUS, NODE_POOL_LABEL
 from draplugin.ops.view.components import ComponentState, read_log
-from draplugin.ops.view.kubelets import kubelet_version
-from draplugin.ops.view.objects import is_ready, labels_of, name_of
+from draplugin.ops.view.objects import is_ready, kubelet_version, labels_of, name_of
 from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
 
 _MOST_NODES_ASKED = 3
 _KARPENTER = "apis/karpenter.sh/v1"
 _GATE = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)".*\} ([01])$', re.MULTILINE)
-
-
-def collect_facts(api: Api, plan: Plan) -> Facts:
-    """For the first release that fits the plan."""
-    return collect_releases(api, plan)[0]
 
 
 def collect_releases(api: Api, plan: Plan, *, of_any_driver: bool = False) -> list[Facts]:

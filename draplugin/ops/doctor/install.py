@@ -2,50 +2,48 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import Node
 from draplugin.driver.conflicts import find_conflict
-from draplugin.ops.doctor.model import Check, Facts, Result, by_node, has_gpu_label
+from draplugin.ops.doctor.model import Check, Facts, by_node, fail, has_gpu_label, ok, warn
 from draplugin.ops.doctor.nodes import why_no_gpus
-from draplugin.ops.doctor.placement import how_to_select, selects
-from draplugin.ops.doctor.releases import COMPONENT_LABEL, INSTANCE_LABEL
+from draplugin.ops.doctor.releases import how_to_select, selects
 from draplugin.ops.text import some
-from draplugin.ops.uninstall.helm import APP_LABEL
-from draplugin.ops.view.components import ComponentState
+from draplugin.ops.uninstall.helm import COMPONENT_LABEL, INSTANCE_LABEL
+from draplugin.ops.view.components import ComponentState, is_from_chart
 from draplugin.ops.view.devices import Device
-from draplugin.ops.view.objects import is_ready, labels_of, name_of, status_of
+from draplugin.ops.view.objects import is_ready, name_of, status_of
 
 _LABEL_NODES = "kubectl label node NODE nvidia.com/gpu.present=true"
 
 
 def rivals(facts: Facts) -> Iterator[Check]:
-    check, ours = partial(Check, "rivals"), facts.plan.driver_name
+    ours = facts.plan.driver_name
     remove = "drain the node's GPU pods, then remove it from the node: draplugin offers no GPUs beside it"
     others = _other_drivers_gpus(facts)
 
     def judge(node: Node) -> Check | None:
         rival = _rival_on(facts, node, others.get(name_of(node), {}))
         if rival and facts.is_installed and not facts.is_own(node):
-            return check(Result.WARN, f"{rival}, so the release must stay off this node", f"to move it over, {remove}")
+            return warn(f"{rival}, so the release must stay off this node", f"to move it over, {remove}")
         if rival:
-            return check(Result.FAIL, rival, remove)
+            return fail(rival, remove)
         drivers = [each for each in facts.releases_on(node) if each.driver_name == ours and "driver" in each.daemonsets]
         if facts.is_installed and len(drivers) > 1:
             detail = f"releases {some(map(str, drivers))} all serve {ours} here, and only one's values take effect"
-            return check(Result.WARN, detail, "give each release a nodeSelector of its own, or use nodeGroups")
+            return warn(detail, "give each release a nodeSelector of its own, or use nodeGroups")
         return None
 
     found = list(by_node((node for node in facts.snapshot.nodes if not facts.is_another_releases(node)), judge))
     if (device_class := facts.snapshot.device_class.get(ours)) and not facts.is_installed:
-        if not APP_LABEL.items() <= labels_of(device_class).items():
+        if not is_from_chart(device_class):
             detail = f"DeviceClass {ours} belongs to something else, so Helm will refuse to create it"
-            found.append(check(Result.WARN, detail, "delete it, or set deviceClass.create=false"))
+            found.append(warn(detail, "delete it, or set deviceClass.create=false"))
         elif any(each.driver_name == ours and "driver" in each.daemonsets for each in facts.releases):
             detail = f"DeviceClass {ours} belongs to another release, so Helm will refuse to create it"
-            found.append(check(Result.WARN, detail, "set deviceClass.create=false, or another driverName"))
-    yield from found or [check(Result.OK, "no device plugin or other DRA driver hands out NVIDIA GPUs")]
+            found.append(warn(detail, "set deviceClass.create=false, or another driverName"))
+    yield from found or [ok("no device plugin or other DRA driver hands out NVIDIA GPUs")]
 
 
 def _other_drivers_gpus(facts: Facts) -> dict[str | None, dict[str, set[str]]]:
@@ -74,19 +72,18 @@ def _rival_on(facts: Facts, node: Node, others: Mapping[str, set[str]]) -> str |
 
 
 def our_pods(facts: Facts) -> Iterator[Check]:
-    check = partial(Check, "install")
     if not (facts.release and facts.is_installed):
         if "shim" in facts.our_daemonsets:
             fix = f"draplugin uninstall -n {facts.namespace}"
-            yield check(Result.WARN, "uninstalled, and the shim is still there", fix)
+            yield warn("uninstalled, and the shim is still there", fix)
         elif elsewhere := [each for each in facts.releases if each.driver_name == facts.plan.driver_name]:
             detail = f"not installed here, but as release {some(map(str, elsewhere))}"
-            yield check(Result.WARN, detail, "to check that, leave out -n and --release")
+            yield warn(detail, "to check that, leave out -n and --release")
         elif labelled := sum(map(has_gpu_label, facts.snapshot.nodes)):
-            yield check(Result.OK, f"not installed; by default it would run on {labelled} of the nodes")
+            yield ok(f"not installed; by default it would run on {labelled} of the nodes")
         else:
             detail = "not installed, and no node has a GPU label: it needs one, or a nodeSelector, or fakeGpus.count"
-            yield check(Result.WARN, detail, _LABEL_NODES)
+            yield warn(detail, _LABEL_NODES)
         return
     name = facts.release.name
     homeless: dict[str, list[str]] = defaultdict(list)
@@ -95,11 +92,11 @@ def our_pods(facts: Facts) -> Iterator[Check]:
         wanted, made = status.get("desiredNumberScheduled", 0), status.get("currentNumberScheduled", 0)
         if made < wanted:
             fix = f"kubectl describe -n {facts.namespace} daemonset/{name_of(daemonset)}"
-            yield check(Result.FAIL, f"only {made} of {wanted} {role} pods have been created", fix)
+            yield fail(f"only {made} of {wanted} {role} pods have been created", fix)
         elif not wanted:
             homeless[how_to_select(daemonset)].append(f"the {role}'s")
     for fix, roles in homeless.items():
-        yield check(Result.FAIL, f"no node matches {' or '.join(roles)} nodeSelector and affinity", fix)
+        yield fail(f"no node matches {' or '.join(roles)} nodeSelector and affinity", fix)
 
     def judge(node: Node) -> Check | None:
         components = {role: facts.component(node, role) for role in sorted(facts.our_daemonsets)}
@@ -107,29 +104,29 @@ def our_pods(facts: Facts) -> Iterator[Check]:
             driver = facts.our_daemonsets["driver"]
             describe = f"kubectl describe -n {facts.namespace} daemonset/{name_of(driver)}"
             fix = describe if selects(driver, node) else how_to_select(driver, node)
-            return check(Result.WARN, "none of our pods is there", fix)
+            return warn("none of our pods is there", fix)
         if not is_ready(node):
-            return check(Result.WARN, "the node is down", "kubectl get nodes")
+            return warn("the node is down", "kubectl get nodes")
         for role, component in components.items():
             if not component.pod and not selects(daemonset := facts.our_daemonsets[role], node):
-                return check(Result.FAIL, f"the {role} does not select this node", how_to_select(daemonset, node))
+                return fail(f"the {role} does not select this node", how_to_select(daemonset, node))
             if component.state != ComponentState.READY:
                 reason = why_no_gpus(facts, node) if role == "driver" else ""
                 fix = f"kubectl describe pods -n {facts.namespace} -l {INSTANCE_LABEL}={name},{COMPONENT_LABEL}={role}"
-                return check(Result.FAIL, f"the {role} is {component.label}{reason and ': '}{reason}", fix)
+                return fail(f"the {role} is {component.label}{reason and ': '}{reason}", fix)
             if new := facts.failing_replacement(node, role):
                 detail = f"the old {role} still works, and the one with the new values is {new.label}"
-                return check(Result.FAIL, detail, f"helm rollback -n {facts.namespace} {name}, or correct the values")
+                return fail(detail, f"helm rollback -n {facts.namespace} {name}, or correct the values")
         if name_of(node) in facts.nodes_whose_rollout_waits:
             fix = f"kubectl describe pods -n {facts.namespace} -l {INSTANCE_LABEL}={name},{COMPONENT_LABEL}=retirer"
-            return check(Result.FAIL, "the rollout waits for the retirer to let an old pod go", fix)
-        return check(Result.OK, f"{' and '.join(components)} Ready, in namespace {facts.namespace}")
+            return fail("the rollout waits for the retirer to let an old pod go", fix)
+        return ok(f"{' and '.join(components)} Ready, in namespace {facts.namespace}")
 
     yield from by_node(facts.gpu_nodes, judge)
 
 
 def claims_without_shim(facts: Facts) -> Iterator[Check]:
-    snapshot, ours, check = facts.snapshot, facts.plan.driver_name, partial(Check, "shim")
+    snapshot, ours = facts.snapshot, facts.plan.driver_name
     in_use = {d.node or d.pool for d in snapshot.devices.values() if d.driver == ours and d.holders}
     for node in filter(facts.is_another_releases, snapshot.nodes):
         if any(release.driver_name == ours for release in facts.releases_on(node)):
@@ -141,12 +138,12 @@ def claims_without_shim(facts: Facts) -> Iterator[Check]:
             return None
         if snapshot.component(ours, name_of(node), "driver").is_running:
             detail = "has claims and no running shim, so its pods cannot be deleted while the driver is down"
-            return check(Result.WARN, detail, "set shim.enabled=true, or mend the shim's pod")
+            return warn(detail, "set shim.enabled=true, or mend the shim's pod")
         if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):
             detail = "has claims of another vendor's driver and no shim, so its pods stick if that is removed first"
-            return check(Result.WARN, detail, "drain its GPU pods before you remove that driver")
+            return warn(detail, "drain its GPU pods before you remove that driver")
         detail = "has claims, and neither a shim nor a driver to unprepare them, so its pods cannot be deleted"
-        return check(Result.FAIL, detail, f"draplugin rescue --driver-name {ours}")
+        return fail(detail, f"draplugin rescue --driver-name {ours}")
 
     fine = "every node that has claims has a running shim" if in_use else f"no node has a claim of {ours}"
-    yield from list(by_node(snapshot.nodes, judge)) or [check(Result.OK, fine)]
+    yield from list(by_node(snapshot.nodes, judge)) or [ok(fine)]

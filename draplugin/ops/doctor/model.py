@@ -4,15 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 
 from draplugin.cluster.features import version
-from draplugin.cluster.types import DaemonSet, JsonObject, Node, ResourceQuota
-from draplugin.ops.doctor.placement import selects
-from draplugin.ops.doctor.releases import COMPONENT_LABEL, InstalledRelease, installed_releases
+from draplugin.cluster.types import DaemonSet, DeviceClass, JsonObject, Node, Pod, ResourceQuota
+from draplugin.ops.doctor.releases import InstalledRelease, installed_releases, selects
 from draplugin.ops.text import some
-from draplugin.ops.view.components import Component, ComponentState, index_components, is_component
-from draplugin.ops.view.objects import condition, is_staying, labels_of, moment, name_of, status_of
+from draplugin.ops.view.components import Component, ComponentState, index_components, is_component, role_of
+from draplugin.ops.view.objects import condition, drivers_of, is_staying, labels_of, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
 _STARTING_SECONDS = 60
@@ -45,6 +44,13 @@ class Check:
     nodes: tuple[str, ...] = ()
     # Those that it is true of, each as namespace/name.
     releases: tuple[str, ...] = ()
+
+
+# A conclusion gets its check's name in checks.py.
+ok = partial(Check, "", Result.OK)
+warn = partial(Check, "", Result.WARN)
+fail = partial(Check, "", Result.FAIL)
+unknown = partial(Check, "", Result.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -139,8 +145,17 @@ class Facts:
         return self._components.get((self.plan.driver_name, name_of(node), role), Component())
 
     @cached_property
+    def _own_pods(self) -> list[Pod]:
+        return list(filter(self.release.owns, self.snapshot.our_pods)) if self.release else []
+
+    @cached_property
+    def our_classes(self) -> list[DeviceClass]:
+        """Those that select the driver."""
+        return [found for found in self.snapshot.classes if self.plan.driver_name in (drivers_of(found) or ())]
+
+    @cached_property
     def _components(self) -> Mapping[tuple[str, str, str], Component]:
-        return index_components(filter(self.release.owns, self.snapshot.our_pods)) if self.release else {}
+        return index_components(self._own_pods)
 
     def failing_replacement(self, node: Node, role: str) -> Component | None:
         """A new pod that does not work, beside the old one that `component` gives."""
@@ -149,20 +164,20 @@ class Facts:
     @cached_property
     def _failing_replacements(self) -> Mapping[tuple[str, str], Component]:
         best, found = {name_of(each.pod) for each in self._components.values() if each.pod}, {}
-        for pod in filter(self.release.owns, self.snapshot.our_pods) if self.release else ():
+        for pod in self._own_pods:
             other, age = Component(pod), self.snapshot.now - moment(pod["metadata"]["creationTimestamp"])
             is_starting = other.why_down in ("", "ContainerCreating") and age < _STARTING_SECONDS
             is_second = is_component(pod) and is_staying(pod) and name_of(pod) not in best
             if is_second and other.state != ComponentState.READY and not is_starting:
-                found[pod["spec"].get("nodeName", ""), labels_of(pod)[COMPONENT_LABEL]] = other
+                found[pod["spec"].get("nodeName", ""), role_of(pod)] = other
         return found
 
     @cached_property
     def nodes_whose_rollout_waits(self) -> set[str]:
         """Those that keep an old pod long after its replacement has become Ready."""
         long_ready = Counter(
-            (pod["spec"]["nodeName"], labels_of(pod)[COMPONENT_LABEL])
-            for pod in (filter(self.release.owns, self.snapshot.our_pods) if self.release else ())
+            (pod["spec"]["nodeName"], role_of(pod))
+            for pod in self._own_pods
             if is_component(pod) and is_staying(pod) and (ready := condition(pod, "Ready")).get("status") == "True"
             if self.snapshot.now - moment(ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"])
             > _STARTING_SECONDS

@@ -1,56 +1,65 @@
-"""Checks what the nodes must have: a kubelet with no known hang, CDI, and the two directories in the chart's values.
+"""Checks what the nodes must have: a kubelet with no known hang, CDI, the chart's two directories and usable GPUs.
 
 No API shows a node's files. Before an install we can only go by signs such as labels. After it, our pods have tried.
 """
 
 import posixpath
 from collections.abc import Iterator
-from functools import partial
 
 from draplugin.cluster.features import version
 from draplugin.cluster.types import CoreEvent, Node
-from draplugin.ops.doctor.model import Check, Facts, Result, by_node
-from draplugin.ops.uninstall.helm import APP_LABEL, setting_of
-from draplugin.ops.view import kubelets
-from draplugin.ops.view.components import ComponentState
-from draplugin.ops.view.objects import full_name, labels_of, name_of, status_of
+from draplugin.ops.doctor.model import Check, Facts, by_node, fail, ok, unknown, warn
+from draplugin.ops.doctor.releases import InstalledRelease
+from draplugin.ops.text import draplugin, some
+from draplugin.ops.uninstall.helm import setting_of
+from draplugin.ops.view.components import ComponentState, is_from_chart
+from draplugin.ops.view.objects import (
+    deadlocks_when_idle,
+    full_name,
+    kubelet_version,
+    labels_of,
+    name_of,
+    node_info,
+    status_of,
+)
 from draplugin.paths import DEFAULT_KUBELET_DIR
 from draplugin.reasons import NOT_OFFERING, Message, Reason, parse
 
 
 def kubelet_versions(facts: Facts) -> Iterator[Check]:
     def judge(node: Node) -> Check:
-        check, kubelet = partial(Check, "kubelet-version"), kubelets.kubelet_version(node)
+        kubelet = kubelet_version(node)
         upgrade = "upgrade to 1.34.2 or later"
         if not version(kubelet):
-            return check(Result.UNKNOWN, "the node reports no version", "on the node: kubelet --version")
-        if kubelets.is_too_old(node):
-            return check(Result.FAIL, f"{kubelet} is older than 1.32, and cannot talk to draplugin", upgrade)
-        if kubelets.deadlocks_when_idle(node):
+            return unknown("the node reports no version", "on the node: kubelet --version")
+        if version(kubelet) < (1, 32):
+            return fail(f"{kubelet} is older than 1.32, and cannot talk to draplugin", upgrade)
+        if deadlocks_when_idle(node):
             detail = f"{kubelet} can deadlock after 30 idle minutes, leaving pods Terminating (kubernetes#133920)"
-            return check(Result.FAIL, detail, upgrade)
-        if kubelets.hangs_on_unprepared_pods(node):
+            return fail(detail, upgrade)
+        if version(kubelet) < (1, 34):
+            # It notes a claim before it looks for the driver, and then insists on unpreparing it.
             detail = f"on {kubelet}, a pod that arrives after the last plugin has left cannot be deleted"
-            return check(Result.WARN, detail, f"{upgrade}; until then, 'draplugin rescue' frees such a pod")
-        return check(Result.OK, f"{kubelet} has none of the hangs that are checked for")
+            return warn(detail, f"{upgrade}; until then, 'draplugin rescue' frees such a pod")
+        return ok(f"{kubelet} has none of the hangs that are checked for")
 
     return by_node(facts.gpu_nodes, judge)
 
 
 def cdi_support(facts: Facts) -> Iterator[Check]:
     def judge(node: Node) -> Check:
-        check, runtime = partial(Check, "cdi"), kubelets.node_info(node, "containerRuntimeVersion")
+        runtime = node_info(node, "containerRuntimeVersion")
         kind, number = runtime.partition(":")[0], version(runtime)
         on_by_default = {"containerd": (2,), "cri-o": (1, 27)}.get(kind)
         if on_by_default and number >= on_by_default:
-            return check(Result.OK, f"{runtime} has CDI on by default")
+            return ok(f"{runtime} has CDI on by default")
         if kind == "containerd" and number >= (1, 7):
             detail = f"{runtime} needs enable_cdi = true, which no API shows; without it, pods start with no GPU"
-            return check(Result.UNKNOWN, detail, "on the node: containerd config dump | grep enable_cdi")
+            return unknown(detail, "on the node: containerd config dump | grep enable_cdi")
         if kind == "containerd" and number:
-            return check(Result.FAIL, f"{runtime} has no CDI", "upgrade to containerd 2, or 1.7 with enable_cdi = true")
+            return fail(f"{runtime} has no CDI", "upgrade to containerd 2, or 1.7 with enable_cdi = true")
         detail = f"whether {runtime or 'its runtime'} has CDI is not known"
-        return check(Result.UNKNOWN, detail, "after installing, run examples/one-gpu.yaml and read its log")
+        return unknown(detail, "after installing, run examples/one-gpu.yaml and read its log")
 
     return by_node(facts.gpu_nodes, judge)
 
@@ -58,7 +67,7 @@ def cdi_support(facts: Facts) -> Iterator[Check]:
 def kubelet_dir(facts: Facts) -> Iterator[Check]:
     installed = facts.setting("KUBELET_DIR")
     wanted = facts.plan.kubelet_dir or installed or DEFAULT_KUBELET_DIR
-    check, others = partial(Check, "kubelet-dir"), _registries_of_others(facts)
+    others = _registries_of_others(facts)
     look = f"on the node, look for --root-dir in 'pgrep -a kubelet'; with none, it is {DEFAULT_KUBELET_DIR}"
 
     def judge(node: Node) -> Check:
@@ -66,8 +75,8 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
         # In a rollout that is the old pod, which may have another value than the DaemonSet.
         if ready := [each.pod for each in components if each.pod and each.state == ComponentState.READY]:
             if (working := setting_of(ready, "KUBELET_DIR") or installed) in (None, wanted):
-                return check(Result.OK, f"the kubelet has registered the plugin from {wanted}")
-            return check(Result.FAIL, f"the kubelet uses {working}, not {wanted}", f"keep kubeletDir={working}")
+                return ok(f"the kubelet has registered the plugin from {wanted}")
+            return fail(f"the kubelet uses {working}, not {wanted}", f"keep kubeletDir={working}")
         sign, evidence = (
             _kubelet_dir_by_distribution(node) or others.get(wanted) or next(iter(others.values()), ("", ""))
         )
@@ -79,10 +88,10 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
             for e in facts.snapshot.events_of(component.pod)
         )
         if wanted == installed and any(_is_bad_mount(event, wanted) for event in events):
-            return check(Result.FAIL, f"our pods cannot start, because {wanted}/plugins_registry is not there", fix)
+            return fail(f"our pods cannot start, because {wanted}/plugins_registry is not there", fix)
         if wanted == installed and _not_offering(facts, node).reason == Reason.KUBELET_NOT_ANSWERING:
-            return check(Result.FAIL, f"no kubelet has answered in {wanted}", fix)
-        return _by_sign("kubelet-dir", wanted, sign, evidence, fix if sign else look)
+            return fail(f"no kubelet has answered in {wanted}", fix)
+        return _by_sign(wanted, sign, evidence, fix if sign else look)
 
     return by_node(facts.own_nodes, judge)
 
@@ -90,19 +99,19 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
 def driver_root(facts: Facts) -> Iterator[Check]:
     installed = posixpath.normpath(facts.setting("DRIVER_ROOT") or "/")
     wanted = facts.plan.driver_root or installed
-    check, is_tried = partial(Check, "driver-root"), facts.plan.driver_root in (None, installed)
+    is_tried = facts.plan.driver_root in (None, installed)
     look = "on the node, see which directory has usr/bin/nvidia-smi or bin/nvidia-smi under it"
 
     def judge(node: Node) -> Check:
         if is_tried and facts.setting_on(node, "FAKE_GPUS"):
-            return check(Result.OK, "the GPUs are fake, and need no NVIDIA driver")
+            return ok("the GPUs are fake, and need no NVIDIA driver")
         if is_tried and facts.component(node, "driver").state == ComponentState.READY:
-            return check(Result.OK, f"the driver has found NVIDIA's files under {wanted}")
+            return ok(f"the driver has found NVIDIA's files under {wanted}")
         sign, evidence = _driver_root_by_labels(node)
         fix = f"set nvidiaDriverRoot={sign}" if sign and sign != wanted else f"correct nvidiaDriverRoot: {look}"
         if is_tried and (message := _not_offering(facts, node)).reason == Reason.DRIVER_FILES_MISSING:
-            return check(Result.FAIL, message.detail, fix)
-        return _by_sign("driver-root", wanted, sign, evidence, fix if sign else look)
+            return fail(message.detail, fix)
+        return _by_sign(wanted, sign, evidence, fix if sign else look)
 
     return by_node(facts.own_nodes, judge)
 
@@ -117,12 +126,12 @@ def _not_offering(facts: Facts, node: Node) -> Message:
     return next((message for message in messages if message.reason in NOT_OFFERING), Message(None, ""))
 
 
-def _by_sign(name: str, wanted: str, sign: str, evidence: str, fix: str) -> Check:
+def _by_sign(wanted: str, sign: str, evidence: str, fix: str) -> Check:
     if not sign:
-        return Check(name, Result.UNKNOWN, f"nothing in the API shows whether {wanted} is right", fix)
+        return unknown(f"nothing in the API shows whether {wanted} is right", fix)
     if sign == wanted:
-        return Check(name, Result.OK, f"{wanted} is likely right: {evidence}")
-    return Check(name, Result.WARN, f"{wanted} is likely wrong: {evidence}", fix)
+        return ok(f"{wanted} is likely right: {evidence}")
+    return warn(f"{wanted} is likely wrong: {evidence}", fix)
 
 
 def _is_bad_mount(event: CoreEvent, directory: str) -> bool:
@@ -134,7 +143,7 @@ def _registries_of_others(facts: Facts) -> dict[str, tuple[str, str]]:
     """CSI drivers register in the same directory as we do."""
     found = {}
     for daemonset in facts.daemonsets:
-        if status_of(daemonset).get("numberReady") and not APP_LABEL.items() <= labels_of(daemonset).items():
+        if status_of(daemonset).get("numberReady") and not is_from_chart(daemonset):
             for volume in daemonset["spec"]["template"]["spec"].get("volumes") or []:
                 directory, last = posixpath.split(posixpath.normpath((volume.get("hostPath") or {}).get("path", "")))
                 if last == "plugins_registry":
@@ -143,7 +152,7 @@ def _registries_of_others(facts: Facts) -> dict[str, tuple[str, str]]:
 
 
 def _kubelet_dir_by_distribution(node: Node) -> tuple[str, str] | None:
-    if "+k0s" in kubelets.kubelet_version(node):
+    if "+k0s" in kubelet_version(node):
         return "/var/lib/k0s/kubelet", "this is k0s"
     if "microk8s.io/cluster" in labels_of(node):
         return "/var/snap/microk8s/common/var/lib/kubelet", "this is MicroK8s"
@@ -160,3 +169,45 @@ def _driver_root_by_labels(node: Node) -> tuple[str, str]:
     if operator == "true":
         return "/run/nvidia/driver", "GPU Operator has labelled the node for its driver container"
     return "", ""
+
+
+def left_out(facts: Facts) -> Iterator[Check]:
+    driver = facts.plan.driver_name
+
+    def judge(node: Node) -> Check:
+        devices = facts.snapshot.devices_on(driver, name_of(node))
+        idle = (f"{gpu.name} is not offered: {gpu.not_offered}" for gpu in devices if gpu.not_offered)
+        if reasons := [*facts.snapshot.troubles_on(driver, name_of(node)), *idle]:
+            return warn(some(reasons, "; "), draplugin("status", driver))
+        return ok("no GPU is left out because of how the node is set up")
+
+    return by_node(_reporting(facts), judge)
+
+
+def cdi_hook(facts: Facts) -> Iterator[Check]:
+
+    def judge(node: Node) -> Check:
+        note = facts.snapshot.node_note(facts.plan.driver_name, name_of(node))
+        if any(release.setting_on(node, "FAKE_GPUS") for release in _publishers(facts, node)):
+            return ok("the GPUs are fake, and need no hook")
+        if note.get("cdiHook"):
+            return ok(f"containers are set up by {note['cdiHook']}")
+        detail = (
+            f"no nvidia-cdi-hook is used ({note.get('whyNoCdiHook')}), so 'ldconfig -p' in a container lists no "
+            "libcuda, and an image's own copy can win over the node's"
+        )
+        fix = (
+            "the image's hook needs cdiHook=auto, the default TOOLKIT, /sbin/ldconfig, and a kubeletDir without noexec"
+        )
+        return warn(detail, fix)
+
+    return by_node(_reporting(facts), judge)
+
+
+def _publishers(facts: Facts, node: Node) -> list[InstalledRelease]:
+    """Before an install, a node's slices are those of some other release."""
+    return [each for each in facts.releases_on(node) if each.driver_name == facts.plan.driver_name]
+
+
+def _reporting(facts: Facts) -> list[Node]:
+    return [node for node in facts.own_nodes if facts.snapshot.node_note(facts.plan.driver_name, name_of(node))]

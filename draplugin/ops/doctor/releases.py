@@ -1,21 +1,23 @@
-"""The Helm releases of draplugin in a cluster, and each one's settings, as its DaemonSets show them."""
+"""The Helm releases of draplugin in a cluster, with the settings and the nodes that their DaemonSets show."""
 
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from draplugin.cluster.types import DaemonSet, JsonObject, Node, Pod
+from draplugin.cluster.selectors import is_met
+from draplugin.cluster.tolerations import blocking
+from draplugin.cluster.types import DaemonSet, JsonObject, Node, Pod, Taint
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.uninstall.helm import APP_LABEL, driver_name_of, setting_of
-from draplugin.ops.view.objects import labels_of
-
-INSTANCE_LABEL = "app.kubernetes.io/instance"
-COMPONENT_LABEL = "app.kubernetes.io/component"
+from draplugin.ops.uninstall.helm import INSTANCE_LABEL, driver_name_of, setting_of
+from draplugin.ops.view.components import is_from_chart, role_of
+from draplugin.ops.view.objects import labels_of, name_of, node_affinity
 
 # For a switch, for --consumable-shares, and for a count with its leading zeros taken off.
 _OFF = ("false", "no", "off", "disabled", "")
+_ANY_LINUX_NODE = {"kubernetes.io/os": "linux"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,10 @@ class InstalledRelease:
 def installed_releases(daemonsets: Iterable[DaemonSet]) -> list[InstalledRelease]:
     found: dict[tuple[str, str], dict[str, DaemonSet]] = defaultdict(dict)
     for daemonset in daemonsets:
-        labels = labels_of(daemonset)
-        if APP_LABEL.items() <= labels.items() and COMPONENT_LABEL in labels:
+        if is_from_chart(daemonset) and (role := role_of(daemonset)):
             # From the template, since Argo CD may overwrite this label on the DaemonSet itself.
             name = _release_name(daemonset["spec"]["template"])
-            found[daemonset["metadata"]["namespace"], name][labels[COMPONENT_LABEL]] = daemonset
+            found[daemonset["metadata"]["namespace"], name][role] = daemonset
     return [
         InstalledRelease(namespace, name, _driver_name(by_component), dict(sorted(by_component.items())))
         for (namespace, name), by_component in sorted(found.items())
@@ -91,3 +92,45 @@ def _last_argument(arguments: list[str], flag: str) -> str | None:
         elif argument.startswith(f"{flag}="):
             value = argument.partition("=")[2]
     return value
+
+
+def selects(daemonset: DaemonSet, node: Node) -> bool:
+    return not untolerated(daemonset, node) and not _fewest_unmet(daemonset, labels_of(node), name_of(node))
+
+
+def untolerated(daemonset: DaemonSet, node: Node) -> list[Taint]:
+    # The DaemonSet controller adds tolerations for the taints that tell of a node's condition.
+    taints = (each for each in node["spec"].get("taints") or [] if not each["key"].startswith("node.kubernetes.io/"))
+    return blocking(taints, daemonset["spec"]["template"]["spec"].get("tolerations") or [])
+
+
+def how_to_select(daemonset: DaemonSet, node: Node | None = None) -> str:
+    """What would bring the DaemonSet's pod to this node, or with None to any."""
+    if node and (taints := untolerated(daemonset, node)):
+        return f"add the taint {taints[0]['key']} to the release's tolerations"
+    unmet = _fewest_unmet(daemonset, labels_of(node) if node else _ANY_LINUX_NODE, "")
+    changes = list(map(_label_change, unmet))
+    if not changes or None in changes:
+        return "compare the node's labels and taints with the release's nodeSelector, affinity and tolerations"
+    overwrite = ["--overwrite"] if node and any(each["key"] in labels_of(node) for each in unmet) else []
+    return shlex.join(["kubectl", "label", "node", "NODE", *overwrite, *filter(None, changes)])
+
+
+def _fewest_unmet(daemonset: DaemonSet, labels: Mapping[str, str], node_name: str) -> list[JsonObject]:
+    """The requirements that the node fails: those of the nodeSelector, and of the affinity's nearest term."""
+    spec = daemonset["spec"]["template"]["spec"]
+    selector = [{"key": k, "operator": "In", "values": [v]} for k, v in (spec.get("nodeSelector") or {}).items()]
+    terms = node_affinity(daemonset["spec"]["template"]).get("nodeSelectorTerms") or [{}]
+    values = {**labels, "metadata.name": node_name}
+    alternatives = ([*selector, *term.get("matchExpressions", []), *term.get("matchFields", [])] for term in terms)
+    return min(([each for each in wanted if not is_met(each, values)] for wanted in alternatives), key=len)
+
+
+def _label_change(requirement: JsonObject) -> str | None:
+    """As an argument of `kubectl label`. None where a label is not the answer."""
+    key, operator = requirement["key"], requirement["operator"]
+    if key in ("metadata.name", "kubernetes.io/os", "kubernetes.io/arch", "kubernetes.io/hostname"):
+        return None
+    if operator == "In":
+        return f"{key}={requirement['values'][0]}"
+    return {"Exists": f"{key}=true", "NotIn": f"{key}-", "DoesNotExist": f"{key}-"}.get(operator)

@@ -14,7 +14,7 @@ from draplugin.ops.status.since import allocated_at
 from draplugin.ops.uninstall.helm import driver_name_of
 from draplugin.ops.view.components import is_component
 from draplugin.ops.view.devices import Key, key_of
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
+from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, selector_query
 
 _ATTRIBUTES = ("type", "uuid", "parentUUID", "productName", "profile")
 
@@ -22,7 +22,7 @@ _ATTRIBUTES = ("type", "uuid", "parentUUID", "productName", "profile")
 def read_status(api: Api, driver_name: str, namespace: str | None, selector: str | None = None) -> list[NodeStatus]:
     """`namespace` is where our own pods are. Holders come from every namespace. `selector` is for nodes' labels."""
     lister, group = Lister(api), f"apis/{api.resource_api()}"
-    nodes = lister.core("nodes", None, {"labelSelector": selector} if selector else None)
+    nodes = lister.core("nodes", None, selector_query(selector))
     claims = lister.items(collection(group, "resourceclaims"), keep=_stamp_if_allocated)
     trim = partial(_trim, {key_of(result) for claim in claims for result in results_of(claim)})
     slices = lister.items(collection(group, "resourceslices"), {"fieldSelector": f"spec.driver={driver_name}"}, trim)

@@ -17,7 +17,7 @@ from draplugin.driver.reports import USAGE_PATH, NodeUsage
 from draplugin.errors import Problem
 from draplugin.ops.top.model import Silence
 from draplugin.ops.uninstall.helm import setting_of
-from draplugin.ops.view.components import Component, ComponentState
+from draplugin.ops.view.components import Component
 
 # Called with how many nodes are done, and how many there are.
 Progress = Callable[[int, int], None]
@@ -44,7 +44,7 @@ def ask_nodes(
 
 def _ask_node(api: Api, pods: Sequence[Pod], seconds: float) -> NodeUsage | Silence:
     """During a rollout a node has two drivers, of which only the active one has figures."""
-    best_first = sorted(pods, key=lambda pod: list(ComponentState).index(Component(pod).state))
+    best_first = sorted(pods, key=lambda pod: Component(pod).rank)
     if not best_first:
         return Silence("it has no driver pod")
     if not (best := Component(best_first[0])).is_running:

@@ -9,8 +9,8 @@ from draplugin.errors import Problem
 from draplugin.ops.top.ask import Progress, ask_nodes
 from draplugin.ops.top.model import Top, held_by, join
 from draplugin.ops.uninstall.helm import driver_name_of
-from draplugin.ops.view.components import is_component
-from draplugin.ops.view.objects import labels_of, name_of
+from draplugin.ops.view.components import is_component, role_of
+from draplugin.ops.view.objects import name_of
 from draplugin.ops.view.snapshot import OURS, Lister, collection
 
 
@@ -54,7 +54,7 @@ def _drivers_by_node(api: Api, scope: Scope) -> dict[str, list[Pod]]:
     for pod in lister.items(collection("api/v1", "pods", scope.driver_namespace), query, is_component):
         if driver_name_of([pod]) == scope.driver_name and (node := pod["spec"].get("nodeName")):
             pods = drivers.setdefault(node, [])
-            if labels_of(pod)["app.kubernetes.io/component"] == "driver":
+            if role_of(pod) == "driver":
                 pods.append(pod)
     if lister.forbidden:
         if scope.driver_namespace:

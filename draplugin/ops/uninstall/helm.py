@@ -10,6 +10,8 @@ from draplugin.names import selector
 _RBAC = "apis/rbac.authorization.k8s.io/v1"
 _ADMISSION = "apis/admissionregistration.k8s.io/v1"
 APP_LABEL = {"app.kubernetes.io/name": "draplugin"}
+COMPONENT_LABEL = "app.kubernetes.io/component"
+INSTANCE_LABEL = "app.kubernetes.io/instance"
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,7 @@ class Release:
         return self.daemonset("shim")
 
     def pods(self, api: Api, part: str) -> Iterator[Pod]:
-        labels = selector(APP_LABEL | {"app.kubernetes.io/component": part})
-        pods = api.items(f"/api/v1/namespaces/{self.namespace}/pods", {"labelSelector": labels})
+        pods = api.items(f"/api/v1/namespaces/{self.namespace}/pods", only_part(part))
         account = f"{self.prefix}-{'driver' if part == 'mps' else part}"
         return (pod for pod in pods if pod["spec"]["serviceAccountName"] == account)
 
@@ -98,6 +99,11 @@ def find_releases(api: Api) -> list[Release]:
     names = (role["metadata"]["name"].rpartition(".") for role in roles)
     found = {(namespace, name.rpartition("-")[0]) for name, _, namespace in names if name}
     return [Release(*pair) for pair in sorted(found)]
+
+
+def only_part(part: str) -> dict[str, str]:
+    """The query for one component's objects."""
+    return {"labelSelector": selector(APP_LABEL | {COMPONENT_LABEL: part})}
 
 
 def label(path: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError
@@ -9,7 +10,7 @@ from draplugin.cluster.types import Pod
 from draplugin.errors import Problem
 from draplugin.names import OUR_LABEL, selector
 from draplugin.ops.eviction import evict_all
-from draplugin.ops.uninstall.helm import APP_LABEL, Release, driver_name_of, label
+from draplugin.ops.uninstall.helm import Release, driver_name_of, label, only_part
 from draplugin.ops.view.workloads import Workload, workloads_of
 from draplugin.timing import wait_until
 
@@ -29,7 +30,10 @@ class Uninstall:
         if driver_name := driver_name_of(shims):
             self._remove_slices(driver_name)
             workloads = self._keeping_the_shim(driver_name, shims)
-            if workloads := self._evict(driver_name, workloads) if evict else workloads:
+            if evict:
+                look = partial(workloads_of, self.api, driver_name)
+                workloads = evict_all(self.api, workloads, look, self.seconds, self.say)
+            if workloads:
                 self.say(f"The shim in namespace {self.release.namespace} stays for these pods:")
                 for workload in workloads:
                     self.say(f"  {workload} on {workload.node}{', terminating' if workload.terminating else ''}")
@@ -49,16 +53,11 @@ class Uninstall:
 
     def _remove_slices(self, driver_name: str) -> None:
         """Stale slices would draw evicted pods straight back. Those of a newer install are not stale."""
-        labels = selector(APP_LABEL | {"app.kubernetes.io/component": "driver"})
-        drivers = self.api.items("/apis/apps/v1/daemonsets", {"labelSelector": labels})
+        drivers = self.api.items("/apis/apps/v1/daemonsets", only_part("driver"))
         if not any(driver_name_of([driver["spec"]["template"]]) == driver_name for driver in drivers):
             query = {"fieldSelector": f"spec.driver={driver_name}", "labelSelector": selector(OUR_LABEL)}
             for found in list(self.api.items(self._slices, query)):
                 self._remove(f"{self._slices}/{found['metadata']['name']}")
-
-    def _evict(self, driver_name: str, first: list[Workload]) -> list[Workload]:
-        """Return those that remain."""
-        return evict_all(self.api, first, lambda: workloads_of(self.api, driver_name), self.seconds, self.say)
 
     def _remove_kept(self) -> bool:
         # Safe even if the API hides a claim, as after a force-deletion: a shim pod drains before it exits.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.types import Pod
-from draplugin.ops.uninstall.helm import APP_LABEL, driver_name_of
+from draplugin.cluster.types import ApiObject, Pod
+from draplugin.ops.uninstall.helm import APP_LABEL, COMPONENT_LABEL, driver_name_of
 from draplugin.ops.view.objects import container_states, is_ready, labels_of, name_of
 
 _LOG_LINES = 2000
@@ -39,6 +39,11 @@ class Component:
         return ComponentState.READY if is_ready(self.pod) else ComponentState.NOT_READY
 
     @property
+    def rank(self) -> int:
+        """The lower, the better its state."""
+        return list(ComponentState).index(self.state)
+
+    @property
     def is_running(self) -> bool:
         return self.state not in (ComponentState.DOWN, ComponentState.MISSING)
 
@@ -58,16 +63,24 @@ class Component:
         return f"kubectl {verb} -n {self.pod['metadata']['namespace']} pod/{name_of(self.pod)}"
 
 
+def is_from_chart(found: ApiObject) -> bool:
+    return APP_LABEL.items() <= labels_of(found).items()
+
+
+def role_of(found: ApiObject) -> str:
+    """Such as driver or retirer. It is the name of a pod's container too."""
+    return labels_of(found).get(COMPONENT_LABEL, "")
+
+
 def is_component(pod: Pod) -> bool:
-    labels = labels_of(pod)
-    return APP_LABEL.items() <= labels.items() and labels.get("app.kubernetes.io/component") in _ON_NODES
+    return is_from_chart(pod) and role_of(pod) in _ON_NODES
 
 
 def index_components(pods: Iterable[Pod]) -> dict[tuple[str, str, str], Component]:
     """By driver name, node and component. Of the two pods of a rollout, the one in the better state."""
-    worst_first = sorted(filter(is_component, pods), key=lambda pod: -list(ComponentState).index(Component(pod).state))
+    worst_first = sorted(filter(is_component, pods), key=lambda pod: -Component(pod).rank)
     return {
-        (driver_name, node, labels_of(pod)["app.kubernetes.io/component"]): Component(pod)
+        (driver_name, node, role_of(pod)): Component(pod)
         for pod in worst_first
         if (driver_name := driver_name_of([pod])) and (node := pod["spec"].get("nodeName"))
     }

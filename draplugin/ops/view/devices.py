@@ -1,7 +1,6 @@
 """Joins slices, our health annotation and claims into one entry for each device, of any driver."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +10,8 @@ from draplugin.cluster.types import AllocationResult, JsonObject, ResourceClaim,
 from draplugin.driver.devices import gpu_of
 from draplugin.health.model import Health
 from draplugin.names import GPUS_ANNOTATION
-from draplugin.ops.view.objects import full_name
+from draplugin.ops.text import group_by
+from draplugin.ops.view.objects import annotations_of, full_name
 
 # Driver, pool and device.
 Key = tuple[str, str, str]
@@ -76,7 +76,8 @@ class Device:
     def withdrawn(self) -> dict[str, str]:
         """The devices of its GPU that are in no slice, each with its MIG profile if it has one."""
         noted = self.note.get("withdrawn")
-        return {name: str(profile or "") for name, profile in noted.items()} if isinstance(noted, dict) else {}
+        pairs = noted.items() if isinstance(noted, dict) else ()
+        return {name: profile if isinstance(profile, str) else "" for name, profile in pairs}
 
     @property
     def cordon(self) -> str | None:
@@ -102,9 +103,7 @@ def key_of(result: AllocationResult) -> Key:
 
 def current(slices: Iterable[ResourceSlice]) -> dict[tuple[str, str], list[ResourceSlice]]:
     """By driver and pool. Only a pool's highest generation counts."""
-    pools = defaultdict(list)
-    for found in slices:
-        pools[found["spec"]["driver"], found["spec"]["pool"]["name"]].append(found)
+    pools = group_by(slices, lambda found: (found["spec"]["driver"], found["spec"]["pool"]["name"]))
     newest = {pool: max(map(_generation, members)) for pool, members in pools.items()}
     return {pool: [each for each in members if _generation(each) == newest[pool]] for pool, members in pools.items()}
 
@@ -149,7 +148,7 @@ def _generation(found: ResourceSlice) -> int:
 def annotation(found: ResourceSlice, name: str) -> JsonObject:
     """Anyone who may edit a slice can put anything there."""
     try:
-        body = json.loads((found["metadata"].get("annotations") or {}).get(name, "{}"))
+        body = json.loads(annotations_of(found).get(name, "{}"))
     except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}

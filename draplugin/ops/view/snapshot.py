@@ -25,7 +25,8 @@ from draplugin.cluster.types import (
     ResourceClaim,
     ResourceSlice,
 )
-from draplugin.names import NODE_ANNOTATION, selector
+from draplugin.names import NO_EXTENDED_RESOURCES, NODE_ANNOTATION, selector
+from draplugin.ops.text import group_by
 from draplugin.ops.uninstall.helm import APP_LABEL
 from draplugin.ops.view.components import Component, index_components
 from draplugin.ops.view.devices import Device, Key, annotation, join_devices
@@ -96,6 +97,12 @@ class ClusterSnapshot:
         published = {found["spec"]["driver"] for found in self.slices if is_labelled_ours(found)}
         return published | {driver for driver, _, _ in self.components}
 
+    @cached_property
+    def without_extended_resources(self) -> dict[str, str]:
+        """By node, the reason that our driver gives for keeping its devices from pods that ask for nvidia.com/gpu."""
+        reasons = ((device.node, device.attribute(NO_EXTENDED_RESOURCES)) for device in self.devices.values())
+        return {node: reason for node, reason in reasons if node and reason}
+
     def component(self, driver: str, node: str, role: str) -> Component:
         return self.components.get((driver, node, role), Component())
 
@@ -115,11 +122,6 @@ class ClusterSnapshot:
         troubles = self.node_note(driver, node).get("troubles")
         return list(map(str, troubles)) if isinstance(troubles, list) else []
 
-    def left_out(self, driver: str, node: str) -> list[str]:
-        """A line for each GPU of the node that is not offered, for another reason than its health or a cordon."""
-        idle = (f"{d.name} is not offered: {d.not_offered}" for d in self.devices_on(driver, node) if d.not_offered)
-        return [*self.troubles_on(driver, node), *idle]
-
     def reserved_for(self, pod: Pod) -> list[ResourceClaim]:
         return self._reserved.get(pod["metadata"]["uid"], [])
 
@@ -129,17 +131,11 @@ class ClusterSnapshot:
 
     @cached_property
     def _slices(self) -> Mapping[tuple[str, str | None], list[ResourceSlice]]:
-        index = defaultdict(list)
-        for found in self.slices:
-            index[found["spec"]["driver"], found["spec"].get("nodeName")].append(found)
-        return index
+        return group_by(self.slices, lambda found: (found["spec"]["driver"], found["spec"].get("nodeName")))
 
     @cached_property
     def _devices(self) -> Mapping[tuple[str, str], list[Device]]:
-        index = defaultdict(list)
-        for device in self.devices.values():
-            index[device.driver, device.node or device.pool].append(device)
-        return index
+        return group_by(self.devices.values(), lambda device: (device.driver, device.node or device.pool))
 
     @cached_property
     def _reserved(self) -> Mapping[str, list[ResourceClaim]]:
@@ -151,10 +147,8 @@ class ClusterSnapshot:
 
     @cached_property
     def _events(self) -> Mapping[str, list[CoreEvent]]:
-        index = defaultdict(list)
-        for event in sorted(self.events, key=last_seen, reverse=True):
-            index[event["involvedObject"].get("uid", "")].append(event)
-        return index
+        newest_first = sorted(self.events, key=last_seen, reverse=True)
+        return group_by(newest_first, lambda event: event["involvedObject"].get("uid", ""))
 
 
 @dataclass
@@ -182,6 +176,10 @@ class Lister:
 
 def collection(group: str, resource: str, namespace: str | None = None) -> str:
     return f"/{group}/namespaces/{namespace}/{resource}" if namespace else f"/{group}/{resource}"
+
+
+def selector_query(selector: str | None) -> Query | None:
+    return {"labelSelector": selector} if selector else None
 
 
 def slim(found: JsonObject) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from draplugin.cluster.api import Api
 from draplugin.cluster.claims import consumers_of, is_reserved_for_group, results_of
 from draplugin.cluster.types import AllocationResult, Pod, ResourceClaim
+from draplugin.ops.view.objects import claims_named_by, has_ended
 
 
 @dataclass(frozen=True, order=True)
@@ -46,16 +47,8 @@ def workloads_with(api: Api, claims: Iterable[ResourceClaim], on_node: str | Non
     found = []
     for pod in pods:
         metadata, node = pod["metadata"], pod["spec"].get("nodeName")
-        has_claim = metadata["uid"] in pod_uids or not of_groups.isdisjoint(_claims_named_by(pod))
-        # A pod reaches a final phase only after its claims are unprepared.
-        if has_claim and node and pod["status"].get("phase") not in ("Succeeded", "Failed"):
+        named = ((metadata["namespace"], name) for name in claims_named_by(pod))
+        if (metadata["uid"] in pod_uids or not of_groups.isdisjoint(named)) and node and not has_ended(pod):
             is_terminating = "deletionTimestamp" in metadata
             found.append(Workload(node, metadata["namespace"], metadata["name"], metadata["uid"], is_terminating))
     return sorted(found)
-
-
-def _claims_named_by(pod: Pod) -> set[tuple[str, str]]:
-    entries = [*(pod["spec"].get("resourceClaims") or []), *(pod["status"].get("resourceClaimStatuses") or [])]
-    return {
-        (pod["metadata"]["namespace"], each["resourceClaimName"]) for each in entries if "resourceClaimName" in each
-    }

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
+from draplugin.ops.text import group_by
+
 
 class State(StrEnum):
     # On no node yet.
@@ -86,9 +88,6 @@ class Answer:
 
 
 def grouped(answers: Iterable[Answer]) -> list[list[Answer]]:
-    """So that 3,000 pods with one cause read like one. In the order of each group's first answer."""
-    groups: dict[object, list[Answer]] = {}
-    for answer in answers:
-        causes = tuple(cause.likeness for cause in answer.causes)
-        groups.setdefault((answer.kind, answer.state, causes), []).append(answer)
+    """So that 3,000 pods with one cause read like one."""
+    groups = group_by(answers, lambda answer: (answer.kind, answer.state, *(cause.likeness for cause in answer.causes)))
     return list(groups.values())

@@ -2,36 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from draplugin.cluster.tolerations import blocking
 from draplugin.health.model import Health
 from draplugin.names import NO_EXTENDED_RESOURCES
+from draplugin.ops.text import group_by
 from draplugin.ops.view.devices import Device, Holder, Key
-from draplugin.ops.view.kubelets import nodes_without_extended_resources
+from draplugin.ops.view.objects import expressions
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.cel import Failure, Subject, failure, matches
-from draplugin.ops.why.requests import DeviceRequest, expressions
-from draplugin.ops.why.scheduler.inventory import Entry, published_entries
+from draplugin.ops.why.cel import Failure, failure, matches
+from draplugin.ops.why.requests import DeviceRequest
+from draplugin.ops.why.scheduler.inventory import Entry, published_entries, withdrawn_entries
 from draplugin.ops.why.scheduler.usage import Amount, Booking, Budget, Usage, amount, consumed
-from draplugin.ops.why.scheduler.withdrawn import withdrawn_entries
 
 _BY_TAINT = {"unhealthy": Code.GPU_UNHEALTHY, "cordoned": Code.GPU_CORDONED}
 
 
 @dataclass(frozen=True)
 class Candidate:
-    device: Device
+    entry: Entry
     # False if a selector could not be evaluated for it.
     surely_matches: bool
     # None if it is free.
     obstacle: Code | None
     # Who has it, or the parts of the hardware that it needs.
     holders: tuple[Holder, ...]
-    entry: Entry = field(default_factory=lambda: Entry(Device("", "", ""), Subject("", {})))
-    booking: Booking = field(default_factory=Booking)
+    booking: Booking
+
+    @property
+    def device(self) -> Device:
+        return self.entry.device
 
     @property
     def is_faulty(self) -> bool:
@@ -67,10 +70,6 @@ class Availability:
         return [*published, *withdrawn_entries(self.snapshot, published)]
 
     @cached_property
-    def without_extended_resources(self) -> dict[str, str]:
-        return nodes_without_extended_resources(self.snapshot)
-
-    @cached_property
     def usage(self) -> Usage:
         return Usage(booking for _, booking in self.holdings)
 
@@ -98,9 +97,8 @@ class Availability:
         key = repr(replace(request, count=None, claim=-1, constraints=(), resource=""))
         if key not in self._candidates:
             found = (self._candidate(entry, request, is_sure) for entry, is_sure in self.selected(request).chosen)
-            by_node = self._candidates[key] = {}
-            for each in sorted(filter(None, found), key=_preference):
-                by_node.setdefault(each.device.node, []).append(each)
+            best_first = sorted(filter(None, found), key=_preference)
+            self._candidates[key] = dict(group_by(best_first, lambda candidate: candidate.device.node))
         return self._candidates[key]
 
     def _select(self, selectors: tuple[str, ...]) -> Selection:
@@ -130,7 +128,7 @@ class Availability:
             # With dynamic MIG, our driver withdraws what overlaps a shared device for as long as that is in use.
             sharers = tuple(self._sharers.get(device.gpu_key, ()))
             obstacle, holders = (Code.NO_FREE_DEVICE, sharers) if sharers else (obstacle, holders)
-        return Candidate(device, surely_matches, obstacle, holders, entry, booking)
+        return Candidate(entry, surely_matches, obstacle, holders, booking)
 
     @cached_property
     def _holdings_by_use(self) -> dict[Key | Budget, list[int]]:
@@ -161,11 +159,9 @@ def _preference(candidate: Candidate) -> tuple[bool, bool, bool, int]:
 
 def _fault(device: Device, request: DeviceRequest) -> Code | None:
     if device.published:
-        kinds = [
-            taint["key"].removeprefix(f"{device.driver}/") for taint in blocking(device.taints, request.tolerations)
-        ]
-        ours = (code for kind, code in _BY_TAINT.items() if kind in kinds and device.note)
-        return next(ours, Code.DEVICE_TAINTED) if kinds else None
+        keys = [taint["key"] for taint in blocking(device.taints, request.tolerations)]
+        ours = (code for kind, code in _BY_TAINT.items() if f"{device.driver}/{kind}" in keys and device.note)
+        return next(ours, Code.DEVICE_TAINTED) if keys else None
     if device.health == Health.UNHEALTHY:
         return Code.GPU_UNHEALTHY
     return Code.DEVICE_TAINTED if device.cordon is None else Code.GPU_CORDONED
@@ -173,17 +169,15 @@ def _fault(device: Device, request: DeviceRequest) -> Code | None:
 
 def _wanted(entry: Entry, request: DeviceRequest) -> Booking | None:
     """None if the device lacks the capacity, even when it is free."""
-    capacities, is_share = (
-        entry.subject.entry.get("capacity") or {},
-        entry.subject.entry.get("allowMultipleAllocations"),
-    )
+    capacities = entry.subject.entry.get("capacity") or {}
+    is_share = bool(entry.subject.entry.get("allowMultipleAllocations"))
     if not request.capacity.keys() <= capacities.keys():
         return None
     costs = {name: consumed(capacities[name], request.capacity.get(name)) for name in capacities}
     if None in costs.values():
         return None
     shares = _shares(entry, ((name, cost or 0) for name, cost in costs.items())) if is_share else {}
-    return Booking(entry.key, bool(is_share), request.admin_access, shares, entry.counters)
+    return Booking(entry.key, is_share, request.admin_access, shares, entry.counters)
 
 
 def _held(entry: Entry, holder: Holder) -> Booking:

@@ -11,17 +11,17 @@ from draplugin.cluster.types import DeviceClass, DeviceTaintRule, JsonObject, Po
 from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import read_log
-from draplugin.ops.view.objects import status_of
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
+from draplugin.ops.view.objects import has_claims
+from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, selector_query
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext, volume_claims
 from draplugin.ops.why.explain import explain, explain_all, explain_subject
 from draplugin.ops.why.extended import asks_for_gpus
 from draplugin.ops.why.requests import extended_requests, extended_resources
-from draplugin.ops.why.scheduler.resources import Requests, requests_of_pod
-from draplugin.ops.why.scheduler.verdict import Verdict
+from draplugin.ops.why.scheduler.node_filters import Requests, requests_of_pod
 from draplugin.ops.why.targets import Target, find_target
+from draplugin.ops.why.verdict import Verdict
 from draplugin.reasons import NOT_OFFERING, Message, parse
 
 # With the resources that could not be listed.
@@ -30,24 +30,22 @@ Answers = tuple[list[Answer], frozenset[str]]
 _MOST_LOGS_READ = 10
 
 
-def explain_pod(api: Api, namespace: str, name: str) -> Answers:
-    return explain_targets(api, namespace, [Target("Pod", name)])
-
-
 def explain_targets(api: Api, namespace: str, targets: Sequence[Target]) -> Answers:
     lister, found = Lister(api), [find_target(api, namespace, target) for target in targets]
     only = found[0].object["metadata"]["uid"] if [target.kind for target in targets] == ["Pod"] else None
     pods = [pod for each in found for pod in each.pods]
-    snapshot = _snapshot(
-        lister, namespace, lister.dra("deviceclasses"), pods, {"involvedObject.uid": only} if only else {}
-    )
-    availability, logs = Availability(snapshot), _DriverLogs(api, snapshot)
+    events_about = {"involvedObject.uid": only} if only else {}
+    snapshot = _snapshot(lister, namespace, lister.dra("deviceclasses"), pods, events_about)
+    availability, logs = Availability(snapshot), dict[str, list[str]]()
 
     def with_the_log(pod: Pod) -> Answer:
         answer = explain(context := PodContext(pod, snapshot), availability)
         if answer.state == State.STARTING and answer.causes[0].code in (Code.UNKNOWN, Code.IN_PROGRESS):
             # Our driver's log outlives Events.
-            return explain(replace(context, driver_log=logs.on(context.node, context.drivers)), availability)
+            if context.node not in logs and len(logs) < _MOST_LOGS_READ:
+                drivers = (snapshot.component(driver, context.node, "driver") for driver in context.drivers)
+                logs[context.node] = [line for driver in drivers for line in read_log(api, driver)]
+            return explain(replace(context, driver_log=logs.get(context.node)), availability)
         return answer
 
     answers = (
@@ -63,14 +61,12 @@ def explain_cluster(api: Api, namespace: str | None, labels: str | None = None) 
     resources = extended_resources(ClusterSnapshot(classes=classes))
 
     def uses_dra(pod: Pod) -> bool:
-        if pod["spec"].get("resourceClaims") or status_of(pod).get("extendedResourceClaimStatus"):
+        if has_claims(pod):
             return True
         return not pod["spec"].get("nodeName") and (asks_for_gpus(pod) or any(extended_requests(pod, resources)))
 
     # Pods come first: a claim that is read after its pod is at least as far along.
-    pods = lister.items(
-        collection("api/v1", "pods", namespace), {"labelSelector": labels} if labels else None, uses_dra
-    )
+    pods = lister.items(collection("api/v1", "pods", namespace), selector_query(labels), uses_dra)
     if "pods" in lister.forbidden:
         where = f"in namespace {namespace}: check -n" if namespace else "in all namespaces: give -n"
         raise Problem(f"you may not list the pods {where}")
@@ -164,16 +160,3 @@ def _why_no_slices(api: Api, snapshot: ClusterSnapshot) -> dict[tuple[str, str],
     return {
         each: message for each, log in logs.items() for message in map(parse, log) if message.reason in NOT_OFFERING
     }
-
-
-class _DriverLogs:
-    def __init__(self, api: Api, snapshot: ClusterSnapshot) -> None:
-        self._api, self._snapshot = api, snapshot
-        self._read: dict[str, list[str]] = {}
-
-    def on(self, node: str, drivers: list[str]) -> list[str] | None:
-        """None once enough nodes have been asked."""
-        if node not in self._read and len(self._read) < _MOST_LOGS_READ:
-            components = (self._snapshot.component(driver, node, "driver") for driver in drivers)
-            self._read[node] = [line for component in components for line in read_log(self._api, component)]
-        return self._read.get(node)

@@ -8,13 +8,12 @@ from draplugin.cluster.claims import consumers_of, is_shared_by_name, results_of
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import AllocationResult, CoreEvent, JsonObject, Pod, ResourceClaim, Taint
 from draplugin.health.model import Health
-from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.text import duration
+from draplugin.ops.text import draplugin, duration
 from draplugin.ops.view.devices import Device, key_of
-from draplugin.ops.view.objects import condition, full_name, is_ready, moment, name_of, status_of
+from draplugin.ops.view.objects import claims_named_by, condition, full_name, is_ready, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.quota import quota_refusal
+from draplugin.ops.why.verdict import quota_refusal
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,8 @@ class PodContext:
 
     @cached_property
     def claim_names(self) -> list[str]:
-        status = status_of(self.pod)
-        entries = [
-            *(self.pod["spec"].get("resourceClaims") or []),
-            *(status.get("resourceClaimStatuses") or []),
-            status.get("extendedResourceClaimStatus") or {},
-        ]
-        named = (entry.get("resourceClaimName") for entry in entries)
         # The claims' side of the link is still there when the pod's status has been erased.
-        return list(dict.fromkeys([*filter(None, named), *map(name_of, self.snapshot.reserved_for(self.pod))]))
+        return list(dict.fromkeys([*claims_named_by(self.pod), *map(name_of, self.snapshot.reserved_for(self.pod))]))
 
     @property
     def templates_without_claim(self) -> list[str]:
@@ -87,10 +79,6 @@ def volume_claims(pod: Pod) -> list[str]:
     volumes = pod["spec"].get("volumes") or []
     named = [each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each]
     return named + [f"{name_of(pod)}-{each['name']}" for each in volumes if "ephemeral" in each]
-
-
-def draplugin(command: str, driver: str) -> str:
-    return f"draplugin {command}" + ("" if driver == DEFAULT_DRIVER_NAME else f" --driver-name {driver}")
 
 
 def node_down(context: PodContext, name: str) -> Iterator[Cause]:

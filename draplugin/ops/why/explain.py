@@ -1,23 +1,23 @@
 """Tells which state a pod is in and since when, and hands it to the rules for that state."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
 
 from draplugin.cluster.claims import consumers_of, results_of
-from draplugin.cluster.types import Pod, ResourceClaim
+from draplugin.cluster.types import ApiObject, Pod, ResourceClaim
 from draplugin.ops.text import some
-from draplugin.ops.view.objects import condition, container_states, moment, name_of, status_of
+from draplugin.ops.view.objects import condition, container_states, has_ended, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Answer, Cause, Code, State
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext
-from draplugin.ops.why.controllers import ended_at, missing_pods
 from draplugin.ops.why.pending import why_pending
 from draplugin.ops.why.requests import requests_of
 from draplugin.ops.why.running import trouble_while_running
 from draplugin.ops.why.starting import why_not_starting
-from draplugin.ops.why.targets import Found
+from draplugin.ops.why.targets import Found, ended_at, missing_pods
 from draplugin.ops.why.terminating import why_terminating
 
 # How long the controller may take to let go of a deleted claim.
@@ -38,17 +38,8 @@ def explain(context: PodContext, availability: Availability) -> Answer:
             causes = why_terminating(context, since)
         case State.FINISHED:
             causes = []
-    return Answer(
-        "Pod",
-        context.namespace,
-        name_of(context.pod),
-        context.node or None,
-        state,
-        _timestamp(since),
-        max(0, int(seconds)),
-        context.claim_names,
-        list(dict.fromkeys(causes)),
-    )
+    answer = _answer("Pod", context.pod, state, since, context.snapshot.now, list(dict.fromkeys(causes)))
+    return replace(answer, node=context.node or None, claims=context.claim_names)
 
 
 def explain_all(pods: Iterable[Pod], claims: Iterable[ResourceClaim], snapshot: ClusterSnapshot) -> list[Answer]:
@@ -76,11 +67,7 @@ def explain_subject(found: Found, of_its_pods: list[Answer], snapshot: ClusterSn
     ended = ended_at(found.object)
     state = State.FINISHED if ended else State.PENDING if causes else State.RUNNING
     since = moment(ended or metadata["creationTimestamp"])
-    seconds = max(0, int(snapshot.now - since))
-    own = Answer(
-        found.kind, metadata["namespace"], metadata["name"], None, state, _timestamp(since), seconds, [], causes
-    )
-    return [own, *waiting]
+    return [_answer(found.kind, cast(ApiObject, found.object), state, since, snapshot.now, causes), *waiting]
 
 
 def state_of(pod: Pod) -> tuple[State, float]:
@@ -91,7 +78,7 @@ def state_of(pod: Pod) -> tuple[State, float]:
         return State.TERMINATING, moment(deadline) - metadata.get("deletionGracePeriodSeconds", 0)
     ends = [state["terminated"] for state in states if "terminated" in state]
     ended = max((moment(end["finishedAt"]) for end in ends if end.get("finishedAt")), default=created)
-    if phase in ("Succeeded", "Failed"):
+    if has_ended(pod):
         return State.FINISHED, ended
     if not pod["spec"].get("nodeName"):
         return State.PENDING, created
@@ -147,9 +134,9 @@ def _deleted_claim(claim: ResourceClaim, snapshot: ClusterSnapshot) -> Answer:
             f"No pod has it, and it waits for the controller of finalizer {some(metadata.get('finalizers') or [])}:"
         )
         cause = Cause(Code.FINALIZER, detail, f"kubectl describe -n {namespace} resourceclaim/{name}")
-    seconds = max(0, int(snapshot.now - since))
-    return Answer("ResourceClaim", namespace, name, None, State.TERMINATING, _timestamp(since), seconds, [], [cause])
+    return _answer("ResourceClaim", claim, State.TERMINATING, since, snapshot.now, [cause])
 
 
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def _answer(kind: str, found: ApiObject, state: State, since: float, now: float, causes: list[Cause]) -> Answer:
+    stamp, seconds = datetime.fromtimestamp(since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"), max(0, int(now - since))
+    return Answer(kind, found["metadata"]["namespace"], name_of(found), None, state, stamp, seconds, [], causes)

@@ -1,15 +1,16 @@
 """Pods that ask for an extended resource, such as nvidia.com/gpu: where nothing serves it, and what it costs."""
 
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from draplugin.cluster.types import Pod
-from draplugin.names import DEFAULT_DRIVER_NAME, RESOURCE_NAME_ANNOTATION
+from draplugin.names import DEFAULT_DRIVER_NAME, RESOURCE_NAME_ANNOTATION, NoExtendedResources
 from draplugin.ops.text import some
-from draplugin.ops.view.objects import name_of, status_of
+from draplugin.ops.view.objects import annotations_of, has_allocatable, kubelet_version, mig_class, name_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext
+from draplugin.ops.why.nodes import NodeChoice
 from draplugin.ops.why.requests import (
     IMPLICIT_RESOURCE,
     adds_init_containers,
@@ -17,8 +18,7 @@ from draplugin.ops.why.requests import (
     extended_limits,
     extended_resources,
 )
-from draplugin.ops.why.scheduler.usage import amount
-from draplugin.ops.why.scheduler.verdict import Verdict
+from draplugin.ops.why.verdict import Verdict
 
 _GPU, _MIG = "nvidia.com/gpu", "nvidia.com/mig-"
 _GATE = "the feature gate DRAExtendedResource"
@@ -50,7 +50,8 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
     for resource, count in devices_needed(context.pod).items():
         is_ours = resource in by_resource or (_is_for_gpus(resource) and snapshot.classes)
         is_unserved = resource not in by_resource or verdict.lacks(resource)
-        if not (is_ours and is_unserved and snapshot.knows("nodes")) or _a_node_has(snapshot, resource):
+        has_device_plugin = any(has_allocatable(node, resource) for node in snapshot.nodes)
+        if has_device_plugin or not (is_ours and is_unserved and snapshot.knows("nodes")):
             continue
         if resource in named and snapshot.server_version >= (1, 36):
             yield _forgotten(context, resource, by_resource[resource])
@@ -83,25 +84,19 @@ def _forgotten(context: PodContext, resource: str, device_class: str) -> Cause:
 
 def _class_meant_for(snapshot: ClusterSnapshot, resource: str) -> str | None:
     """Before 1.36, it is likelier that the gate is still off."""
-    meant = (
-        c
-        for c in snapshot.classes
-        if (c["metadata"].get("annotations") or {}).get(RESOURCE_NAME_ANNOTATION) == resource
-    )
+    meant = (found for found in snapshot.classes if annotations_of(found).get(RESOURCE_NAME_ANNOTATION) == resource)
     return next(map(name_of, meant), None) if snapshot.server_version >= (1, 36) else None
 
 
 def added_by_init_containers(context: PodContext) -> str:
     """A sentence, if the pod is given more devices than it needs at any one time."""
-    given: Counter[str] = Counter()
-    for resource, count in (
-        extended_limits(context.pod) if adds_init_containers(context.snapshot.server_version) else ()
-    ):
-        given[resource] += count
+    if not adds_init_containers(context.snapshot.server_version):
+        return ""
     for resource, needed in devices_needed(context.pod).items():
-        if given[resource] > needed and resource in extended_resources(context.snapshot):
+        given = sum(count for name, count in extended_limits(context.pod) if name == resource)
+        if given > needed and resource in extended_resources(context.snapshot):
             return (
-                f"It needs {needed} of {resource} and takes {given[resource]}, since before Kubernetes 1.35 an init "
+                f"It needs {needed} of {resource} and takes {given}, since before Kubernetes 1.35 an init "
                 "container's are added to the others' (kubernetes#134880). One claim that they all name would not be."
             )
     return ""
@@ -111,23 +106,47 @@ def _is_for_gpus(resource: str) -> bool:
     return resource == _GPU or resource.startswith((_MIG, IMPLICIT_RESOURCE))
 
 
-def _a_node_has(snapshot: ClusterSnapshot, resource: str) -> bool:
-    return any(amount((status_of(node).get("allocatable") or {}).get(resource, "0")) for node in snapshot.nodes)
-
-
 def _example(snapshot: ClusterSnapshot, resource: str, count: int, device_class: str | None) -> str:
-    driver, selectors = (
-        min(snapshot.our_drivers or [DEFAULT_DRIVER_NAME], key=lambda name: (name != DEFAULT_DRIVER_NAME, name)),
-        "",
-    )
+    driver = min(snapshot.our_drivers or [DEFAULT_DRIVER_NAME], key=lambda name: (name != DEFAULT_DRIVER_NAME, name))
+    fields = [f"count: {count}"]
     if device_class is None and resource.startswith(_MIG):
-        device_class = "mig.nvidia.com" if driver == DEFAULT_DRIVER_NAME else f"mig.{driver}"
+        device_class = mig_class(driver)
         # The device plugin writes the profile 1g.10gb+me as 1g.10gb.me.
         size, _, extras = resource.removeprefix(_MIG).partition("gb")
         expression = f"device.attributes['{driver}'].profile == '{size}gb{extras.replace('.', '+', 1)}'"
-        selectors = f', selectors: [{{cel: {{expression: "{expression}"}}}}]'
-    request = f"deviceClassName: {device_class or driver}, count: {count}{selectors}"
+        fields.append(f'selectors: [{{cel: {{expression: "{expression}"}}}}]')
+    fields.insert(0, f"deviceClassName: {device_class or driver}")
     version = _OLDER_APIS.get(snapshot.server_version[:2], "v1")
     # In v1beta1 the fields are in the request itself.
-    request = request.replace(", ", "\n          ") if version == "v1beta1" else f"exactly: {{{request}}}"
+    request = "\n          ".join(fields) if version == "v1beta1" else f"exactly: {{{', '.join(fields)}}}"
     return _EXAMPLE.format(version=version, request=request, resource=resource)
+
+
+def nodes_left_out(nodes: NodeChoice) -> Iterator[Cause]:
+    """Those that have its devices, and that its DeviceClass leaves out as they cannot serve an extended resource."""
+    placement, snapshot = nodes.placement, nodes.context.snapshot
+    if not snapshot.knows("deviceclasses", "resourceslices"):
+        return
+    reasons = snapshot.without_extended_resources
+    widened = [[replace(request, on_any_kubelet=True) for request in choices] for choices in placement.requests]
+    left_out = [
+        node
+        for node in nodes.eligible
+        if node in reasons
+        and not placement.could_fit([node])
+        and replace(placement, requests=widened).could_fit([node])
+    ]
+    if old := [node for node in left_out if reasons[node] == NoExtendedResources.KUBELET]:
+        detail = (
+            f"The devices for it on {with_versions(snapshot, old)} are left out, since that kubelet is too old for "
+            "extended resources, or has the gate DRAExtendedResource off, and would start such a pod with no GPU. "
+            "Upgrade it to 1.36, turn the gate on, or use a claim. Every such node is listed by:"
+        )
+        yield Cause(Code.KUBELET_TOO_OLD, detail, "draplugin doctor")
+    elif left_out and not placement.could_fit(nodes.eligible):
+        detail = f"Only fake GPUs match, on {some(left_out)}. Beside real ones, they serve no extended resource."
+        yield Cause(Code.NO_MATCHING_DEVICE, f"{detail} Ask for them with a claim.")
+
+
+def with_versions(snapshot: ClusterSnapshot, nodes: list[str]) -> str:
+    return some(f"{name} ({kubelet_version(node)})" if (node := snapshot.node.get(name)) else name for name in nodes)

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from draplugin.cluster.features import COUNTERS_CRASH, crashes_on_counters
 from draplugin.cluster.quantity import quantity_text
 from draplugin.cluster.types import JsonObject
-from draplugin.ops.text import some
+from draplugin.ops.text import draplugin, some
+from draplugin.ops.view.devices import Key
+from draplugin.ops.view.objects import expressions
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.attributes import absent, values_in
 from draplugin.ops.why.availability import Availability
-from draplugin.ops.why.context import draplugin
-from draplugin.ops.why.mig_mode import in_mig_mode, without_mig
+from draplugin.ops.why.cel import Subject, matches
 from draplugin.ops.why.requests import DeviceRequest, driver_of, wish
 from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.placement import Placement, When
@@ -35,7 +37,7 @@ def never_fits(placement: Placement, nodes: Sequence[str], where: str = "") -> C
 
 def selector_failures(placement: Placement, nodes: Sequence[str]) -> Iterator[str]:
     names = {None, *nodes}
-    for request in (request for choices in placement.requests for request in choices):
+    for request in placement.all_requests:
         for entry, failure in placement.availability.selected(request).failed:
             if entry.device.node in names:
                 guard = f"; test for it first, with has() or .?{failure.missing}.orValue()" if failure.missing else ""
@@ -43,7 +45,7 @@ def selector_failures(placement: Placement, nodes: Sequence[str]) -> Iterator[st
 
 
 def _driver_missing(placement: Placement, request: DeviceRequest) -> Cause | None:
-    snapshot = placement.availability.snapshot
+    snapshot = placement.snapshot
     driver = driver_of(snapshot.device_class[request.device_class])
     if not driver or any(found["spec"]["driver"] == driver for found in snapshot.slices):
         return None
@@ -62,8 +64,8 @@ def _why_not(placement: Placement, request: DeviceRequest, nodes: Sequence[str])
             text = failure.missing and absent(availability, request.device_class, failure.missing, in_class)
             return (text or f"no device matches. A selector fails on {entry.device} ({failure.message})") + values
         if in_class:
-            return f"no device matches{values}{in_mig_mode(availability, request)}"
-        hint = in_mig_mode(availability, request) + without_mig(availability, request)
+            return f"no device matches{values}{_in_mig_mode(availability, request)}"
+        hint = _in_mig_mode(availability, request) + _without_mig(availability, request)
         return f"no node has a device of that class{_in_other_classes(availability, request)}{hint}"
     if not availability.candidates(request):
         return _lacking_capacity(request, selected.entries)
@@ -81,7 +83,7 @@ def _why_not(placement: Placement, request: DeviceRequest, nodes: Sequence[str])
     aborted = alone.on(nodes, When.WITHOUT_HOLDERS_OR_FAULTS).aborted
     if most < (request.count or 1) or not (aborted or replace(alone, ignores_counters=True).could_fit(nodes)):
         mine = ", beside those that its other claims have" if most >= (request.count or 1) else ""
-        return f"no node has more than {most} that match{mine}{in_mig_mode(availability, request)}"
+        return f"no node has more than {most} that match{mine}{_in_mig_mode(availability, request)}"
     return next(iter(aborted.values()), f"the {most} that match on a node overlap, so it cannot have as many at once")
 
 
@@ -109,7 +111,7 @@ def _why_not_together(placement: Placement, nodes: Sequence[str]) -> str:
 
 
 def _unmet_constraint(placement: Placement, nodes: Sequence[str]) -> str:
-    requests = [request for choices in placement.requests for request in choices]
+    requests = placement.all_requests
     constraints = list(dict.fromkeys(each for request in requests for each in request.constraints))
     for constraint in constraints:
         bound = [request for request in requests if constraint in request.constraints]
@@ -148,3 +150,51 @@ def _largest_request(capacity: JsonObject) -> Amount:
     policy = capacity.get("requestPolicy") or {}
     most = (policy.get("validRange") or {}).get("max") or [*(policy.get("validValues") or [capacity["value"]])][-1]
     return min(amount(most), amount(capacity["value"]))
+
+
+def _in_mig_mode(availability: Availability, request: DeviceRequest) -> str:
+    """Of the GPUs that would match if they were whole, as the end of a sentence."""
+    if not _selects(availability, request, "gpu"):
+        return ""
+    whole = {entry.key for entry in availability.entries if not entry.device.parent}
+    parts: dict[Key, list[Entry]] = {key: [] for key, gpu in availability.snapshot.devices.items() if gpu.not_offered}
+    for entry in (entry for entry in availability.entries if _text(entry, "type") == "mig" and not entry.counters):
+        if (gpu := (entry.device.driver, entry.device.pool, entry.device.parent or "")) not in whole:
+            parts.setdefault(gpu, []).append(entry)
+    if availability.in_class(request.device_class).chosen:
+        parts = {gpu: entries for gpu, entries in parts.items() if _would_match(request, entries)}
+    if not parts:
+        return ""
+    gpus = some(f"{name} on {pool}" for _, pool, name in parts)
+    profiles = some(filter(None, (_text(entry, "profile") for entries in parts.values() for entry in entries)))
+    offer = f"ask for one of their MIG devices ({profiles}), or " if profiles else ""
+    return f". MIG mode is on for {gpus}, and such a GPU is not offered whole: {offer}turn it off"
+
+
+def _without_mig(availability: Availability, request: DeviceRequest) -> str:
+    if not _selects(availability, request, "mig"):
+        return ""
+    none = ". No GPU has a MIG instance that fits it, and none is made on demand"
+    if crashes_on_counters(availability.snapshot.server_version):
+        return f"{none}: dynamicMig has no effect, since {COUNTERS_CRASH}"
+    return f"{none}, which needs the chart's dynamicMig"
+
+
+def _selects(availability: Availability, request: DeviceRequest, kind: str) -> bool:
+    """Whether it asks our driver for that type of device."""
+    found = availability.snapshot.device_class[request.device_class]
+    if (driver := driver_of(found)) not in availability.snapshot.our_drivers:
+        return False
+    sample = Subject(str(driver), {"attributes": {"type": {"string": kind}}}, is_partial=True)
+    return False not in (matches(each, sample) for each in expressions(found["spec"]))
+
+
+def _would_match(request: DeviceRequest, parts: list[Entry]) -> bool:
+    attributes = (parts[0].subject.attributes if parts else {}).copy()
+    driver = parts[0].device.driver if parts else ""
+    whole = Subject(driver, {"attributes": attributes | {f"{driver}/type": {"string": "gpu"}}}, is_partial=True)
+    return all(matches(each, whole) for each in request.selectors)
+
+
+def _text(entry: Entry, name: str) -> str | None:
+    return entry.subject.attributes.get(entry.subject.qualified(name), {}).get("string")

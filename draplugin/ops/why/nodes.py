@@ -6,24 +6,24 @@ from functools import cached_property
 
 from draplugin.cluster.claims import consumers_of
 from draplugin.cluster.selectors import as_text
-from draplugin.ops.text import naturally, some
+from draplugin.ops.text import draplugin, group_by, naturally, some
 from draplugin.ops.view.components import ComponentState
 from draplugin.ops.view.devices import Holder
-from draplugin.ops.view.objects import labels_of
+from draplugin.ops.view.objects import labels_of, node_affinity
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.context import PodContext, draplugin, node_down
+from draplugin.ops.why.context import PodContext, node_down
 from draplugin.ops.why.requests import driver_of, extended_resources
 from draplugin.ops.why.scheduler.node_filters import (
     Exclusion,
     Filter,
+    Requests,
     exclusion,
     has_rules_that_are_not_evaluated,
-    node_affinity,
+    requests_of_pod,
     shortage,
 )
 from draplugin.ops.why.scheduler.placement import Placement
-from draplugin.ops.why.scheduler.resources import Requests, requests_of_pod
-from draplugin.ops.why.scheduler.verdict import Verdict
+from draplugin.ops.why.verdict import Verdict
 from draplugin.reasons import Reason
 
 
@@ -70,9 +70,8 @@ class NodeChoice:
             return next(node_down(self.context, names[0]))
         is_everywhere = len(nodes) == len(self.context.snapshot.node) or not self.placement.requests
         detail = "It may run on no node" if is_everywhere else "It may not run on the nodes that have its devices"
-        by_reason: dict[str, list[str]] = {}
-        for name, each in sorted(exclusions.items(), key=lambda item: -item[1].filter):
-            by_reason.setdefault(each.reason, []).append(name)
+        nearest_first = sorted(exclusions, key=lambda name: -exclusions[name].filter)
+        by_reason = group_by(nearest_first, lambda name: exclusions[name].reason)
         reasons = (f"{'each of ' if len(each) > 1 else ''}{some(each)} {reason}" for reason, each in by_reason.items())
         detail += f": {some(reasons, '; ')}."
         match nearest:
@@ -117,7 +116,7 @@ class NodeChoice:
 def silent_nodes(nodes: NodeChoice) -> tuple[list[Cause], list[Cause]]:
     """For the eligible nodes on which our driver has no slice: those that are paused, and the others."""
     snapshot, paused, others = nodes.context.snapshot, [], []
-    classes = {request.device_class for choices in nodes.placement.requests for request in choices}
+    classes = {request.device_class for request in nodes.placement.all_requests}
     for driver in sorted(snapshot.our_drivers.intersection(driver_of(snapshot.device_class[name]) for name in classes)):
         silent = {
             node: component

@@ -1,23 +1,98 @@
-"""What to say of devices that would satisfy a pod, but are held or have a fault."""
+"""Why a pod waits although some nodes have the devices for it: those are held, or have a fault."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from draplugin.cluster.quantity import quantity_text
-from draplugin.ops.text import some
+from draplugin.ops.text import draplugin, some
 from draplugin.ops.view.devices import Device, Holder, Key, key_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.availability import Candidate
-from draplugin.ops.why.context import draplugin
+from draplugin.ops.why.nodes import NodeChoice
 from draplugin.ops.why.requests import driver_of, wish
 from draplugin.ops.why.scheduler.allocator import Pick, is_in_doubt
-from draplugin.ops.why.scheduler.placement import Placement, When, devices_held
+from draplugin.ops.why.scheduler.placement import Outcome, Placement, When, devices_held
+from draplugin.ops.why.verdict import Verdict, only_the_verdict
 
 _MOST_NODES_COMPARED = 20
 
 
-def nearest_allocation(
+@dataclass(frozen=True)
+class FittingNodes:
+    nodes: NodeChoice
+    verdict: Verdict
+    names: list[str]
+
+    def causes(self) -> list[Cause]:
+        if self._now.undecided:
+            return [only_the_verdict(self.verdict, next(iter(self._now.undecided.values())))]
+        if self._free and self._in_doubt < 0:
+            return [self._nothing_in_sight()]
+        if causes := [*self._kept_from_free_devices(), *self._holders()]:
+            return causes
+        if full := self._with(free_devices=False, room=True):
+            doubt = f"its devices on {some(full)} are held, but may not be all that keeps it away"
+            return [only_the_verdict(self.verdict, doubt)]
+        return [self.nodes.why_not(self.names)]
+
+    @cached_property
+    def _now(self) -> Outcome:
+        return self.nodes.placement.on(self.names, When.NOW)
+
+    def _with(self, *, free_devices: bool, room: bool) -> list[str]:
+        """Room is enough CPU, memory and the like."""
+        wanted = (free_devices, room)
+        return [
+            name for name in self.names if (name in self._now.allocations, name not in self.nodes.crowded) == wanted
+        ]
+
+    @cached_property
+    def _free(self) -> list[str]:
+        return self._with(free_devices=True, room=True)
+
+    @cached_property
+    def _in_doubt(self) -> int:
+        """How many nodes the scheduler has turned away by a rule that we do not evaluate, without saying which.
+
+        The free nodes must be among those, or the pod would be on one of them. So these are the rest.
+        """
+        passed_our_rules = len(self.nodes.eligible) - len(self.nodes.crowded)
+        return passed_our_rules - self.verdict.nodes_that_lacked_devices - len(self._free)
+
+    def _nothing_in_sight(self) -> Cause:
+        if self.nodes.context.snapshot.knows("resourceclaims"):
+            doubt = f"by its own rules it fits on {some(self._free)}, unless that has only just changed"
+            return only_the_verdict(self.verdict, doubt)
+        asks = f"It asks for {wish(self.nodes.placement.requests)}."
+        return Cause(Code.NO_FREE_DEVICE, f"{asks} Claims that you may not list hold them. Wait for those.")
+
+    def _kept_from_free_devices(self) -> list[Cause]:
+        causes, names = [], some(self._free)
+        if self._free and self.verdict.nodes_that_lacked_devices:
+            causes.append(
+                Cause(Code.NOT_DRA, f"No claim keeps it off {names}. The scheduler says: {self.verdict.text}")
+            )
+        elif self._free:
+            causes.append(only_the_verdict(self.verdict, f"by its own rules it fits on {names}"))
+        if crowded := self._with(free_devices=True, room=False):
+            causes.append(self.nodes.why_not(crowded))
+        return causes
+
+    def _holders(self) -> list[Cause]:
+        """A holder is named only on a node that is sure to take the pod without it."""
+        placement, full = self.nodes.placement, self._with(free_devices=False, room=True)
+        found = _nearest_allocation(placement, full) if self._in_doubt <= 0 else None
+        lacking_both = self._with(free_devices=False, room=False)
+        if found := found or _nearest_allocation(placement, lacking_both, self.nodes.has_room_without):
+            return [_held(placement, *found, has_priority=self.nodes.context.pod["spec"].get("priority", 0) > 0)]
+        if len(full) > self._in_doubt > 0:
+            return [_held_somewhere(placement, full, self._in_doubt, self.verdict.text)]
+        return []
+
+
+def _nearest_allocation(
     placement: Placement, nodes: list[str], is_enough: Callable[[str, Sequence[Holder]], bool] = lambda *_: True
 ) -> tuple[str, list[Pick], list[Holder]] | None:
     """The node on which the fewest holders must go, what the pod would get there, and those holders."""
@@ -29,7 +104,7 @@ def nearest_allocation(
     return min(enough, key=lambda each: devices_held(each[2]), default=None)
 
 
-def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder], *, has_priority: bool) -> Cause:
+def _held(placement: Placement, node: str, picks: list[Pick], holders: list[Holder], *, has_priority: bool) -> Cause:
     count = len({name for holder in holders for name in holder.pods or [str(holder)]})
     advice = "Wait for that holder, or delete it." if count == 1 else f"Wait for those {count} holders, or delete them."
     advice += " Its priority does not help, since the scheduler does not preempt for devices." if has_priority else ""
@@ -43,19 +118,19 @@ def held(placement: Placement, node: str, picks: list[Pick], holders: list[Holde
     return Cause(Code.NO_FREE_DEVICE, detail, _listing(placement, holders[0].result["driver"]))
 
 
-def held_somewhere(placement: Placement, nodes: list[str], closed: int, verdict: str) -> Cause:
+def _held_somewhere(placement: Placement, nodes: list[str], closed: int, verdict: str) -> Cause:
     """Up to `closed` of these nodes would not take the pod anyway, and we cannot tell which."""
     detail = (
         f"It asks for {wish(placement.requests)}, and too few are free on {some(nodes)}. Another rule may keep it off "
         f"{closed} of these, so wait, and delete a holder only on a node that you know it may use. "
         f"The scheduler says: {verdict} Every holder is listed by:"
     )
-    device_class = placement.availability.snapshot.device_class[placement.requests[0][0].device_class]
+    device_class = placement.snapshot.device_class[placement.requests[0][0].device_class]
     return Cause(Code.NO_FREE_DEVICE, detail, _listing(placement, driver_of(device_class) or ""))
 
 
 def _listing(placement: Placement, driver: str) -> str:
-    is_ours = driver in placement.availability.snapshot.our_drivers
+    is_ours = driver in placement.snapshot.our_drivers
     return draplugin("status", driver) if is_ours else "kubectl get resourceclaims -A"
 
 
@@ -94,7 +169,7 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
             return Cause(Code.GPU_CORDONED, f"{detail} End the cordon:", fix)
     if _is_withheld(device):
         return Cause(Code.DEVICE_TAINTED, f"{detail} Its state is shown by:", draplugin("status", device.driver))
-    has_rules = placement.availability.snapshot.taint_rules
+    has_rules = placement.snapshot.taint_rules
     fix = "kubectl get devicetaintrules -o yaml" if has_rules else f"kubectl describe resourceslices{_of_node(device)}"
     return Cause(Code.DEVICE_TAINTED, f"{detail} Remove the taint's cause, or tolerate it in the claim; see:", fix)
 
@@ -127,7 +202,7 @@ def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -
         by_holder.setdefault((str(holder), overlaps), []).append(key_of(holder.result))
 
     def held_by(name: str, overlaps: bool, keys: list[Key]) -> str:
-        last = placement.availability.snapshot.devices[keys[-1]]
+        last = placement.snapshot.devices[keys[-1]]
         devices = f"{some(key[2] for key in keys)} {f'on {last.node}' if last.node else f'in pool {last.pool}'}"
         verb = "is" if len(set(keys)) == 1 else "are"
         return f"{devices}{', which it would overlap,' if overlaps else ''} {verb} held by {name}"
@@ -137,7 +212,7 @@ def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -
 
 def _fault(placement: Placement, candidate: Candidate) -> str:
     device, name, asides = candidate.device, str(candidate.device), []
-    gpu = placement.availability.snapshot.devices.get((device.driver, device.pool, device.parent or ""))
+    gpu = placement.snapshot.devices.get((device.driver, device.pool, device.parent or ""))
     if gpu and (gpu.reason or gpu.cordon is not None) and (gpu.reason, gpu.cordon) == (device.reason, device.cordon):
         name, asides = str(gpu), ["the GPU of its MIG devices"]
     if not candidate.surely_matches:

@@ -12,20 +12,15 @@ from draplugin.ops.text import naturally, some
 from draplugin.ops.view.objects import full_name, name_of, status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.availability import Availability
-from draplugin.ops.why.by_verdict import before_devices, only_the_verdict
 from draplugin.ops.why.context import PodContext, missing_claims, node_down, unhealthy_gpus
-from draplugin.ops.why.extended import added_by_init_containers, unserved_resources
-from draplugin.ops.why.fitting import FittingNodes
+from draplugin.ops.why.extended import added_by_init_containers, nodes_left_out, unserved_resources
 from draplugin.ops.why.mismatch import never_fits, selector_failures
 from draplugin.ops.why.nodes import NodeChoice, silent_nodes
-from draplugin.ops.why.obstacles import faults
-from draplugin.ops.why.old_kubelets import nodes_left_out
-from draplugin.ops.why.quota import quota_refusal
+from draplugin.ops.why.obstacles import FittingNodes, faults
 from draplugin.ops.why.requests import requests_of
-from draplugin.ops.why.scheduler.node_filters import Filter, has_rules_that_are_not_evaluated
+from draplugin.ops.why.scheduler.node_filters import Filter, has_rules_that_are_not_evaluated, requests_of_pod
 from draplugin.ops.why.scheduler.placement import Placement, When
-from draplugin.ops.why.scheduler.resources import requests_of_pod
-from draplugin.ops.why.scheduler.verdict import Verdict
+from draplugin.ops.why.verdict import Verdict, before_devices, only_the_verdict, quota_refusal
 
 _USUAL_SECONDS = 15
 _WHATEVER_THE_NODE = (Code.EXTENDED_RESOURCE_OFF, Code.CLASS_MISSING, Code.SCHEDULER_ERROR)
@@ -95,7 +90,7 @@ def _causes(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
         return [only_the_verdict(verdict, "you may not list the devices")]
     if causes := list(unserved_resources(nodes.context, verdict)):
         return causes
-    for request in (request for choices in placement.requests for request in choices):
+    for request in placement.all_requests:
         if request.device_class not in snapshot.device_class:
             detail = f"DeviceClass {request.device_class} does not exist. Install its driver, or name one of these:"
             return [Cause(Code.CLASS_MISSING, detail, "kubectl get deviceclasses")]
@@ -143,7 +138,7 @@ def _fits_no_eligible_node(nodes: NodeChoice, verdict: Verdict) -> list[Cause]:
 def _on_its_own_nodes(nodes: NodeChoice, others: list[str]) -> list[Cause]:
     """Those other nodes could satisfy it. That is the whole story only if they are closed to it just for now."""
     placement, filters = nodes.placement, {nodes.excluded[node].filter for node in others}
-    classes = {request.device_class for choices in placement.requests for request in choices}
+    classes = {request.device_class for request in placement.all_requests}
     entries = (entry for name in classes for entry in placement.availability.in_class(name).entries)
     with_devices = sorted({entry.device.node or "" for entry in entries}.intersection(nodes.eligible), key=naturally)
     if filters == {Filter.ALLOCATED_CLAIM} and nodes.eligible:

@@ -1,6 +1,5 @@
 """What a pod still asks the scheduler for, in one shape for all API versions and for extended resources."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,13 +7,12 @@ from typing import cast
 
 from draplugin.cluster.features import Version
 from draplugin.cluster.quantity import quantity
-from draplugin.cluster.types import ClaimDevices, ClaimRequest, DeviceClass, HasSelectors, JsonObject, Pod, Toleration
-from draplugin.ops.view.objects import moment, name_of, status_of
+from draplugin.cluster.types import ClaimRequest, DeviceClass, JsonObject, Pod, ResourceClaim, Toleration
+from draplugin.ops.view.objects import drivers_of, expressions, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.context import PodContext
 
 IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
-_DRIVER = re.compile(r"""device\.driver\s*==\s*["']([a-z0-9][a-z0-9.-]*)["']""")
 
 
 @dataclass(frozen=True)
@@ -61,15 +59,11 @@ def requests_of(context: PodContext) -> list[list[DeviceRequest]]:
     named = Counter(entry.get("resourceClaimName") for entry in context.pod["spec"].get("resourceClaims") or [])
     claims = (claim for claim in context.claims for _ in range(named[name_of(claim)] or 1))
     unallocated = (claim for claim in claims if not status_of(claim).get("allocation"))
-    requests = [
-        each for n, claim in enumerate(unallocated) for each in _requests(claim["spec"].get("devices") or {}, n)
-    ]
+    requests = [choices for place, claim in enumerate(unallocated) for choices in _requests(claim, place)]
     # The scheduler makes their claim only once it has found a node.
     if not status_of(context.pod).get("extendedResourceClaimStatus"):
-        snapshot = context.snapshot
-        requests += (
-            [each] for each in extended_requests(context.pod, extended_resources(snapshot), snapshot.server_version)
-        )
+        resources, version = extended_resources(context.snapshot), context.snapshot.server_version
+        requests += ([request] for request in extended_requests(context.pod, resources, version))
     return requests
 
 
@@ -77,13 +71,10 @@ def wish(requests: list[list[DeviceRequest]]) -> str:
     return " + ".join(", or else ".join(map(str, choices)) for choices in requests)
 
 
-def expressions(spec: HasSelectors) -> tuple[str, ...]:
-    return tuple(each["cel"]["expression"] for each in spec.get("selectors") or [] if each.get("cel"))
-
-
 def driver_of(device_class: DeviceClass) -> str | None:
-    """The driver that it names, if it does so in the usual way."""
-    return next(iter(_DRIVER.findall(" ".join(expressions(device_class["spec"])))), None)
+    """The one driver that it names, if it does so in a usual way."""
+    drivers = drivers_of(device_class) or set()
+    return drivers.pop() if len(drivers) == 1 else None
 
 
 def extended_resources(snapshot: ClusterSnapshot) -> dict[str, str]:
@@ -141,10 +132,12 @@ def _limits(container: JsonObject) -> Counter[str]:
     return +Counter({name: int(quantity(amount)) for name, amount in limits.items() if "/" in name})
 
 
-def _requests(devices: ClaimDevices, claim: int) -> Iterator[list[DeviceRequest]]:
+def _requests(claim: ResourceClaim, place: int) -> Iterator[list[DeviceRequest]]:
+    devices = claim["spec"].get("devices") or {}
+
     def constraints(*names: str) -> tuple[Constraint, ...]:
         return tuple(
-            Constraint((claim, n), each.get("matchAttribute") or each.get("distinctAttribute", ""), is_distinct)
+            Constraint((place, n), each.get("matchAttribute") or each.get("distinctAttribute", ""), is_distinct)
             for n, each in enumerate(devices.get("constraints") or [])
             if not each.get("requests") or not set(names).isdisjoint(each["requests"])
             for is_distinct in ["matchAttribute" not in each]
@@ -154,7 +147,7 @@ def _requests(devices: ClaimDevices, claim: int) -> Iterator[list[DeviceRequest]
         name = request.get("name", "")
         # In v1beta1 the fields are in the request itself.
         choices = request.get("firstAvailable") or [request.get("exactly") or request]
-        yield [_device_request(each, claim, constraints(name, f"{name}/{each.get('name')}")) for each in choices]
+        yield [_device_request(each, place, constraints(name, f"{name}/{each.get('name')}")) for each in choices]
 
 
 def _device_request(request: ClaimRequest, claim: int, constraints: tuple[Constraint, ...]) -> DeviceRequest:

@@ -9,8 +9,7 @@ from draplugin.ops.view.devices import key_of
 from draplugin.ops.view.objects import status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
-from draplugin.ops.why.extended import added_by_init_containers
-from draplugin.ops.why.old_kubelets import with_versions
+from draplugin.ops.why.extended import added_by_init_containers, with_versions
 from draplugin.ops.why.starting import failing_containers
 
 

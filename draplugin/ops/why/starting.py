@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 
 from draplugin.cluster.claims import consumers_of, results_of
-from draplugin.ops.text import duration
+from draplugin.ops.text import draplugin, duration
 from draplugin.ops.view.objects import condition, container_states, full_name, last_seen, name_of, status_of
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.context import PodContext, draplugin, missing_claims, node_down, unhealthy_gpus
+from draplugin.ops.why.context import PodContext, missing_claims, node_down, unhealthy_gpus
 from draplugin.ops.why.plugins import is_ours, nobody_prepares, vendor_missing
 from draplugin.reasons import PREPARE_RESULTS, Message, Reason, parse
 

@@ -9,11 +9,10 @@ import shlex
 from collections.abc import Iterator
 
 from draplugin.cluster.types import Pod
-from draplugin.ops.text import duration, some
-from draplugin.ops.view.kubelets import deadlocks_when_idle, kubelet_version
-from draplugin.ops.view.objects import container_states, moment, status_of
+from draplugin.ops.text import draplugin, duration, some
+from draplugin.ops.view.objects import container_states, deadlocks_when_idle, has_ended, kubelet_version, moment
 from draplugin.ops.why.answers import Cause, Code
-from draplugin.ops.why.context import PodContext, draplugin, node_down
+from draplugin.ops.why.context import PodContext, node_down
 from draplugin.ops.why.plugins import is_ours, nobody_unprepares, rescue
 
 # The kubelet retries an unprepare, and brings the containers' states up to date, after 10 to 15 s.
@@ -26,7 +25,7 @@ def why_terminating(context: PodContext, since: float) -> list[Cause]:
         return finalizers or [Cause(Code.IN_PROGRESS, "The API server is removing it.")]
     if causes := list(node_down(context, context.node)):
         return causes + finalizers
-    is_unprepared = status_of(pod).get("phase") in ("Succeeded", "Failed")
+    is_unprepared = has_ended(pod)
     causes = [*_grace_period(context), *(() if is_unprepared else nobody_unprepares(context))]
     return (causes or [_unexplained(context, since, is_unprepared)]) + finalizers
 

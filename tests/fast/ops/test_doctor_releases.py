@@ -10,8 +10,7 @@ from draplugin.cluster.slices import DesiredPool
 from draplugin.driver.publish.padding import padded
 from draplugin.ops.doctor.checks import check_releases
 from draplugin.ops.doctor.model import Facts, Plan
-from draplugin.ops.doctor.placement import how_to_select, selects
-from draplugin.ops.doctor.releases import installed_releases
+from draplugin.ops.doctor.releases import how_to_select, installed_releases, selects
 from tests.fast import objects as o
 
 GATES_OFF = dict.fromkeys(("DRAPartitionableDevices", "DRAConsumableCapacity", "DRADeviceTaints"), False)

@@ -8,7 +8,7 @@ from draplugin.cli.status import say_nodes
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.names import GPUS_ANNOTATION
-from draplugin.ops.doctor.collect import collect_facts
+from draplugin.ops.doctor.collect import collect_releases
 from draplugin.ops.doctor.model import Plan
 from draplugin.ops.status import node_statuses, read_status
 from draplugin.ops.why.collect import explain_cluster
@@ -103,5 +103,5 @@ def test_a_large_cluster_takes_pages_and_no_request_for_each_node_or_pod():
     )
     assert len(read_status(api, o.DRIVER, None)) == len(names)
     assert len(explain_cluster(api, None)[0]) == 100
-    assert len(collect_facts(api, Plan(o.DRIVER)).gpu_nodes) == len(names)
+    assert len(collect_releases(api, Plan(o.DRIVER))[0].gpu_nodes) == len(names)
     assert api.requests.total() < 45

@@ -9,7 +9,7 @@ from draplugin.cli.why import say_answers
 from draplugin.ops.why.answers import grouped
 from draplugin.ops.why.explain import explain_all
 from draplugin.ops.why.requests import extended_requests
-from draplugin.ops.why.scheduler.resources import requests_of_pod
+from draplugin.ops.why.scheduler.node_filters import requests_of_pod
 from tests.fast import objects as o
 from tests.fast.ops.test_why import CANNOT, codes, pending, why
 

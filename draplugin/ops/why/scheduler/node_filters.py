@@ -4,7 +4,8 @@ Host ports, pod affinities and topology spread are not evaluated, and of volumes
 The scheduler's verdict tells of those.
 """
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from fractions import Fraction
@@ -12,12 +13,14 @@ from fractions import Fraction
 from draplugin.cluster.quantity import quantity_text
 from draplugin.cluster.selectors import selects_node
 from draplugin.cluster.tolerations import blocking
-from draplugin.cluster.types import JsonObject, Node, Pod, ResourceClaim, Taint
-from draplugin.ops.view.objects import is_ready, labels_of, name_of, status_of
-from draplugin.ops.why.scheduler.resources import Requests, in_thousandths
+from draplugin.cluster.types import Container, JsonObject, Node, Pod, ResourceClaim, Taint
+from draplugin.ops.view.objects import is_ready, labels_of, name_of, node_affinity, status_of
+from draplugin.ops.why.scheduler.usage import amount
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 _WITH_A_PLACE = ("persistentVolumeClaim", "ephemeral")
+# In thousandths, as the scheduler counts CPU.
+Requests = Counter[str]
 
 
 class Filter(IntEnum):
@@ -61,11 +64,6 @@ def exclusion(pod: Pod, claims: Iterable[ResourceClaim], volumes: Iterable[JsonO
     return None
 
 
-def node_affinity(pod: Pod) -> JsonObject:
-    affinity = (pod["spec"].get("affinity") or {}).get("nodeAffinity") or {}
-    return affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
-
-
 def shortage(wanted: Requests, node: Node, others: Iterable[Requests], through_dra: Collection[str]) -> str | None:
     """The first plain resource of which the node has too little beside those other pods, with the arithmetic."""
     if not (allocatable := in_thousandths(status_of(node).get("allocatable") or {})):
@@ -88,3 +86,24 @@ def has_rules_that_are_not_evaluated(pod: Pod) -> bool:
         or any(kind in volume for volume in spec.get("volumes") or [] for kind in _WITH_A_PLACE)
         or any(port.get("hostPort") for container in spec["containers"] for port in container.get("ports") or [])
     )
+
+
+def requests_of_pod(pod: Pod) -> Requests:
+    spec = pod["spec"]
+    sidecars, peak = Requests(), Requests()
+    for container in spec.get("initContainers") or []:
+        if container.get("restartPolicy") == "Always":
+            sidecars += _of_container(container)
+        else:
+            peak |= sidecars + _of_container(container)
+    of_containers = sum(map(_of_container, spec["containers"]), sidecars) | peak
+    of_the_pod = in_thousandths((spec.get("resources") or {}).get("requests") or {})
+    return Requests({**of_containers, **of_the_pod}) + in_thousandths({**(spec.get("overhead") or {}), "pods": "1"})
+
+
+def in_thousandths(quantities: Mapping[str, str]) -> Requests:
+    return Requests({name: int(amount(text) * 1000) for name, text in quantities.items()})
+
+
+def _of_container(container: Container) -> Requests:
+    return in_thousandths((container.get("resources") or {}).get("requests") or {})

@@ -1,6 +1,5 @@
 """Tries a pod's requests on a node: as things are, once the holders have gone, and once every fault is mended."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -9,14 +8,16 @@ from functools import cached_property
 from draplugin.cluster.claims import results_of
 from draplugin.cluster.selectors import selects_node
 from draplugin.cluster.types import Node, ResourceClaim
+from draplugin.ops.text import group_by
 from draplugin.ops.view.devices import Holder
-from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.objects import has_allocatable
+from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
 from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
 from draplugin.ops.why.scheduler.doubts import allocate_for_sure
 from draplugin.ops.why.scheduler.inventory import Entry
-from draplugin.ops.why.scheduler.usage import Booking, Usage, amount
+from draplugin.ops.why.scheduler.usage import Booking, Usage
 
 # Each can cost the search's whole budget, and one is as telling as a thousand.
 _MOST_UNDECIDED_NODES = 5
@@ -45,6 +46,15 @@ class Placement:
     own_claims: Sequence[ResourceClaim] = ()
     ignores_counters: bool = False
 
+    @property
+    def snapshot(self) -> ClusterSnapshot:
+        return self.availability.snapshot
+
+    @property
+    def all_requests(self) -> list[DeviceRequest]:
+        """Alternatives too."""
+        return [request for choices in self.requests for request in choices]
+
     def on(self, nodes: Sequence[str], when: When, *, stop_at_first: bool = False) -> Outcome:
         outcome, usage = Outcome(), self.availability.usage if when == When.NOW else Usage(self._own_bookings)
         for node in nodes:
@@ -62,7 +72,7 @@ class Placement:
     def could_fit(self, nodes: Sequence[str]) -> bool:
         """In doubt, it could."""
         # With allocationMode All, a held or failed device can help: the scheduler then goes on to the next alternative.
-        wants_all = any(request.count is None for choices in self.requests for request in choices)
+        wants_all = any(request.count is None for request in self.all_requests)
         scenarios = list(When) if wants_all else [When.WITHOUT_HOLDERS_OR_FAULTS]
         outcomes = (self.on(nodes, when, stop_at_first=True) for when in scenarios)
         return any(outcome.allocations or outcome.undecided for outcome in outcomes)
@@ -74,12 +84,12 @@ class Placement:
     def reaches(self, entry: Entry, node: str) -> bool:
         if entry.device.node:
             return entry.device.node == node
-        found = self.availability.snapshot.node.get(node)
+        found = self.snapshot.node.get(node)
         return not (entry.node_selector and found) or selects_node(entry.node_selector, found)
 
     def without_fewest_holders(self, node: str, picks: list[Pick]) -> tuple[list[Pick], list[Holder]]:
         """Improves on an allocation from `on`: it lets each claim stay that can, and the largest ones first."""
-        requests, version = self._options(node, When.WITHOUT_HOLDERS), self.availability.snapshot.server_version
+        requests, version = self._options(node, When.WITHOUT_HOLDERS), self.snapshot.server_version
         staying, leaving, in_doubt = self._own_bookings, [], []
         for holdings in self._other_claims_near(requests):
             with_it = [*staying, *(booking for _, booking in holdings)]
@@ -103,7 +113,7 @@ class Placement:
         return {id(holder) for pick in picks for holder, _ in self.availability.holdings_near(pick.candidate.booking)}
 
     def _allocate(self, node: str, usage: Usage, when: When) -> list[Pick] | None:
-        requests, version = self._options(node, when), self.availability.snapshot.server_version
+        requests, version = self._options(node, when), self.snapshot.server_version
         if when == When.NOW:
             # The scheduler has given its own answer to this, so there is nothing to foretell.
             return allocate(requests, usage, version)
@@ -114,11 +124,9 @@ class Placement:
         """What each of them holds that bears on these requests. The claim with the most devices comes first."""
         bookings = (each.booking for options in requests for option in options for each in option.candidates)
         near = {id(each): each for booking in bookings for each in self.availability.holdings_near(booking)}
-        by_claim = defaultdict(list)
-        for holder, booking in sorted(near.values(), key=lambda each: -_size(each[0])):
-            if holder.claim not in self.own_claims:
-                by_claim[id(holder.claim)].append((holder, booking))
-        return list(by_claim.values())
+        others = (holding for holding in near.values() if holding[0].claim not in self.own_claims)
+        largest_first = sorted(others, key=lambda holding: -_size(holding[0]))
+        return list(group_by(largest_first, lambda holding: id(holding[0].claim)).values())
 
     @cached_property
     def _own_bookings(self) -> list[Booking]:
@@ -127,8 +135,8 @@ class Placement:
 
     def _options(self, node: str, when: When) -> list[list[Option]]:
         # On a node whose device plugin serves an extended resource, the scheduler asks for no device in its place.
-        plain = status_of(self.availability.snapshot.node.get(node, Node())).get("allocatable") or {}
-        needed = (choices for choices in self.requests if not amount(plain.get(choices[0].resource, "0")))
+        found = self.snapshot.node.get(node, Node())
+        needed = (choices for choices in self.requests if not has_allocatable(found, choices[0].resource))
         return [[self._option(request, node, when) for request in choices] for choices in needed]
 
     def _option(self, request: DeviceRequest, node: str, when: When) -> Option:

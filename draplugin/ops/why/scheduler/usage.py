@@ -33,7 +33,7 @@ class Budget(NamedTuple):
 
 @dataclass(frozen=True)
 class Booking:
-    device: Key = ("", "", "")
+    device: Key
     is_share: bool = False
     is_admin: bool = False
     capacity: Mapping[Budget, Amount] = field(default_factory=dict)
@@ -70,12 +70,10 @@ class Usage:
         for budget, cost in self._costs(booking):
             self._used[budget] -= cost
 
-    def is_paid(self, booking: Booking) -> bool:
-        """A shared device's counters are paid once, by its first share."""
-        return booking.is_share and self._bookings[booking.device, True] > 0
-
     def _costs(self, booking: Booking) -> list[tuple[Budget, Amount]]:
-        return [*booking.capacity.items(), *(() if self.is_paid(booking) else booking.counters.items())]
+        # A shared device's counters are paid once, by its first share.
+        is_paid = booking.is_share and self._bookings[booking.device, True] > 0
+        return [*booking.capacity.items(), *(() if is_paid else booking.counters.items())]
 
 
 def consumed(capacity: JsonObject, asked: str | None) -> Amount | None:
