@@ -24,6 +24,12 @@ class NodePaths:
     kubelet_dir: Path
     cdi_dir: Path
     driver_name: str
+    # The kubelet has it in DEFAULT_KUBELET_DIR, whatever its --root-dir is.
+    device_plugins_dir: Path | None = None
+
+    @property
+    def device_plugins(self) -> Path:
+        return self.device_plugins_dir or self.kubelet_dir / "device-plugins"
 
     @property
     def registry(self) -> Path:

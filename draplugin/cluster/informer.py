@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.pod_mounts import ReadOnlyMounts
+from draplugin.cluster.pods import NodePod, ReadOnlyMounts
 from draplugin.cluster.types import Metadata, Node, ResourceSlice
 from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
@@ -121,13 +121,13 @@ class NodeCache:
             changed=self.changed,
         )
         self.pods_changed = Signal()
-        self._pods: Informer[ReadOnlyMounts] = Informer(
+        self._pods: Informer[NodePod] = Informer(
             api=api,
             what="the node's pods",
             path=lambda: "/api/v1/pods",
             fields=f"spec.nodeName={node_name}",
             changed=self.pods_changed,
-            keep=ReadOnlyMounts.of,
+            keep=NodePod.of,
         )
         api.authorization_changed.subscribe(self.changed.notify)
         self.loops = [
@@ -157,13 +157,22 @@ class NodeCache:
         return not self._pods.failure and not (self._pods.objects or {}).keys() >= set(pod_uids)
 
     def read_only_mounts(self) -> list[ReadOnlyMounts]:
-        return [mounts for mounts in (self._pods.objects or {}).values() if mounts.claims and mounts.paths]
+        return [pod.read_only for pod in self.pods if pod.read_only.claims and pod.read_only.paths]
+
+    @property
+    def pods(self) -> list[NodePod]:
+        return list((self._pods.objects or {}).values())
+
+    @property
+    def knows_all_pods(self) -> bool:
+        return self._pods.objects is not None and not self._pods.failure
 
     @property
     def failure(self) -> str | None:
         return self.api.why_unauthorized or self._slices.failure or self._nodes.failure
 
     def why_incomplete(self) -> str | None:
-        if self._nodes.objects is None or self._slices.objects is None:
+        awaits_pods = self._pods.objects is None and not self._pods.failure
+        if self._nodes.objects is None or self._slices.objects is None or awaits_pods:
             return "waiting for the API server"
         return None if self.node else f"there is no node named {self._name}: correct --node-name"

@@ -84,6 +84,7 @@ class NodeSpec(TypedDict, total=False):
 
 class NodeStatus(TypedDict, total=False):
     allocatable: dict[str, str]
+    capacity: dict[str, str]
     conditions: list[Condition]
     nodeInfo: dict[str, str]
 

@@ -23,6 +23,7 @@ from draplugin.driver.prepare.reconcile import Reconciler
 from draplugin.driver.publish.events import HealthReporter
 from draplugin.driver.publish.publisher import Publisher
 from draplugin.driver.publish.report import ReportWriter
+from draplugin.driver.publish.stale_resources import StaleResources
 from draplugin.driver.remediation.evict import Evictor
 from draplugin.driver.remediation.history import HistoryWriter
 from draplugin.driver.remediation.node_taint import AbandonedDrains
@@ -68,18 +69,19 @@ class ActiveDriver:
         parts = (context.scanner, context.cache, context.overrides, state.monitor, state.hardware, state.resets)
         self._signals = [part.changed for part in (*parts, self.evictor, mps_monitor)]
         self._signals.append(context.runtime.election.other_plugin_changed)
-        changed = [observer.changed]
+        changed, with_pods = [observer.changed], [observer.changed, context.cache.pods_changed]
         on_the_node = in_turn(observer.look, ReportWriter(state, observer).step, self.history.step)
-        in_the_cluster = in_turn(health_reporter.step, AbandonedDrains(state).step)
+        stale_resources = StaleResources(state, lambda: self.publisher.minds_stale_resources)
+        in_the_cluster = in_turn(health_reporter.step, AbandonedDrains(state).step, stale_resources.step)
         self._undo_loop = Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=changed)
         self._loops = [
-            Loop("keeping the node's records", on_the_node, longest_retry=1, wake_on=[*changed, observer.prepared]),
+            Loop("keeping the node's records", on_the_node, longest_retry=1, wake_on=[*with_pods, observer.prepared]),
             Loop("reporting to the API server", in_the_cluster, wake_on=[*changed, health_reporter.warned]),
             self.publisher.loop,
             self.evictor.loop,
             self.resets.loop,
             mps_monitor.loop,
-            Reconciler(self._preparer, context.scanner, wake_on=[*changed, context.cache.pods_changed]).loop,
+            Reconciler(self._preparer, context.scanner, wake_on=with_pods).loop,
             self._undo_loop,
         ]
 

@@ -1,77 +1,146 @@
-"""Finds out whether another plugin also hands out this node's GPUs, in which case two pods could get the same one."""
+"""Looks for everybody else who offers or holds this node's GPUs: device plugins, their pods, and DRA drivers."""
 
-import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.pods import NodePod
 from draplugin.cluster.slices import devices_of, is_labelled_ours
 from draplugin.cluster.types import Node, ResourceSlice
-from draplugin.driver.devices import gpu_of
+from draplugin.driver.devices import DeviceNames, gpu_of
+from draplugin.driver.prepare.orphan_containers import OrphanContainers
+from draplugin.driver.rivals import Rival, Taken, is_named_for_gpus, taken_by
 from draplugin.gpu.model import Gpu
 from draplugin.gpu.scanner import Scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.kubelet.device_manager import DeviceManagerState, are_nvidia_ids, read_device_manager
 from draplugin.paths import NodePaths
 from draplugin.plugin.election import Election
+from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.checksummed import ChecksummedFile, Damaged
 from draplugin.storage.safe_dir import SafeDir
 
-# Many device plugins hand out NVIDIA's GPUs, each under its own domain and nearly all with "gpu" in the name. Other
-# makers' GPUs are no conflict. Nor is all of nvidia.com/*, where NVIDIA's network operator has its resources too, so a
-# resource that the device plugin was told to rename counts only if it is named after a model, such as nvidia.com/a100.
-_GPU_RESOURCE = re.compile(
-    r"(?!.*(amd|intel|huawei|mthreads|metax-tech|iluvatar|hygon|birentech|cambricon|enflame|kunlunxin)\.[a-z]+/)"
-    r"(?!.*gpudirect)(.*/.*(gpu|vcuda)|nvidia\.com/(mig-|(tesla-?|rtx-?|g)?[abhlptv]?\d{1,4}[a-z]?($|[._-])))",
-    re.IGNORECASE,
-)
 _IDENTIFIERS = ("uuid", "parentUUID", "pciBusID")
+_OPERATORS_LABEL = "nvidia.com/gpu.deploy.device-plugin"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Conflicts:
-    paths: NodePaths
-    election: Election
-    cache: NodeCache
+    def __init__(
+        self,
+        *,
+        settings: NodeSettings,
+        election: Election,
+        cache: NodeCache,
+        orphans: OrphanContainers,
+        names: DeviceNames,
+    ) -> None:
+        self._paths = settings.paths
+        # The placeholder has waited for the whole of it before the kubelet's file shows that a plugin has gone.
+        self._patience = settings.patience / 2
+        self._election = election
+        self._cache = cache
+        self._orphans = orphans
+        self._names = names
+        self._plugins = SafeDir(self._paths.state.parents[1].resolve())
+        # By resource, what its plugin was last seen to offer, and when. Both are replaced and never modified.
+        self._offers: dict[str, tuple[frozenset[str], float]] = {}
+        self._ended_pods: frozenset[str] = frozenset()
 
-    def find(self, scan: Scan) -> str | None:
-        """Which other plugin offers this node's GPUs, and what to do about it; None if there is none."""
-        driver_name = self.paths.driver_name
-        if other_plugin := self.election.other_plugin:
-            return f"another plugin serves {driver_name} at {other_plugin}: remove one of the two from the node"
-        return find_conflict(driver_name, self.cache.node or {}, self.cache.slices, (each.gpu for each in scan.gpus))
+    def under_our_name(self) -> str | None:
+        if not (other := self._election.other_plugin):
+            return None
+        return f"another plugin serves {self._paths.driver_name} at {other}: remove one of the two from the node"
 
-    def held_by_other_installs(self) -> dict[str, str]:
-        """By GPU UUID, the claim that holds it through a draplugin of another driver name, installed or not."""
-        held: dict[str, str] = {}
+    def rivals(self) -> tuple[Rival, ...]:
+        """As they are at this moment."""
+        state = read_device_manager(self._paths.device_plugins)
+        return (
+            *self._device_plugins(state, self._cache.node or {}),
+            *_other_drivers(self._paths.driver_name, self._cache.slices),
+            *self._device_plugins_pods(state),
+            *self._other_installs(),
+        )
+
+    def taken(self, scan: Scan, rivals: tuple[Rival, ...] | None = None) -> dict[str, Taken]:
+        rivals = self.rivals() if rivals is None else rivals
+        return taken_by(rivals, scan, self._names.uuids(scan), self._names.catalog(scan))
+
+    def _device_plugins(self, state: DeviceManagerState, node: Node) -> Iterator[Rival]:
+        """One that restarts, or that GPU Operator has paused, has not left."""
+        now, capacity = time.monotonic(), (node.get("status") or {}).get("capacity") or {}
+        pod = next((pod for pod in self._cache.pods if pod.is_nvidias_device_plugin and not pod.has_ended), None)
+        is_paused = ((node.get("metadata") or {}).get("labels") or {}).get(_OPERATORS_LABEL, "").startswith("paused")
+        offers = {
+            resource: (ids, now if pod or is_paused else seen_at)
+            for resource, (ids, seen_at) in self._offers.items()
+            if pod or is_paused or now < seen_at + self._patience
+        }
+        for resource, ids in state.registered.items():
+            if ids:
+                # It does not list a device that it finds unhealthy, and offers that again when it restarts.
+                has_unhealthy = resource in offers and capacity.get(resource) == str(len(ids | offers[resource][0]))
+                offers[resource] = (ids | offers[resource][0] if has_unhealthy else ids, now)
+        self._offers = offers
+        yield from (_device_plugin(resource, ids) for resource, (ids, _) in offers.items())
+        yield from (_device_plugin(resource) for resource in _allocatable(node) if resource not in offers)
+        if pod and not any(are_nvidia_ids(ids) for ids, _ in offers.values()):
+            who = f"the device plugin in pod {pod}"
+            yield Rival(
+                who, frozenset(), True, f"{who} has yet to say which GPUs it hands out: remove it from the node"
+            )
+
+    def _device_plugins_pods(self, state: DeviceManagerState) -> Iterator[Rival]:
+        pods = {pod.kubelet_uid: pod for pod in self._cache.pods} if state.allocated else {}
+        unlisted = {entry.pod_uid for entry in state.allocated} - pods.keys()
+        self._ended_pods = ended = frozenset(uid for uid in unlisted if uid in self._ended_pods or self._has_gone(uid))
+        for entry in state.allocated:
+            pod = pods.get(entry.pod_uid) or NodePod(entry.pod_uid, has_ended=entry.pod_uid in ended)
+            if not pod.has_ended:
+                is_named = is_named_for_gpus(entry.resource, has_ids=True)
+                yield Rival(f"pod {pod}, which has it from a device plugin", entry.ids, is_named, pod=pod)
+
+    def _has_gone(self, pod_uid: str) -> bool:
+        """For a pod that the API server has not told us of. After a force-deletion it may still run."""
+        return not (self._orphans.runs(pod_uid) if self._cache.knows_all_pods else self._orphans.is_known(pod_uid))
+
+    def _other_installs(self) -> Iterator[Rival]:
+        """The claims of a draplugin of another driver name, installed or not."""
         for name in self._plugins.names():
-            if name != self.paths.driver_name and (theirs := replace(self.paths, driver_name=name)).claims.is_dir():
+            if name != self._paths.driver_name and (theirs := replace(self._paths, driver_name=name)).claims.is_dir():
                 with suppress(OSError):
-                    held.update(_held(theirs))
-        return held
-
-    @cached_property
-    def _plugins(self) -> SafeDir:
-        return SafeDir(self.paths.state.parents[1].resolve())
+                    yield from (Rival(holder, frozenset([uuid])) for uuid, holder in _held(theirs))
 
 
 def find_conflict(driver_name: str, node: Node, slices: list[ResourceSlice], gpus: Iterable[Gpu]) -> str | None:
-    for resource, count in ((node.get("status") or {}).get("allocatable") or {}).items():
-        if _GPU_RESOURCE.match(resource) and count != "0":
-            return f"a device plugin hands out this node's GPUs as {resource}: remove it from the node"
+    """From the API alone, which does not have a device plugin's IDs."""
     ours = {identifier for gpu in gpus for identifier in (gpu.uuid, gpu.pci_bus_id) if identifier}
+    rivals = (*map(_device_plugin, _allocatable(node)), *_other_drivers(driver_name, slices))
+    return next((rival.conflict for rival in rivals if rival.is_named_for_gpus or rival.ids & ours), None)
+
+
+def _allocatable(node: Node) -> list[str]:
+    allocatable = (node.get("status") or {}).get("allocatable") or {}
+    return [resource for resource, count in allocatable.items() if "/" in resource and count != "0"]
+
+
+def _device_plugin(resource: str, ids: frozenset[str] = frozenset()) -> Rival:
+    conflict = f"a device plugin hands out this node's GPUs as {resource}: remove it from the node"
+    return Rival(f"the device plugin for {resource}", ids, is_named_for_gpus(resource, has_ids=bool(ids)), conflict)
+
+
+def _other_drivers(driver_name: str, slices: list[ResourceSlice]) -> Iterator[Rival]:
     for found in slices:
         other = found["spec"]["driver"]
         # Two installs of draplugin must not both give way, so the one whose driver name sorts first keeps the GPUs.
-        gives_way = is_labelled_ours(found) and other > driver_name
-        if other != driver_name and not gives_way and ours & _identifiers(found):
-            return (
+        if other != driver_name and not (is_labelled_ours(found) and other > driver_name):
+            conflict = (
                 f"the DRA driver {other} hands out this node's GPUs in ResourceSlice "
                 f"{found['metadata']['name']}: remove one of the two drivers from the node"
             )
-    return None
+            yield Rival(f"the DRA driver {other}", frozenset(_identifiers(found)), conflict=conflict)
 
 
 def _identifiers(resource_slice: ResourceSlice) -> set[str]:

@@ -49,6 +49,9 @@ class DriverMetrics:
             for claim, devices, pods in self._holders(active)
             for device in devices
         }
+        for gpu in snapshot.gpus:
+            for device, pod in snapshot.plugin_pods(gpu.name):
+                labels[pod.uid, device] = [[gpu.name, gpu.uuid, device, "", pod.namespace, pod.name or pod.uid]]
         held = ((each, 1) for series in labels.values() for each in series)
         yield gauges("gpu_holder", "Which pod has which device", _HOLDER_LABELS, held)
         usage = active.usage.report().devices
@@ -109,7 +112,7 @@ def _holder_times(
         (each, holder)
         for device in devices
         for holder in device.holders
-        for each in labels.get((holder.claim_uid, holder.device), [])
+        for each in labels.get((holder.claim_uid or holder.pod_uid, holder.device), [])
     ]
     held = ((each, holder.held_seconds) for each, holder in holders)
     yield gauges("gpu_held_seconds", "How long the claim has had the device", _HOLDER_LABELS, held)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from draplugin.claims.model import Claim
 from draplugin.cluster.features import Feature
 from draplugin.driver.mps.monitor import MpsMonitor
+from draplugin.driver.rivals import Taken, conflict_over_all
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
 from draplugin.driver.state import NodeState
 from draplugin.gpu.configurator import PROHIBITED
@@ -31,7 +32,8 @@ class NodeObserver:
         self._names = state.names
         # The optional features that the API server lacks. The publisher finds these out, and sets them here.
         self.missing_features: set[Feature] = set()
-        self._held_elsewhere = state.conflicts.held_by_other_installs()
+        self._paths = state.paths
+        self._rivals = state.conflicts.rivals()
         self._uncounted_shares = self._find_uncounted_shares()
         self._unwritable = state.paths.why_unwritable()
         # The latest snapshot, and the inputs that it was built from.
@@ -45,24 +47,43 @@ class NodeObserver:
         """None until every GPU has had its first reading."""
         if (health := self._monitor.latest) is None:
             return None
-        scan, cached = health.scan, self._cached
+        changes, stuck, mps_troubles = self._hardware.changes(), self._hardware.stuck, self._mps_troubles()
+        rivals, shares, unwritable, resets = self._rivals, self._uncounted_shares, self._unwritable, self._resets.latest
+        conflict, api_failure = self._conflicts.under_our_name(), self._cache.failure
+        has_counters = self.missing_features.isdisjoint((Feature.COUNTERS, Feature.SAFE_COUNTERS))
         inputs = (
-            self._hardware.changes(),
-            self._hardware.stuck,
-            self._conflicts.find(scan),
-            self._cache.failure,
-            self._sharing.dynamic_mig and self.missing_features.isdisjoint((Feature.COUNTERS, Feature.SAFE_COUNTERS)),
-            self._withheld(health) | self._group.leaving(self._names.catalog(scan)),
-            self._resets.latest,
-            self._auto_reset,
-            self._mps_troubles(),
-            self._group.name,
-            self._unwritable,
+            health,
+            changes,
+            stuck,
+            mps_troubles,
+            rivals,
+            shares,
+            unwritable,
+            resets,
+            conflict,
+            api_failure,
+            has_counters,
         )
-        shared = self._uncounted_shares if self._sharing.shares else frozenset()
-        if cached is None or cached[0] != (health, inputs, shared):
-            snapshot = build_snapshot(health, self._names.uuids(scan), self._names.catalog(scan), *inputs)
-            self._cached = cached = ((health, inputs, shared), replace(snapshot, shared=shared))
+        if (cached := self._cached) is None or cached[0] != inputs:
+            catalog, taken = self._names.catalog(health.scan), self._conflicts.taken(health.scan, rivals)
+            snapshot = build_snapshot(
+                health,
+                self._names.uuids(health.scan),
+                catalog,
+                changes,
+                stuck,
+                conflict or conflict_over_all(taken, catalog),
+                api_failure,
+                dynamic_mig=self._sharing.dynamic_mig and has_counters,
+                withheld=self._withheld(health, taken, shares) | self._group.leaving(catalog),
+                resets=resets,
+                auto_reset=self._auto_reset,
+                mps_troubles=mps_troubles,
+                node_group=self._group.name,
+                unwritable=unwritable,
+            )
+            shared = shares if self._sharing.shares else frozenset()
+            self._cached = cached = (inputs, replace(snapshot, shared=shared, taken=taken))
         return cached[1]
 
     def _mps_troubles(self) -> dict[Claim, str]:
@@ -73,17 +94,15 @@ class NodeObserver:
         if has_failed or (self._sharing.shares and self._sharing.dynamic_mig):
             self.prepared.notify()
 
-    def _withheld(self, health: HealthSnapshot) -> dict[str, str]:
-        scan = health.scan
-        others, uuids = self._held_elsewhere, self._names.uuids(scan)
-        withheld = {name: f"it is held by {others[uuid]}" for name, uuid in uuids.items() if uuid in others}
-        for name, usable in self._names.catalog(scan).gpus.items():
+    def _withheld(self, health: HealthSnapshot, taken: dict[str, Taken], shares: frozenset[str]) -> dict[str, str]:
+        withheld = {name: device.why for name, device in taken.items()}
+        for name, usable in self._names.catalog(health.scan).gpus.items():
             if not usable.gpu.is_described:
                 withheld[name] = "NVML does not describe it"
             elif usable.gpu.uuid in health.prohibited:
                 withheld[name] = PROHIBITED
         why = "is still shared by claims from before consumableShares was turned off"
-        return withheld | {name: f"{name} {why}" for name in self._uncounted_shares if not self._sharing.shares}
+        return withheld | {name: f"{name} {why}" for name in shares if not self._sharing.shares}
 
     def _find_uncounted_shares(self) -> frozenset[str]:
         """The scheduler overlooks the shares of a device that is no longer offered as shared, and before 1.36.2 the
@@ -99,12 +118,12 @@ class NodeObserver:
         )
 
     def look(self) -> float:
-        """For what no signal announces: another install's claims, shares that are not counted, and a full disk."""
-        conflicts = self._conflicts
-        found = conflicts.held_by_other_installs(), self._find_uncounted_shares(), conflicts.paths.why_unwritable()
+        """For what no signal announces: rivals, shares that are not counted, and a full disk."""
+        found = self._conflicts.rivals(), self._find_uncounted_shares(), self._paths.why_unwritable()
         now = time.monotonic()
-        if found != (self._held_elsewhere, self._uncounted_shares, self._unwritable) or now > self._resync_at:
+        if found != (self._rivals, self._uncounted_shares, self._unwritable) or now > self._resync_at:
             self._resync_at = now + _RESYNC_SECONDS
-            self._held_elsewhere, self._uncounted_shares, self._unwritable = found
+            self._rivals, self._uncounted_shares, self._unwritable = found
             self.changed.notify()
-        return 1 if any(found) else 10
+        has_taken = (snapshot := self.snapshot()) and snapshot.taken
+        return 1 if has_taken or self._uncounted_shares or self._unwritable else 10

@@ -13,6 +13,16 @@ from draplugin.storage.safe_dir import SafeDir
 USAGE_PATH = "/usage"
 
 
+class PluginPod(TypedDict):
+    """A pod that has a GPU, or one of its MIG instances, from a device plugin."""
+
+    # Both are empty if the pod has been force-deleted.
+    namespace: str
+    name: str
+    uid: str
+    device: str
+
+
 class GpuNote(TypedDict, total=False):
     """An entry of GPUS_ANNOTATION, under the GPU's name. GPUs that have left the slice have one too."""
 
@@ -28,6 +38,7 @@ class GpuNote(TypedDict, total=False):
     # Since when it has had this health, and its cordon.
     since: str
     cordonSince: str
+    pluginPods: list[PluginPod]
 
 
 class NodeNote(TypedDict, total=False):
@@ -78,15 +89,18 @@ def read_report(folder: SafeDir) -> Report | None:
 
 @dataclass(frozen=True)
 class HolderUsage:
+    # Empty for a device plugin's pod.
     claim_uid: str
     device: str
-    # "exclusive", "share", "mps" or "admin".
+    # "exclusive", "share", "mps", "admin" or "plugin".
     access: str
     held_seconds: int
     # How long the GPU has been seen to do no work while this claim had it. None if that cannot be said.
     idle_seconds: int | None = None
     # Whether it may have been idle before that too, when nobody was watching.
     idle_is_lower_bound: bool = False
+    # For a device plugin's pod.
+    pod_uid: str = ""
 
 
 @dataclass(frozen=True)

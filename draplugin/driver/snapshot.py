@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from draplugin.claims.model import Claim
+from draplugin.cluster.pods import NodePod
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import Catalog, gpu_of, why_not_offered
 from draplugin.driver.prepare.hardware import FailingUndo
+from draplugin.driver.rivals import Taken
 from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.scanner import Scan
 from draplugin.health.model import Cure, Health, Identity
@@ -48,6 +50,17 @@ class NodeSnapshot:
     node_group: str = ""
     # With dynamic MIG, the devices of which some claim has a share.
     shared: frozenset[str] = frozenset()
+    # By name, the devices that somebody else offers or holds. They are withheld too.
+    taken: Mapping[str, Taken] = field(default_factory=dict)
+
+    def plugin_pods(self, name: str) -> list[tuple[str, NodePod]]:
+        """The pods that have this device, or an instance on this GPU, from a device plugin. Each with its device."""
+        return [
+            (device, pod)
+            for device, taken in self.taken.items()
+            if name in (device, gpu_of(device))
+            for pod in taken.pods
+        ]
 
     def is_withheld(self, name: str) -> bool:
         return name in self.withheld or gpu_of(name) in self.withheld

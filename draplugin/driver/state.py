@@ -80,8 +80,14 @@ class NodeState:
         self.names = DeviceNames(folder)
         self.resets = ResetStore(SafeDir(paths.resets), context.boot_id)
         self.timeline = Timeline(SafeDir(paths.history))
-        self.conflicts = Conflicts(paths=paths, election=context.runtime.election, cache=cache)
         self.orphans = OrphanContainers(paths.kubelet_dir, machine.processes, folder)
+        self.conflicts = Conflicts(
+            settings=context.settings,
+            election=context.runtime.election,
+            cache=cache,
+            orphans=self.orphans,
+            names=self.names,
+        )
         self.mps = MpsDaemons(
             paths=paths, reservations=self.reservations, orphans=self.orphans, is_enabled=context.mps.enabled
         )

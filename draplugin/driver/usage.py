@@ -34,7 +34,7 @@ class UsageReporter:
             return NodeUsage(why_none="its driver is waiting for NVML")
         if not snapshot.gpus:
             return NodeUsage(why_none=f"its driver has no GPUs ({snapshot.why})")
-        holdings = self._holdings()
+        holdings = self._holdings(snapshot)
         return NodeUsage(
             tuple(
                 device
@@ -43,7 +43,7 @@ class UsageReporter:
             )
         )
 
-    def _holdings(self) -> dict[str, list[Holding]]:
+    def _holdings(self, snapshot: NodeSnapshot) -> dict[str, list[Holding]]:
         """By the name of a GPU or of a MIG instance."""
         holdings = defaultdict(list)
         for record in self._reservations.records():
@@ -58,6 +58,10 @@ class UsageReporter:
                 access = "admin" if each.admin_access else "mps" if each.mps else "share" if each.share else "exclusive"
                 holder = HolderUsage(uid, device, access, held_seconds)
                 holdings[device if "-mig-" in device else gpu_of(device)].append(Holding(holder, reserved_at))
+        for device, pod in (held for gpu in snapshot.gpus for held in snapshot.plugin_pods(gpu.name)):
+            held_seconds = max(0, int(time.time() - (pod.started_at or time.time())))
+            holder = HolderUsage("", device, "plugin", held_seconds, pod_uid=pod.uid)
+            holdings[device].append(Holding(holder, time.monotonic() - held_seconds))
         return holdings
 
 

@@ -24,6 +24,7 @@ class PciGpu:
     address: str
     # The kernel driver that is bound to it.
     driver: str | None
+    iommu_group: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,7 @@ def gpus_on_bus(host: Root) -> list[PciGpu]:
         is_gpu = _text(device / "vendor") == _NVIDIA and _text(device / "class").startswith(_GPU_CLASSES)
         # A virtual function is a part of a GPU, for a virtual machine.
         if is_gpu and not os.path.lexists(device / "physfn"):
-            driver = (device / "driver").readlink().name if (device / "driver").is_symlink() else None
-            gpus.append(PciGpu(address, driver))
+            gpus.append(PciGpu(address, _link(device / "driver"), _link(device / "iommu_group")))
     return gpus
 
 
@@ -109,6 +109,10 @@ def _set_up_fault(gpu: PciGpu, information: str, own_dev: Path, *, is_denied: bo
             "create it on the node, and restart the driver's pod"
         )
     return f"NVML may not open the GPU at {gpu.address}: {_DENIED}" if is_denied else None
+
+
+def _link(file: Path) -> str | None:
+    return file.readlink().name if file.is_symlink() else None
 
 
 def _text(file: Path) -> str:

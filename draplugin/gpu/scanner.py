@@ -96,6 +96,8 @@ class Scan:
     troubles: tuple[str, ...] = ()
     # By UUID or PCI address, why a GPU is not ours to offer.
     passed_over: dict[str, str] = field(default_factory=dict)
+    # The IOMMU groups of those, by which a plugin that passes them through to virtual machines names them.
+    other_iommu_groups: frozenset[str] = frozenset()
     library: Path = Path()
     libcuda: Path = Path()
     nvidia_smi: Path = Path()
@@ -182,6 +184,7 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
         common_edits=common_edits(files),
         troubles=tuple(troubles),
         passed_over=passed_over,
+        other_iommu_groups=frozenset(gpu.iommu_group for gpu in bus if gpu.iommu_group and gpu.address in passed_over),
         library=library,
         libcuda=machine.host.local(files.libcuda),
         nvidia_smi=finder.nvidia_smi(),

@@ -12,6 +12,7 @@ from draplugin.logs import also_write
 from draplugin.plugin.drain import DrainHooks, drain
 from draplugin.plugin.election import Election
 from draplugin.plugin.peers import Flag, Peers, Role
+from draplugin.plugin.placeholder import Placeholder
 from draplugin.plugin.rpc import PeerHandler, PeerServer
 from draplugin.plugin.service import PluginService
 from draplugin.plugin.settings import NodeSettings
@@ -41,11 +42,16 @@ class PluginRuntime:
         self._is_draining = False
         self._patience = settings.patience
         self._hook_dir = settings.hook_dir
-        hooks = [self._hook_dir.parent] if self._hook_dir and self._hook_dir.parent.is_dir() else []
-        self._mounts = MountedDirectories(paths.registry, paths.cdi_dir, paths.state, paths.state.parent, *hooks)
+        optional = [path for path in (self._hook_dir and self._hook_dir.parent, paths.device_plugins) if path]
+        self._mounts = MountedDirectories(
+            paths.registry, paths.cdi_dir, paths.state, paths.state.parent, *filter(os.path.isdir, optional)
+        )
         self._claims_directory = self.checkpoint.folder.descriptor()
 
-        upkeep = [self._finish_unprepares, PREPARES.end_idle_threads]
+        placeholder = Placeholder(
+            paths=paths, name=self.peers.me.name, patience=settings.patience, is_leader=self.election.is_leader
+        )
+        upkeep = [self._finish_unprepares, PREPARES.end_idle_threads, placeholder.step]
         if is_in_pod() and settings.probe_port is not None:
             upkeep.append(Watchdog(self.why_unreachable, self.why_not_alive, self.will_be_restarted).step)
         self._upkeep_loop = Loop("checking on this process", in_turn(*upkeep), longest_retry=3)

@@ -29,7 +29,7 @@ class Stage:
         if self.cluster is None:
             self.cluster = self._stack.enter_context(wanted)
             self.install, self.workloads = Install(self.cluster), Workloads(self.cluster)
-            self.has_plain_install = False
+            self.has_plain_install = self.is_spoilt = False
 
     def clear_install(self):
         """Take away whatever install is there, quickly."""
@@ -97,13 +97,19 @@ def stage(_stage, request):
         if request.node.stash[FAILED]:
             raise AssertionError
         assert "Traceback" not in _stage.install.log()
-        _stage.workloads.clear()
+        _stage.tear_down() if _stage.is_spoilt else _stage.workloads.clear()
     except AssertionError:
         print(_stage.cluster.attempt("kubectl", "get", "pods,resourceclaims,resourceslices", "-A")[1])
         print(_stage.install.log()[-8000:], _stage.cluster.logs("kubelet", 40), sep="\n")
         _stage.tear_down()
         if not request.node.stash[FAILED]:
             raise
+
+
+@pytest.fixture
+def never_used_again(stage):
+    """For a test with a device plugin, which the kubelet and the Node go on remembering."""
+    stage.is_spoilt = True
 
 
 @pytest.fixture

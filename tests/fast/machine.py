@@ -75,7 +75,7 @@ class Machine:
             claims=SimpleNamespace(allocation=self._read),
             scanner=SimpleNamespace(fresh=lambda _: scan),
             names=SimpleNamespace(catalog=lambda _: catalog),
-            conflicts=SimpleNamespace(find=lambda _: None, held_by_other_installs=dict),
+            conflicts=SimpleNamespace(under_our_name=lambda: None, taken=lambda _: {}),
             health=SimpleNamespace(check=lambda *_: None),
             node_name="node",
             boot_id=str(self.boots),

@@ -42,7 +42,7 @@ def test_a_loop_that_keeps_failing_shows_in_readiness(node, command):
     node.driver(*QUICK, "--patience=1", f"--probe-port={port}", gpus=2)
     node.api.interfere = refusing((403, "POST", "events"))
     command("fake", "fault", "gpu-1", "thermal")
-    failing = "reporting health to the API server keeps failing: the API server answered 403"
+    failing = "reporting to the API server keeps failing: the API server answered 403"
     eventually(lambda: failing in probe(port, "/readyz")[1], "the reason")
     assert probe(port, "/healthz")[0] == 200
     node.api.interfere = refusing()

@@ -67,9 +67,18 @@ spec:
         (variables.afterConditions.filter(c, c.type != variables.condition) ==
         variables.beforeConditions.filter(c, c.type != variables.condition) &&
         variables.after.status.all(field, field == "conditions" || field in variables.before.status) &&
-        variables.before.status.all(field, field == "conditions" ||
+        variables.before.status.all(field, field == "conditions" || field in ["capacity", "allocatable"] ||
         (field in variables.after.status && variables.after.status[field] == variables.before.status[field])))
       message: this token may only set a pod's DisruptionTarget condition, and its node's GPUUnhealthy
+    {{- range $field := list "capacity" "allocatable" }}
+    - expression: >-
+        variables.kind != "nodes" || !has(variables.before.status.{{ $field }}) ||
+        (variables.after.status.{{ $field }}.all(name, name in variables.before.status.{{ $field }}) &&
+        variables.before.status.{{ $field }}.all(name, name in variables.after.status.{{ $field }} ?
+        variables.after.status.{{ $field }}[name] == variables.before.status.{{ $field }}[name] :
+        name.startsWith("nvidia.com/") && variables.before.status.{{ $field }}[name] == "0"))
+      message: of its node's {{ $field }}, this token may only remove what a device plugin has left at 0
+    {{- end }}
     {{- if not $setsCondition }}
     - expression: variables.kind != "nodes" || variables.afterConditions.all(c, c in variables.beforeConditions)
       message: this token may only remove the condition GPUUnhealthy

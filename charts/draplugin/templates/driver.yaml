@@ -6,6 +6,7 @@
 - {name: DRAPLUGIN_CDI_HOOK, value: {{ include "draplugin.literal" (.Values.cdiHook | default "auto") }}}
 {{- include "draplugin.hookEnv" . }}
 {{- end }}
+- {name: DRAPLUGIN_DEVICE_PLUGINS_DIR, value: /device-plugins}
 - {name: DRAPLUGIN_DEVICE_METADATA, value: {{ ne (toString .Values.deviceMetadata) "false" | quote }}}
 {{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
 {{- /* To `doctor`, any value of this variable means fake GPUs. */}}
@@ -82,6 +83,8 @@ spec:
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubeletDir | quote }}}
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
+            # To see what a device plugin has handed out, and to hold its place once it has left.
+            - {name: device-plugins, mountPath: /device-plugins}
             # NVML looks here for NVIDIA's daemons. The driver keeps a link to the node's socket in each.
             - {name: persistenced, mountPath: /run/nvidia-persistenced}
             - {name: fabric-manager, mountPath: /run/nvidia-fabricmanager}
@@ -104,6 +107,8 @@ spec:
         - {name: kubelet, hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}}
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
+        # The kubelet has it here, whatever its --root-dir is.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
         - {name: persistenced, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: fabric-manager, emptyDir: {medium: Memory, sizeLimit: 1Mi}}

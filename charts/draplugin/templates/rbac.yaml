@@ -3,7 +3,7 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 # Its own node only, which RBAC cannot say: for the slice's owner, and to see a device plugin's GPUs.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-# Its own node's too, to mount nothing into a volume that is read-only.
+# Its own node's too: to mount nothing into a volume that is read-only, and to see when a device plugin's pods end.
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 # For health: a condition on a claim's devices, Events, and the Node's condition. The admission policy narrows these.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [update, patch]}
@@ -21,7 +21,7 @@
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 {{- end }}
-# For when the preStop hook has to leave in a frozen driver's place.
+# For a stand-in, which drains in the place of a driver that has crashed.
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
 {{- end }}
 {{- define "draplugin.shimRules" }}

@@ -30,6 +30,7 @@ spec:
             - shim
           env:
             {{- include "draplugin.nodeEnv" $this | nindent 12 }}
+            - {name: DRAPLUGIN_DEVICE_PLUGINS_DIR, value: /device-plugins}
             {{- include "draplugin.hookEnv" . | indent 12 }}
           {{- include "draplugin.portsAndProbes" $this | nindent 10 }}
           lifecycle:
@@ -53,6 +54,8 @@ spec:
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubeletDir | quote }}}
             - {name: state, mountPath: {{ $stateDir | quote }}}
             - {name: cdi, mountPath: /cdi}
+            # To see what a device plugin has handed out, and to hold its place once it has left.
+            - {name: device-plugins, mountPath: /device-plugins}
             {{- with include "draplugin.hookDir" . }}
             # After an uninstall, it removes NVIDIA's hook with the node's last claim.
             - {name: cdi-hook, mountPath: {{ . | quote }}}
@@ -61,6 +64,8 @@ spec:
         - {name: kubelet, hostPath: {path: {{ $kubeletDir | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}}
         - {name: state, hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}}
+        # The kubelet has it here, whatever its --root-dir is.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
         - {name: cdi, hostPath: {path: {{ .Values.cdiDir | trim | clean | quote }}, type: DirectoryOrCreate}}
         {{- with include "draplugin.hookDir" . }}
         - {name: cdi-hook, hostPath: {path: {{ . | quote }}}}

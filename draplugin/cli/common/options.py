@@ -96,6 +96,7 @@ def add_node_arguments(parser: ArgumentParser) -> None:
     option(parser, "--node-name", object_name, None, "this node's name in Kubernetes")
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
     add_path_arguments(parser)
+    option(parser, "--device-plugins-dir", path, None, "the kubelet's; by default in --kubelet-dir")
     option(parser, "--kubeconfig", path, None, "needed outside a pod")
     option(parser, "--probe-port", between(1, 65535), None, "serve /healthz, /readyz and /usage; off unless set")
     option(parser, "--pod-uid", str, None, "what `top` must give for /usage; without it, only loopback gets that")
@@ -110,7 +111,7 @@ def node_settings(arguments: Namespace) -> NodeSettings:
         raise Problem("this node's name is needed: give --node-name, or set DRAPLUGIN_NODE_NAME")
     if arguments.kubeconfig and not os.path.isfile(arguments.kubeconfig):
         raise Problem(f"{arguments.kubeconfig} is not a file: correct --kubeconfig")
-    paths = NodePaths(arguments.kubelet_dir, arguments.cdi_dir, arguments.driver_name)
+    paths = NodePaths(arguments.kubelet_dir, arguments.cdi_dir, arguments.driver_name, arguments.device_plugins_dir)
     paths.check()
     return NodeSettings(
         arguments.node_name,

@@ -59,7 +59,7 @@ class OrphanContainers:
                 earlier = self._users.get(allocated.device, {})
                 # Pruning reads the disk, so it is done only when a shared device has collected many users.
                 if len(earlier) >= _PRUNE_EVERY and len(earlier) % _PRUNE_EVERY == 0:
-                    earlier = {uid: user for uid, user in earlier.items() if any(map(self._is_known, user.pod_uids))}
+                    earlier = {uid: user for uid, user in earlier.items() if any(map(self.is_known, user.pod_uids))}
                 same = [each for each in record.allocated_devices if each.device == allocated.device]
                 booked = sum(each.memory for each in same), sum(each.shares for each in same)
                 user = _User(record.claim, pods, bool(allocated.share), *booked)
@@ -97,18 +97,19 @@ class OrphanContainers:
         return any(self._still_runs(device, users[uid]) for device, users in dict(self._users).items() if uid in users)
 
     def _still_runs(self, device: str, user: _User) -> bool:
-        if any(map(self._runs, user.pod_uids)):
+        if any(map(self.runs, user.pod_uids)):
             return True
         with self._lock:
             self._users[device] = {uid: other for uid, other in self._users[device].items() if other is not user}
         return False
 
-    def _is_known(self, pod_uid: str) -> bool:
+    def is_known(self, pod_uid: str) -> bool:
+        """Whether the kubelet still has the pod's directory."""
         return is_uid(pod_uid) and os.path.exists(self._pods / pod_uid)
 
-    def _runs(self, pod_uid: str) -> bool:
+    def runs(self, pod_uid: str) -> bool:
         """Each container has a file from its pod's directory mounted, for its termination message."""
-        if not self._is_known(pod_uid):
+        if not self.is_known(pod_uid):
             return False
         mark, seen = f"/pods/{pod_uid}/containers/".encode(), set()
         for process in self._processes.glob("[0-9]*"):

@@ -93,7 +93,7 @@ class Preparer:
                 self.reservations.update(dataclasses.replace(unchanged, boot_id=self.boot_id))
                 self._configure_and_write(call, unchanged, scan)
             else:
-                record = self._new_record(call, allocation, allocated_devices, scan)
+                record = self._new_record(call, allocation, allocated_devices)
                 with self._reserved(call, record, scan):
                     self._configure_and_write(call, record, scan)
                 self.orphans.note(record, allocation.pods.keys())
@@ -126,9 +126,9 @@ class Preparer:
         return scan
 
     def _new_record(
-        self, call: PrepareCall, allocation: Allocation, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan
+        self, call: PrepareCall, allocation: Allocation, allocated_devices: tuple[AllocatedDevice, ...]
     ) -> Record:
-        if conflict := self.conflicts.find(scan):
+        if conflict := self.conflicts.under_our_name():
             raise Problem(conflict)
         check_distinct(allocation, self.checkpoint.paths.driver_name)
         name = pod_claim_name(allocation.annotations) if self.device_metadata else None
@@ -150,7 +150,7 @@ class Preparer:
             call.retry_while_busy(self._check_no_mps_daemon, record, catalog, interval=0.1)
             self._write_record(record)
             # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
-            call.retry_while_busy(self._check_not_held_elsewhere, record, catalog)
+            call.retry_while_busy(self._check_not_taken, record, scan)
             yield
         except Problem:
             if not may_be_in_use:
@@ -217,11 +217,15 @@ class Preparer:
             if self.mps and not allocated.admin_access:
                 self.mps.check_free(record.claim, allocated, catalog)
 
-    def _check_not_held_elsewhere(self, record: Record, catalog: Catalog) -> None:
-        others = self.conflicts.held_by_other_installs()
+    def _check_not_taken(self, record: Record, scan: Scan) -> None:
+        if not (taken := self.conflicts.taken(scan)):
+            return
+        catalog = self.names.catalog(scan)
         for device in (allocated.device for allocated in record.allocated_devices if not allocated.admin_access):
-            if holder := others.get(catalog.devices[device].usable.gpu.uuid):
-                raise DeviceHeld(f"{gpu_of(device)} is still held by {holder}: it is free once its pods have stopped")
+            for name in taken.keys() & {device, gpu_of(device), *catalog.overlapping(device)}:
+                if conflict := taken[name].conflict:
+                    raise Problem(conflict)
+                raise DeviceHeld(f"{name} is still held by {taken[name].holders}: it is free once that has ended")
 
     def _restore_neighbours(self, uid: str, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
         """A new MIG instance may have the ID of one that another claim lost in a reset."""

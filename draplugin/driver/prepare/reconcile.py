@@ -12,7 +12,7 @@ from draplugin.claims.model import AllocatedDevice, Claim
 from draplugin.claims.records import REBUILT, Record
 from draplugin.cluster.api import ApiError
 from draplugin.cluster.claims import NotAllocated
-from draplugin.cluster.pod_mounts import ReadOnlyMounts
+from draplugin.cluster.pods import ReadOnlyMounts
 from draplugin.driver.prepare.metadata import pod_claim_name
 from draplugin.driver.prepare.prepare import Preparer
 from draplugin.errors import Busy, Problem

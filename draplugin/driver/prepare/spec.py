@@ -9,7 +9,7 @@ from draplugin.claims.cdi import merged, without_mounts
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import AllocatedDevice
 from draplugin.claims.records import Record
-from draplugin.cluster.pod_mounts import ReadOnlyMounts
+from draplugin.cluster.pods import ReadOnlyMounts
 from draplugin.cluster.slices import PADDING
 from draplugin.driver.devices import Catalog, DeviceNames, gpu_of
 from draplugin.driver.mps.requests import container_edits, homes_of

@@ -113,13 +113,13 @@ class HealthReporter:
         elif not self._has_removed_condition and (node := self._cache.node):
             yield partial(self._remove_condition, node)
         for gpu in snapshot.gpus:
-            yield partial(self._report_gpu, gpu)
+            yield partial(self._report_gpu, gpu, snapshot)
         # These cover an instance's own fault and its recovery. A fault of its whole GPU is reported above.
         for name in snapshot.instances.keys() | {name for name in self._gpus if gpu_of(name) != name}:
             if (instance := snapshot.find(name)) and (
                 name in snapshot.instances or instance.verdict.health == Health.HEALTHY
             ):
-                yield partial(self._report_gpu, instance)
+                yield partial(self._report_gpu, instance, snapshot)
         # Partial gets no Event of its own, since each failed GPU has one.
         mode = Mode.NORMAL if snapshot.mode == Mode.PARTIAL else snapshot.mode
         message = "the driver is back in service" if mode == Mode.NORMAL else f"mode {mode}: {snapshot.why}"
@@ -136,12 +136,17 @@ class HealthReporter:
         self._recorder.claim_conditions(claim, wanted)
         self._written[key] = wanted
 
-    def _report_gpu(self, gpu: DeviceState) -> None:
+    def _report_gpu(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
         def send(event: Event) -> None:
             self._recorder.node_event(event)
             for record in self._reservations.records():
                 if gpu.name in {*record.devices, *map(gpu_of, record.devices)} and record.claim.name:
                     self._recorder.pod_events(record.claim, event)
+            for _, pod in snapshot.plugin_pods(gpu.name):
+                if pod.name:
+                    self._recorder.event(
+                        {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}, event
+                    )
 
         verdict = gpu.verdict
         limiter = self._gpus.setdefault(gpu.name, _EventLimiter((Health.HEALTHY, "")))

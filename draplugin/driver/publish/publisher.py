@@ -49,6 +49,8 @@ class Publisher:
         self.why_none: str | None = "starting"
         self.lacks: list[str] = []
         self.last_published = 0.0
+        # Whether this node can serve extended resources, under a scheduler that may mind a stale one on the Node.
+        self.minds_stale_resources = False
         self._state_log = ChangeLogger(log)
         self.loop = Loop("publishing the node's GPUs", self._step, wake_on=[observer.changed])
 
@@ -117,9 +119,9 @@ class Publisher:
 
     def _offer(self, snapshot: NodeSnapshot, node: Node, features: Features) -> DesiredPool:
         kubelet = version(((node.get("status") or {}).get("nodeInfo") or {}).get("kubeletVersion", ""))
-        offer = self._offers.offer(
-            snapshot, self._sharing, features.has, self._no_extended_resources(kubelet, features)
-        )
+        no_extended_resources = self._no_extended_resources(kubelet, features)
+        offer = self._offers.offer(snapshot, self._sharing, features.has, no_extended_resources)
+        self.minds_stale_resources = () < kubelet < (1, 36) and not no_extended_resources
         for lack in set(offer.lacks) - set(self.lacks):
             log.warning("%s", lack)
         self.lacks = sorted(set(offer.lacks))

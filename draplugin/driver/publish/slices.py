@@ -68,6 +68,11 @@ class SliceBuilder:
             devices = (d for d in self.snapshot.catalog.by_gpu.get(gpu.name, []) if has_dynamic or not d.is_dynamic)
             if withdrawn := {device.name: device.profile_name for device in devices if device.name not in published}:
                 notes[gpu.name]["withdrawn"] = withdrawn
+            if pods := self.snapshot.plugin_pods(gpu.name):
+                notes[gpu.name]["pluginPods"] = [
+                    {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid, "device": device}
+                    for device, pod in pods
+                ]
         return encoded(notes)
 
     def _require(self, feature: Feature, what: str, why: str = "") -> bool:

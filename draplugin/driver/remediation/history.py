@@ -7,6 +7,7 @@ from datetime import datetime
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
+from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.state import NodeState
 from draplugin.errors import Problem
 from draplugin.health.model import Health
@@ -43,12 +44,12 @@ class HistoryWriter:
             for gpu in snapshot.gpus:
                 if gpu.uuid not in self._last:
                     self._load(gpu.uuid)
-                self._record(gpu)
+                self._record(gpu, snapshot)
                 # A MIG instance has entries of its own only while it is worse off than its GPU.
                 for name in self._last[gpu.uuid].keys() - snapshot.instances.keys() - {gpu.name}:
                     del self._last[gpu.uuid][name]
             for instance in snapshot.instances.values():
-                self._record(instance)
+                self._record(instance, snapshot)
         return UNTIL_WOKEN
 
     def _load(self, uuid: str) -> None:
@@ -61,7 +62,7 @@ class HistoryWriter:
                         failures.append(datetime.fromisoformat(entry.time).timestamp() - clock.behind_wall())
         self._last[uuid], self._failures[uuid] = last, failures
 
-    def _record(self, device: DeviceState) -> None:
+    def _record(self, device: DeviceState, snapshot: NodeSnapshot) -> None:
         health, last = device.verdict.health, self._last[device.uuid]
         current = (health, "" if health == Health.HEALTHY else device.verdict.code)
         since = device.outage.since if device.outage else 0
@@ -72,15 +73,17 @@ class HistoryWriter:
             return
         if is_relapse or current != last.get(device.name, (Health.HEALTHY, "")):
             last[device.name] = current
-            message, pods = ("", []) if health == Health.HEALTHY else (device.verdict.reason, self._pods_on(device))
+            message, pods = (
+                ("", []) if health == Health.HEALTHY else (device.verdict.reason, self._pods_on(device, snapshot))
+            )
             self._timeline.add(device.uuid, Happening(health), device.name, message, code=current[1], pods=pods)
             if _is_failure(*current):
                 recent = [at for at in self._failures[device.uuid] if clock.now() - at < _DAY]
                 self._failures[device.uuid] = [*recent, clock.now()]
 
-    def _pods_on(self, device: DeviceState) -> list[str]:
+    def _pods_on(self, device: DeviceState, snapshot: NodeSnapshot) -> list[str]:
         """A claim stands for its pods if the API server does not tell them."""
-        pods = []
+        pods = [str(pod) for _, pod in snapshot.plugin_pods(device.name)]
         for record in self._reservations.records():
             if device.name in {*record.devices, *map(gpu_of, record.devices)}:
                 claim, names = record.claim, []

@@ -171,8 +171,9 @@ class ResetController:
                 raise DeviceHeld(f"claim {record.claim} has it")
         if self._orphans.uses_any(lambda device: gpu_of(device) == gpu.name):
             raise Busy("a container of a deleted pod still has it")
-        if holder := self._conflicts.held_by_other_installs().get(gpu.uuid):
-            raise Busy(f"{holder} has it")
+        for name, taken in self._conflicts.taken(snapshot.scan).items():
+            if gpu_of(name) == gpu.name:
+                raise Busy(taken.why)
 
     def _run(self, gpu: DeviceState, steps: GpuReset, before: ResetState) -> None:
         set_up = before.to_restore or self._set_up_of(steps)

@@ -1,8 +1,9 @@
-"""Where a pod has read-only volumes. The runtime cannot mount a file into one, and fails the container if asked to."""
+"""The little that the driver keeps of each pod on its node."""
 
 import posixpath
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Self
 
 from draplugin.cluster.types import JsonObject
@@ -10,10 +11,14 @@ from draplugin.cluster.types import JsonObject
 _ALWAYS_READ_ONLY = {"configMap", "secret", "projected", "downwardAPI", "image"}
 # Every pod has this one, and nothing of ours goes there.
 _TOKEN = "/run/secrets/kubernetes.io/serviceaccount"
+# The name of its pod or image. AMD's image is called k8s-device-plugin too.
+_NVIDIAS_PLUGIN = re.compile(r"nvidia-(gpu-)?device-plugin|nvidia/k8s-device-plugin")
 
 
 @dataclass(frozen=True)
 class ReadOnlyMounts:
+    """The runtime cannot mount a file into a read-only volume, and fails the container if asked to."""
+
     # Each as its namespace and name.
     claims: frozenset[tuple[str, str]]
     # In those of its containers that may have a device.
@@ -41,6 +46,50 @@ class ReadOnlyMounts:
     def covers(self, path: str) -> bool:
         directories = tuple(f"{directory.rstrip('/')}/" for directory in self.paths)
         return path.startswith(directories) or _resolved(path).startswith(directories)
+
+
+@dataclass(frozen=True)
+class NodePod:
+    uid: str
+    # Both are empty for a pod that only the kubelet knows.
+    namespace: str = ""
+    name: str = ""
+    # What the kubelet calls it, which for a static pod is not its mirror's UID.
+    kubelet_uid: str = ""
+    # On the wall clock.
+    started_at: float | None = None
+    has_ended: bool = False
+    is_nvidias_device_plugin: bool = False
+    read_only: ReadOnlyMounts = ReadOnlyMounts(frozenset(), frozenset())
+
+    @classmethod
+    def of(cls, pod: JsonObject) -> Self:
+        metadata, status = pod["metadata"], pod.get("status") or {}
+        return cls(
+            uid=metadata["uid"],
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            kubelet_uid=(metadata.get("annotations") or {}).get("kubernetes.io/config.mirror", metadata["uid"]),
+            started_at=datetime.fromisoformat(status["startTime"]).timestamp() if status.get("startTime") else None,
+            has_ended=status.get("phase") in ("Succeeded", "Failed"),
+            is_nvidias_device_plugin=_is_nvidias_device_plugin(pod),
+            read_only=ReadOnlyMounts.of(pod),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.name else self.uid
+
+
+def _is_nvidias_device_plugin(pod: JsonObject) -> bool:
+    """GPU Feature Discovery and the MPS daemon have the same image, and do not mount the kubelet's directory."""
+    names = [
+        pod["metadata"]["name"],
+        *(container.get("image", "") for container in pod["spec"].get("containers") or []),
+    ]
+    mounts = ((volume.get("hostPath") or {}).get("path", "") for volume in pod["spec"].get("volumes") or [])
+    return any(map(_NVIDIAS_PLUGIN.search, names)) and any(
+        path.rstrip("/").endswith("/device-plugins") for path in mounts
+    )
 
 
 def _is_read_only(volume: JsonObject) -> bool:
