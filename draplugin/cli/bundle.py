@@ -11,20 +11,18 @@ It exits with 0 if the archive was written, and with 1 if not.
 """
 
 import os
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from draplugin.cli.common.diagnostics import add_selector_argument, cluster_flags, explaining_bad_selector, node_names
 from draplugin.cli.common.options import between, object_name, path, seconds
-from draplugin.cli.common.output import FORMATS, say
-from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector
+from draplugin.cli.common.output import FORMATS, say, say_aside
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
-from draplugin.logs import printable
 from draplugin.ops.bundle.archive import check_target, write_archive
+from draplugin.ops.bundle.cluster import Scope
 from draplugin.ops.bundle.collect import Collector
-from draplugin.ops.bundle.model import Scope
 from draplugin.ops.bundle.scrub import Scrubber, operators_secrets
 
 _MOST_GAPS_SHOWN = 20
@@ -56,10 +54,6 @@ def archive_path(text: str) -> Path:
     return path(text)
 
 
-def node_names(text: str) -> list[str]:
-    return [object_name(name.strip().removeprefix("node/")) for name in text.strip(", ").split(",")]
-
-
 def timeout(text: str) -> int:
     if not (value := seconds(text.strip())):
         raise ArgumentTypeError("a node needs at least 1 second")
@@ -72,9 +66,8 @@ def run(arguments: Namespace) -> None:
     check_target(target, overwrite=arguments.force)
     nodes = tuple(dict.fromkeys(arguments.node or ()))
     scope = Scope(arguments.namespace, nodes, arguments.selector, arguments.tail, arguments.timeout)
-    flags = [f"--{name}={value}" for name in ("kubeconfig", "context") if (value := getattr(arguments, name))]
     api = Api(arguments.kubeconfig, arguments.context)
-    collector = Collector(api, scope, flags, Scrubber(operators_secrets(api)), _show_progress)
+    collector = Collector(api, scope, cluster_flags(arguments), Scrubber(operators_secrets(api)), _show_progress)
     try:
         with explaining_bad_selector(scope.selector):
             write_archive(target, directory, collector.files(), overwrite=arguments.force)
@@ -82,18 +75,14 @@ def run(arguments: Namespace) -> None:
         # With no archive, this is what gets pasted into the report.
         raise Problem(collector.scrub(str(problem))) from problem
     for gap in collector.gaps[:_MOST_GAPS_SHOWN]:
-        _tell(f"Not collected: {gap}")
+        say_aside(f"Not collected: {gap}")
     if (more := len(collector.gaps) - _MOST_GAPS_SHOWN) > 0:
-        _tell(f"Not collected: {more} more, which the archive's README.txt lists")
+        say_aside(f"Not collected: {more} more, which the archive's README.txt lists")
     say(f"Wrote {target} ({target.stat().st_size / 1024:,.0f} KiB). Its README.txt says what is in it.")
 
 
 def _show_progress(done: int, total: int) -> None:
     if not done:
-        _tell(f"Asking {total} node{'s' if total != 1 else ''} for logs and journals.")
+        say_aside(f"Asking {total} node{'s' if total != 1 else ''} for logs and journals.")
     elif done % _NODES_FOR_A_LINE_OF_PROGRESS == 0:
-        _tell(f"{done} of {total} nodes are done.")
-
-
-def _tell(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+        say_aside(f"{done} of {total} nodes are done.")

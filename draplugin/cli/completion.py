@@ -10,21 +10,29 @@ import io
 import os
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, Namespace, _SubParsersAction
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from argcomplete.completers import ChoicesCompleter
+from argcomplete.completers import ChoicesCompleter, FilesCompleter
 from argcomplete.finders import CompletionFinder
 from argcomplete.lexers import split_line
 from argcomplete.shell_integration import shellcode
 
+from draplugin.claims.model import is_object_name
 from draplugin.cli import COMMANDS, build_parser
-from draplugin.cli.common.completers import add_completers
 from draplugin.cli.common.diagnostics import add_diagnostic_arguments
 from draplugin.cli.common.flag_order import command_first
+from draplugin.cli.common.options import object_name, path
+from draplugin.cluster.api import Api
+from draplugin.cluster.kubeconfig import default_namespace, read_kubeconfig
+from draplugin.errors import Problem
+from draplugin.ops.why.targets import kind_named, path_of
 
 # What the last line of an answer tells kubectl, in the numbers of its library, Cobra.
 _NO_SPACE, _NO_FILES = 2, 4
+_SECONDS = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,7 +60,7 @@ def complete_for_kubectl() -> None:
     flag = unfinished.partition("=")[0] + "=" if unfinished.startswith("-") else ""
     choices = [each.removeprefix(flag).rstrip("\t") for each in answer.getvalue().splitlines()]
     goes_on = any(each.partition("\t")[0].endswith("/") for each in choices)
-    print(*choices, f":{_NO_FILES | _NO_SPACE * goes_on}", sep="\n")
+    print(*choices, f":{_NO_FILES | (_NO_SPACE if goes_on else 0)}", sep="\n")
 
 
 class _Unquoted(CompletionFinder):
@@ -68,5 +76,66 @@ def _complete(finder: CompletionFinder, **options: Any) -> None:
     parser = build_parser(command if command in COMMANDS else None)
     # So that it reads past those flags, and completes their values, before the command too.
     add_diagnostic_arguments(parser, "as for kubectl")
-    add_completers(parser, words)
+    _add_completers(parser, words)
     finder(parser, always_complete_options=False, default_completer=ChoicesCompleter([]), **options)
+
+
+def _add_completers(parser: ArgumentParser, words: Sequence[str]) -> None:
+    """`words`, those typed so far, may say where to look. A cluster that is slow gives no names, and no error."""
+    for action in parser._actions:
+        if isinstance(action, _SubParsersAction):
+            for command in action.choices.values():
+                _add_completers(command, words)
+        elif action.type is path:
+            vars(action)["completer"] = FilesCompleter()
+        elif names := _names_for(action, parser):
+            vars(action)["completer"] = partial(_quietly, names, words)
+
+
+def _names_for(action: Action, parser: ArgumentParser) -> Callable[[Namespace], list[str]] | None:
+    if not action.option_strings:
+        return _targets if parser.prog.endswith(" why") else None
+    by_flag: dict[str, Callable[[Namespace], list[str]]] = {
+        "context": _contexts,
+        "namespace": partial(_listed, "namespaces"),
+        "node": partial(_listed, "nodes"),
+    }
+    return by_flag.get(action.dest)
+
+
+def _quietly(names: Callable[[Namespace], list[str]], words: Sequence[str], prefix: str = "", **_: Any) -> list[str]:
+    where = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    where.add_argument("--kubeconfig", type=path)
+    where.add_argument("--context", nargs="?")
+    where.add_argument("-n", "--namespace", type=object_name, nargs="?")
+    try:
+        return names(where.parse_known_args(words, Namespace(prefix=prefix))[0])
+    except (Problem, ArgumentError):
+        return []
+
+
+def _contexts(where: Namespace) -> list[str]:
+    return [name for name in read_kubeconfig(where.kubeconfig, None).namespaces if name.isprintable()]
+
+
+def _targets(where: Namespace) -> list[str]:
+    """Pods, or after KIND/ those of that kind."""
+    word, slash, _ = where.prefix.partition("/")
+    if (kind := kind_named(word) if slash else "Pod") is None:
+        return []
+    namespace, api = where.namespace or default_namespace(where.kubeconfig, where.context), _api(where)
+    return [f"{word}/{name}" if slash else name for name in _names_at(api, path_of(api, kind, namespace))]
+
+
+def _listed(resource: str, where: Namespace) -> list[str]:
+    return _names_at(_api(where), f"/api/v1/{resource}")
+
+
+def _api(where: Namespace) -> Api:
+    return Api(where.kubeconfig, where.context, waits_out_throttling=False)
+
+
+def _names_at(api: Api, collection: str) -> list[str]:
+    # Version 0 is answered from the server's cache.
+    found = api.request("GET", collection, query={"resourceVersion": "0"}, seconds=_SECONDS)
+    return [name for each in found["items"] or [] if is_object_name(name := each["metadata"]["name"])]

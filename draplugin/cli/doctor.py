@@ -17,9 +17,8 @@ from collections import Counter
 from dataclasses import asdict, replace
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_diagnostic_arguments, for_this_cluster
-from draplugin.cli.common.fitting import say_fitted, wrapped
 from draplugin.cli.common.options import driver_name, object_name, option
-from draplugin.cli.common.output import is_for_program, say, say_body
+from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted, wrapped
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME

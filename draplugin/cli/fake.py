@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> int:
         words = [str(word) for word in (arguments.gpu, arguments.what, *arguments.profiles) if word is not None]
         flags = [f"--{name}={value}" for name in ("instance", "memory") if (value := vars(arguments)[name]) is not None]
         flags += ["--video"] if arguments.video else []
-        return pass_to_node(arguments, ["fake", arguments.action, *flags, *(["--", *words] if words else [])])
+        return pass_to_node(arguments, ["fake", arguments.action, *flags], words)
     paths = local_paths(arguments)
     hardware, node = FakeHardware(paths.fake_hardware), NodeGpus(paths)
     names = {row.uuid: row.name for row in node.report().gpus}

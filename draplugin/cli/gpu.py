@@ -16,7 +16,7 @@ from dataclasses import asdict, replace
 import msgspec
 
 from draplugin.cli.common.node_output import say_gpus, say_history
-from draplugin.cli.common.on_node import add_where_arguments, local_paths, pass_to_node
+from draplugin.cli.common.on_node import add_where_arguments, ask_node, local_paths, pass_to_node
 from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
 from draplugin.cluster.api import Api
 from draplugin.driver.devices import gpu_of
@@ -27,7 +27,6 @@ from draplugin.health.overrides import Overrides
 from draplugin.health.timeline import Happening
 from draplugin.ops.drain_gpu import GpuDrain
 from draplugin.ops.node.gpus import NodeGpus, find_gpu
-from draplugin.ops.node.remote import run_on_node
 
 _ACTIONS = {
     "list": "show the driver's mode, and each GPU's health",
@@ -87,7 +86,7 @@ def run(arguments: Namespace) -> int:
 def _on_node(arguments: Namespace, action: str) -> int:
     flags = [f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "timeout")]
     gpu = [] if action in _FOR_THE_NODE else [arguments.gpu]
-    return pass_to_node(arguments, ["gpu", action, *flags], operands=gpu)
+    return pass_to_node(arguments, ["gpu", action, *flags], gpu)
 
 
 def _override(node: NodeGpus, arguments: Namespace) -> None:
@@ -103,9 +102,7 @@ def _drain(arguments: Namespace) -> int:
     if not arguments.node:
         raise Problem("a drain evicts pods with your own credentials, so run it where kubectl works, and give --node")
     api = Api(arguments.kubeconfig, arguments.context)
-    status, output, errors = run_on_node(
-        api, arguments.node, arguments.namespace, arguments.driver_name, ["gpu", "list", "--output=json"], ["driver"]
-    )
+    status, output, errors = ask_node(api, arguments, ["gpu", "list", "--output=json"], ["driver"])
     if status:
         raise Problem(errors.strip().removeprefix("draplugin: "))
     row = find_gpu(msgspec.convert(json.loads(output)["gpus"], list[GpuRow]), arguments.gpu)

@@ -13,7 +13,6 @@ it could not do its work.
 """
 
 import signal
-import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -21,14 +20,27 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, for_this_cluster
-from draplugin.cli.common.fitting import say_fitted, wrapped
-from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
-from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
-from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector
+from draplugin.cli.common.diagnostics import (
+    ALL_IS_WELL,
+    DOES_NOT_KNOW,
+    FOUND_TROUBLE,
+    add_selector_argument,
+    explaining_bad_selector,
+    for_this_cluster,
+    node_names,
+)
+from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, option
+from draplugin.cli.common.output import (
+    add_output_argument,
+    is_for_program,
+    say,
+    say_aside,
+    say_body,
+    say_fitted,
+    wrapped,
+)
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
-from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.selftest.container import check_container
@@ -52,10 +64,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--parallel", type=between(1, 1000), default=32, metavar="PODS", help="at once (default: 32)")
     add_cluster_arguments(parser, "where the pods run (default: the driver's namespace)")
     add_output_argument(parser)
-
-
-def node_names(text: str) -> list[str]:
-    return [object_name(name.strip().removeprefix("node/")) for name in text.split(",")]
 
 
 def run(arguments: Namespace) -> int:
@@ -148,22 +156,16 @@ def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
     rows: list[Row] = []
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDING_SIGNALS}
     try:
-        _progress(f"GPUs to test: {len(targets)}, with pods in namespace {namespace}.")
+        say_aside(f"GPUs to test: {len(targets)}, with pods in namespace {namespace}.")
         for row in selftest.run(targets):
             rows.append(row)
-            _progress(f"[{len(rows)}/{len(targets)}] {row.node} {row.gpu}: {row.result}")
+            say_aside(f"[{len(rows)}/{len(targets)}] {row.node} {row.gpu}: {row.result}")
     finally:
         # A second Ctrl-C ends this too. The Jobs then remove themselves, a few minutes later.
-        _progress("Removing the pods and claims.")
+        say_aside("Removing the pods and claims.")
         if not selftest.clean_up():
-            _progress(
-                f"Some have not gone yet. To remove them: {for_this_cluster(selftest.cleanup_command, arguments)}"
-            )
+            command = for_this_cluster(selftest.cleanup_command, arguments)
+            say_aside(f"Some have not gone yet. To remove them: {command}")
         for number, handler in handlers.items():
             signal.signal(number, handler)
     return rows
-
-
-def _progress(line: str) -> None:
-    with suppress(OSError):  # A terminal that has closed must not stop the clean-up.
-        print(printable(line), file=sys.stderr, flush=True)

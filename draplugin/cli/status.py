@@ -20,18 +20,20 @@ from functools import partial
 import msgspec
 
 from draplugin.cli.common.cluster_output import Tables, say_totals
-from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_diagnostic_arguments
+from draplugin.cli.common.diagnostics import (
+    ALL_IS_WELL,
+    FOUND_TROUBLE,
+    add_all_namespaces_argument,
+    add_diagnostic_arguments,
+    add_selector_argument,
+    chosen_namespace,
+    explaining_bad_selector,
+)
 from draplugin.cli.common.host import add_boot_id_argument, read_boot_id
 from draplugin.cli.common.node_output import say_node
 from draplugin.cli.common.on_node import ask_node, local_paths, say_answer
 from draplugin.cli.common.options import between, driver_name, node_name, option, path
 from draplugin.cli.common.output import is_for_program, say, say_body
-from draplugin.cli.common.scope import (
-    add_all_namespaces_argument,
-    add_selector_argument,
-    chosen_namespace,
-    explaining_bad_selector,
-)
 from draplugin.cli.common.watch import add_watch_argument, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import is_cluster_named
@@ -39,9 +41,8 @@ from draplugin.driver.snapshot import Mode
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.node.status import NodeState, read_node
-from draplugin.ops.status import NodeStatus, read_status
-from draplugin.ops.status.nodes import only_trouble
-from draplugin.ops.status.totals import totals_by_model
+from draplugin.ops.status.model import NodeStatus, totals_by_model
+from draplugin.ops.status.nodes import only_trouble, read_status
 from draplugin.paths import DEFAULT_KUBELET_DIR
 
 

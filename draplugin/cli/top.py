@@ -13,32 +13,37 @@ or --idle cannot tell for some holder, with 1 if it could not look, and with 0 i
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add_diagnostic_arguments
-from draplugin.cli.common.fitting import say_fitted
-from draplugin.cli.common.options import driver_name, object_name, option
-from draplugin.cli.common.output import is_for_program, say, say_body
-from draplugin.cli.common.scope import (
+from draplugin.cli.common.diagnostics import (
+    ALL_IS_WELL,
+    DOES_NOT_KNOW,
+    FOUND_TROUBLE,
     add_all_namespaces_argument,
+    add_diagnostic_arguments,
     add_selector_argument,
     chosen_namespace,
     explaining_bad_selector,
 )
+from draplugin.cli.common.options import driver_name, object_name, option
+from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted
 from draplugin.cli.common.watch import add_watch_argument, show_or_watch
 from draplugin.cluster.api import Api
+from draplugin.driver.reports import DeviceUsage
 from draplugin.durations import parse_duration
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.text import duration, some
-from draplugin.ops.top import table
-from draplugin.ops.top.ask import Progress
-from draplugin.ops.top.collect import Scope, read_top
-from draplugin.ops.top.model import SORT_KEYS, Device, Top, held_by, highest_first
+from draplugin.ops.text import duration, group_by, some
+from draplugin.ops.top import SORT_KEYS, Device, Holder, Progress, Scope, Top, held_by, highest_first, read_top
 
 _ERASE_LINE = "\r\x1b[K"
+_NOT_AVAILABLE = "not available"
+_HEADINGS = ("NODE", "GPU", "USE", "MEMORY", "POWER", "TEMP", "HELD BY", "FOR", "IDLE")
+_WIDE_HEADINGS = ("CLAIM", "HEALTH", "PRODUCT", "UUID", "NOTE")
+
+Row = tuple[str | None, ...]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -138,9 +143,8 @@ def _show(arguments: Namespace, scope: Scope, top: Top) -> int:
     else:
         if devices:
             wide = arguments.output == "wide"
-            say_fitted(
-                table.headings(wide=wide), table.rows(devices, wide=wide), wide=wide, optional=("TEMP", "POWER", "FOR")
-            )
+            headings = _HEADINGS + _WIDE_HEADINGS if wide else _HEADINGS
+            say_fitted(headings, _rows(devices, wide=wide), wide=wide, optional=("TEMP", "POWER", "FOR"))
         elif why := _why_empty(top, scope, arguments.idle):
             say(why)
         for index, remark in enumerate(_remarks(top, devices, undecided)):
@@ -180,11 +184,60 @@ def _remarks(top: Top, shown: list[Device], undecided: list[Device]) -> Iterator
         yield f"{what}: {some(f'{each.usage.name} on {each.node}' for each in devices)}"
     if not top.may_list_claims:
         yield "You may not list the ResourceClaims of all namespaces, so holders are shown by UID: try -n."
-    nodes = defaultdict(list)
-    for node, silence in top.unanswered.items():
-        nodes[silence.reason].append(node)
-    if nodes:
+    if nodes := group_by(top.unanswered, lambda node: top.unanswered[node].reason):
         yield f"No figures from {len(top.unanswered)} of {top.nodes_asked} nodes:"
         yield from (f"  {reason}: {', '.join(names)}" for reason, names in nodes.items())
     if not top.devices and any(silence.may_be_firewall for silence in top.unanswered.values()):
         yield "A firewall or NetworkPolicy may keep the API server from the pods' port 8081: see networkPolicy.topFrom."
+
+
+def _rows(devices: Sequence[Device], *, wide: bool) -> Iterator[Row]:
+    """One for each holder of a device, and one for a device that has none."""
+    partitioned = {(each.node, each.usage.parent) for each in devices if each.holders}
+    for device in devices:
+        usage = device.usage
+        is_partitioned = (device.node, usage.name) in partitioned
+        nobody = "(its MIG instances)" if is_partitioned else None
+        for holder in _holders_shown(device, wide, is_partitioned) or (None,):
+            held = (_who(holder, wide), duration(holder.usage.held_seconds), _idle(holder)) if holder else None
+            more = (holder and holder.claim, usage.health, usage.product, usage.uuid, usage.note) if wide else ()
+            yield device.node, usage.name, *_figures(usage), *(held or (nobody, None, None)), *more
+
+
+def _holders_shown(device: Device, wide: bool, is_partitioned: bool) -> Sequence[Holder]:
+    """A monitor has admin access to every GPU, and would double the table."""
+    users = [each for each in device.holders if each.usage.access != "admin"]
+    return users if (users or is_partitioned) and not wide else device.holders
+
+
+def _figures(usage: DeviceUsage) -> Row:
+    used, total = usage.memory_used_bytes, usage.memory_total_bytes
+    return (
+        _NOT_AVAILABLE if usage.utilization is None else f"{usage.utilization}%",
+        _NOT_AVAILABLE if used is None or total is None else f"{used / 2**30:.1f}/{total / 2**30:.1f}Gi",
+        _NOT_AVAILABLE if usage.power_watts is None else f"{usage.power_watts:.0f}W",
+        _NOT_AVAILABLE if usage.temperature_celsius is None else f"{usage.temperature_celsius}C",
+    )
+
+
+def _who(holder: Holder, wide: bool) -> str:
+    if holder.claim is None:
+        who = f"claim {holder.usage.claim_uid}"
+    elif not holder.pods:
+        who = f"claim {holder.namespace}/{holder.claim}"
+    elif wide or len(holder.pods) == 1:
+        who = ",".join(f"{holder.namespace}/{pod}" for pod in holder.pods)
+    else:
+        who = f"{holder.namespace}/{holder.pods[0]} and {len(holder.pods) - 1} more"
+    return who if holder.usage.access == "exclusive" else f"{who} ({holder.usage.access})"
+
+
+def _idle(holder: Holder) -> str | None:
+    usage = holder.usage
+    if usage.access == "admin":
+        return None
+    if usage.idle_seconds is None:
+        return _NOT_AVAILABLE
+    if usage.idle_is_lower_bound:
+        return f"at least {duration(usage.idle_seconds)}"
+    return duration(usage.idle_seconds) if usage.idle_seconds else None

@@ -21,18 +21,15 @@ from draplugin.cli.common.diagnostics import (
     ALL_IS_WELL,
     DOES_NOT_KNOW,
     FOUND_TROUBLE,
-    add_diagnostic_arguments,
-    for_this_cluster,
-)
-from draplugin.cli.common.fitting import say_fitted
-from draplugin.cli.common.options import object_name
-from draplugin.cli.common.output import is_for_program, say, say_body
-from draplugin.cli.common.scope import (
     add_all_namespaces_argument,
+    add_diagnostic_arguments,
     add_selector_argument,
     chosen_namespace,
     explaining_bad_selector,
+    for_this_cluster,
 )
+from draplugin.cli.common.options import object_name
+from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted
 from draplugin.cli.common.watch import add_watch_argument, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import default_namespace
@@ -106,10 +103,9 @@ def _show(arguments: Namespace, answers: list[Answer], forbidden: frozenset[str]
         say_answers(answers, is_wide=arguments.output == "wide")
     else:
         namespace = chosen_namespace(arguments)
-        where = (f" in {namespace}" if namespace else "") + (
-            f" with the labels {arguments.selector}" if arguments.selector else ""
-        )
-        say(f"Nothing is stuck on a DRA claim{where}.")
+        where = f" in {namespace}" if namespace else ""
+        which = f" with the labels {arguments.selector}" if arguments.selector else ""
+        say(f"Nothing is stuck on a DRA claim{where}{which}.")
     if forbidden:
         say()
         say(f"This may be incomplete: you may not list the cluster's {', '.join(sorted(forbidden))}.")

@@ -1,6 +1,6 @@
 """The slice's annotation tells `status` the model of a GPU that has left the slice, and since when."""
 
-from draplugin.ops.status import node_statuses
+from draplugin.ops.status.nodes import node_statuses
 from tests.fast import objects as o
 from tests.fast.helpers import QUICK, mode_becomes, says
 from tests.waiting import eventually

@@ -8,7 +8,7 @@ from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeInstance
 from draplugin.ops.doctor.checks import run_checks
 from draplugin.ops.doctor.model import Facts, Plan
-from draplugin.ops.status import node_statuses
+from draplugin.ops.status.nodes import node_statuses
 from tests.fast import objects as o
 from tests.fast.helpers import QUICK, mode_becomes, says, taints
 from tests.waiting import eventually

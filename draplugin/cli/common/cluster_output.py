@@ -1,15 +1,24 @@
 """How `status` shows a cluster. Its nodes, GPUs, troubles and totals each have a table."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 
-from draplugin.cli.common.fitting import Text, listed, say_fitted
-from draplugin.cli.common.output import say
-from draplugin.ops.status.model import GpuStatus, HealthTrouble, HolderStatus, Kind, NodeStatus, Shares, State, Trouble
-from draplugin.ops.status.totals import Counts, ModelTotals
-from draplugin.ops.text import cut, cut_middle, duration, some
+from draplugin.cli.common.output import Text, listed, say, say_fitted
+from draplugin.ops.status.model import (
+    Counts,
+    GpuStatus,
+    HealthTrouble,
+    HolderStatus,
+    Kind,
+    ModelTotals,
+    NodeStatus,
+    Shares,
+    State,
+    Trouble,
+)
+from draplugin.ops.text import cut, cut_middle, duration, group_by, some
 from draplugin.ops.view.objects import moment
 
 # Cloud providers' node names fit.
@@ -52,9 +61,7 @@ class Tables:
         self._say(("NODE", "FOR", "HELD BY", "TROUBLE"), rows)
 
     def _gpu_rows(self, node: NodeStatus, has_parts: bool) -> Iterator[list[object]]:
-        children = defaultdict(list)
-        for gpu in node.gpus:
-            children[gpu.parent].append(gpu)
+        children = group_by(node.gpus, lambda gpu: gpu.parent)
         by_name = {gpu.name: gpu for gpu in node.gpus}
         for gpu in (each for each in node.gpus if each.kind != Kind.MONITOR):
             instances = [each for each in children[gpu.name] if each.kind != Kind.MONITOR]

@@ -1,10 +1,15 @@
-"""What the commands that only look at a cluster share: flags, exit codes, and the commands that they suggest."""
+"""What the commands that only look at a cluster share: kubectl's flags, exit codes, and suggested commands."""
 
 import shlex
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
 
-from draplugin.cli.common.options import object_name, path
+from draplugin.cli.common.options import node_name, object_name, path
 from draplugin.cli.common.output import add_output_argument
+from draplugin.cluster.api import ApiError
+from draplugin.errors import Problem
 
 # 1 is for a command that could not do its work, and 2 for a wrong command line.
 ALL_IS_WELL = 0
@@ -19,9 +24,43 @@ def add_diagnostic_arguments(parser: ArgumentParser, namespace_help: str) -> Non
     add_output_argument(parser)
 
 
+def cluster_flags(arguments: Namespace) -> list[str]:
+    return [f"--{name}={value}" for name in ("kubeconfig", "context") if (value := getattr(arguments, name))]
+
+
 def for_this_cluster(command: str, arguments: Namespace) -> str:
     """A suggested command gets pasted, and must not then act on whichever cluster is the default."""
-    if not command.startswith(("kubectl ", "draplugin ")):
-        return command
-    flags = (f"--{name}={value}" for name in ("kubeconfig", "context") if (value := getattr(arguments, name)))
-    return " ".join([command, *map(shlex.quote, flags)])
+    is_for_a_cluster = command.startswith(("kubectl ", "draplugin "))
+    return " ".join([command, *map(shlex.quote, cluster_flags(arguments))]) if is_for_a_cluster else command
+
+
+def node_names(text: str) -> list[str]:
+    return list(map(node_name, text.strip(", ").split(",")))
+
+
+def add_selector_argument(parser: _ActionsContainer, objects: str) -> None:
+    """`objects` is what the labels are on, such as "nodes"."""
+    text = f"only the {objects} with these labels, as for kubectl"
+    parser.add_argument("-l", "--selector", type=str.strip, metavar="LABELS", help=text)
+
+
+@contextmanager
+def explaining_bad_selector(selector: str | None) -> Iterator[None]:
+    """For requests that carry the selector. The API server parses it, so its rules are exactly kubectl's."""
+    try:
+        yield
+    except ApiError as error:
+        if not selector or error.status != HTTPStatus.BAD_REQUEST:
+            raise
+        raise Problem(
+            f"-l {selector!r} is not a label selector ({error}): write it as a=b, a!=b, 'a in (b,c)', a or '!a'"
+        ) from error
+
+
+def add_all_namespaces_argument(parser: _ActionsContainer, text: str = "in every namespace, whatever -n says") -> None:
+    parser.add_argument("-A", "--all-namespaces", action="store_true", help=text)
+
+
+def chosen_namespace(arguments: Namespace) -> str | None:
+    """None with -A, which wins over -n as it does for kubectl, and with neither."""
+    return None if arguments.all_namespaces else arguments.namespace

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from draplugin.cli.common.fitting import say_fitted, wrapped
-from draplugin.cli.common.output import say, say_table
+from draplugin.cli.common.output import say, say_fitted, say_table, wrapped
 from draplugin.driver.reports import GpuRow
 from draplugin.health.timeline import TimelineEntry
 from draplugin.ops.node.status import NodeState, ProcessRow
@@ -47,9 +46,7 @@ def say_node(node: NodeState, *, wide: bool) -> None:
         say("Draining: nothing follows these processes, so one stays until the claims below are unprepared.")
     say()
     if node.claims:
-        rows = (
-            (c.claim, c.uid, ",".join(c.devices), c.state, c.held_since and _time(c.held_since)) for c in node.claims
-        )
+        rows = ((row.claim, row.uid, ",".join(row.devices), row.state, _time(row.held_since)) for row in node.claims)
         say_fitted(("CLAIM", "UID", "DEVICES", "STATE", "SINCE"), rows, wide=wide, optional=("UID",))
     else:
         say("No claims.")
@@ -72,5 +69,5 @@ def _state(process: ProcessRow) -> str:
     return ", ".join(word for word, applies in words.items() if applies) or "standing by"
 
 
-def _time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+def _time(seconds: float | None) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds") if seconds else ""

@@ -1,17 +1,18 @@
-"""For commands that act on one node: here, or with --node, in that node's driver pod."""
+"""For commands that act on one node: here, or with --node, in that node's pod, by the operator's right to exec."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from draplugin.cli.common.options import add_cluster_arguments, driver_name, node_name, option, path
-from draplugin.cli.common.output import is_for_program, say, say_body
+from draplugin.cli.common.output import is_for_program, say, say_aside, say_body
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
-from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.node.remote import run_on_node
+from draplugin.ops.uninstall.helm import driver_name_of, only_part
+from draplugin.ops.view.components import Component
+from draplugin.ops.view.objects import name_of
+from draplugin.ops.view.snapshot import collection
 from draplugin.paths import DEFAULT_CDI_DIR, DEFAULT_KUBELET_DIR, NodePaths
 
 
@@ -26,23 +27,29 @@ def local_paths(arguments: Namespace) -> NodePaths:
     return NodePaths(arguments.kubelet_dir, path(DEFAULT_CDI_DIR), arguments.driver_name)
 
 
-def pass_to_node(
-    arguments: Namespace, command: Sequence[str], parts: Sequence[str] = ("driver",), operands: Sequence[str] = ()
-) -> int:
-    """Run the command there, and print what it printed."""
+def pass_to_node(arguments: Namespace, command: Sequence[str], operands: Sequence[str]) -> int:
+    """Run the command in the driver's pod there, and print what it printed."""
     api = Api(arguments.kubeconfig, arguments.context)
-    return say_answer(arguments, ask_node(api, arguments, command, parts, operands))
+    return say_answer(arguments, ask_node(api, arguments, command, ["driver"], operands))
 
 
 def ask_node(
     api: Api, arguments: Namespace, command: Sequence[str], parts: Sequence[str], operands: Sequence[str] = ()
 ) -> tuple[int, str, str]:
-    """The command's status, output and errors."""
+    """The command's status, output and errors, from the first of these parts that runs on the node."""
+    node, namespace, driver = arguments.node, arguments.namespace, arguments.driver_name
     output = vars(arguments).get("output")
     # The node's draplugin may be older, and know only these two formats.
     flags = [f"--output={'json' if is_for_program(output) else 'table'}"] if output else []
-    words = [*command, *flags, *(["--", *operands] if operands else [])]
-    return run_on_node(api, arguments.node, arguments.namespace, arguments.driver_name, words, parts)
+    words = ["draplugin", *command, *flags, *(["--", *operands] if operands else [])]
+    for part in parts:
+        query = only_part(part) | {"fieldSelector": f"spec.nodeName={node}"}
+        pods = api.items(collection("api/v1", "pods", namespace), query)
+        if running := [pod for pod in pods if driver_name_of([pod]) == driver and Component(pod).is_running]:
+            newest = max(running, key=lambda pod: str(pod["metadata"]["creationTimestamp"]))
+            return api.execute(newest["metadata"]["namespace"], name_of(newest), part, words)
+    where = f"on node {node}" + (f" in namespace {namespace}: check -n and --node" if namespace else ": check --node")
+    raise Problem(f"no {driver} {' or '.join(parts)} is running {where}, or run this on the node")
 
 
 def say_answer(arguments: Namespace, answer: tuple[int, str, str]) -> int:
@@ -53,7 +60,7 @@ def say_answer(arguments: Namespace, answer: tuple[int, str, str]) -> int:
         for line in printed.splitlines():
             say(line)
     for line in errors.splitlines():
-        print(printable(line), file=sys.stderr)
+        say_aside(line)
     return status
 
 

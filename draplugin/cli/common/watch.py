@@ -1,14 +1,12 @@
 """-w: look again and again, and print whenever the answer has changed."""
 
-import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from draplugin.cli.common.output import is_for_program, say
+from draplugin.cli.common.output import is_for_program, say, say_aside
 from draplugin.errors import Problem
-from draplugin.logs import printable
 
 Seen = TypeVar("Seen")
 
@@ -54,13 +52,13 @@ def watch(
             if not has_shown:
                 raise
             if str(problem) != error:
-                _warn(f"{problem}; still watching")
+                say_aside(f"draplugin: {problem}; still watching")
             error, failures = str(problem), failures + 1
             sleep(min(_PAUSE_SECONDS * failures, _LONGEST_PAUSE_AFTER_ERROR_SECONDS))
             continue
         took = time.monotonic() - started
         if failures:
-            _warn("up to date again")
+            say_aside("draplugin: up to date again")
         error, failures = "", 0
         if (essence := without_ages(seen)) != shown or not has_shown:
             _separate(output, is_first=not has_shown)
@@ -75,7 +73,3 @@ def _separate(output: str, *, is_first: bool) -> None:
     elif not (is_first or is_for_program(output)):
         say()
         say(f"--- {time.strftime('%H:%M:%S')}")
-
-
-def _warn(message: str) -> None:
-    print(f"draplugin: {printable(message)}", file=sys.stderr, flush=True)

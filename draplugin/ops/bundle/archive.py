@@ -1,6 +1,7 @@
-"""Writes a .tar.gz that only its owner can read, and that is there whole or not at all."""
+"""What goes into a bundle, and its .tar.gz, which only its owner can read, and which is there whole or not at all."""
 
 import io
+import json
 import os
 import shutil
 import stat
@@ -9,12 +10,37 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 from urllib.parse import quote
 
 from draplugin.errors import Problem
-from draplugin.ops.bundle.model import File
+
+
+@dataclass(frozen=True)
+class File:
+    # Its directories and its name, which may come from the cluster.
+    path: tuple[str, ...]
+    text: str
+
+    @classmethod
+    def of_json(cls, path: tuple[str, ...], body: object) -> Self:
+        return cls(path, json.dumps(body, indent=2) + "\n")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that could not be collected."""
+
+    what: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.why}"
+
+
+Part = File | Gap
 
 
 def check_target(target: Path, *, overwrite: bool) -> None:

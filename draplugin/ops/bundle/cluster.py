@@ -12,7 +12,7 @@ from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import CoreEvent, DaemonSet, DeviceClass, Node, Pod, ResourceClaim, ResourceSlice
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.bundle.model import Gap, Scope
+from draplugin.ops.bundle.archive import Gap
 from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.text import some
 from draplugin.ops.uninstall.helm import driver_name_of
@@ -23,6 +23,25 @@ from draplugin.ops.view.snapshot import OURS, collection, slim
 _MOST_EVENTS = 10_000
 # Of a workload's Events, those about its claims. Others can quote its command, or the output of its probes.
 _ABOUT_CLAIMS = ("FailedScheduling", "Scheduled", "FailedPrepareDynamicResources", "FailedResourceClaimCreation")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the operator has asked for."""
+
+    # Of the releases; None for any.
+    namespace: str | None = None
+    # With neither, every node that has GPUs or one of our pods.
+    nodes: tuple[str, ...] = ()
+    selector: str | None = None
+    # Of each log and journal.
+    lines: int = 2000
+    # For each node.
+    seconds: float = 60
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.nodes or self.selector)
 
 
 @dataclass(frozen=True, kw_only=True)

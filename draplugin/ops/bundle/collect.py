@@ -1,6 +1,9 @@
 """Collects a bundle's files. A part that cannot be read is noted, and the rest is still collected."""
 
-from collections import defaultdict
+import os
+import shlex
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -8,17 +11,14 @@ from functools import partial
 
 from draplugin import __version__
 from draplugin.cluster.api import Api
-from draplugin.cluster.types import Pod
 from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.bundle.cluster import ClusterObjects, read_cluster
-from draplugin.ops.bundle.commands import Command, run_command
-from draplugin.ops.bundle.model import File, Gap, Part, Scope
-from draplugin.ops.bundle.nodes import NodeReader
+from draplugin.ops.bundle.archive import File, Gap, Part
+from draplugin.ops.bundle.cluster import ClusterObjects, Scope, read_cluster
+from draplugin.ops.bundle.nodes import NodeReader, concurrently, start
 from draplugin.ops.bundle.objects import object_files, secrets_of_claims, secrets_of_our_pods
 from draplugin.ops.bundle.scrub import REDACTED, Scrubber
-from draplugin.ops.bundle.threads import concurrently, start
-from draplugin.ops.text import naturally
+from draplugin.ops.text import group_by, naturally
 from draplugin.ops.view.components import is_component, role_of
 from draplugin.ops.view.objects import labels_of, name_of
 from draplugin.timing import Deadline
@@ -39,6 +39,19 @@ Objects have only the fields of an allow-list: no environment, command or argume
 driver's parameters or data. No Secret is in it. In logs and messages, credentials are replaced by {REDACTED}.
 The names of nodes, namespaces, pods and images, the nodes' labels, and the GPUs' UUIDs and serial numbers remain.
 """
+# All is well, trouble was found, and the cause is not known.
+_HAS_ANSWERED = (0, 3, 4)
+
+
+@dataclass(frozen=True)
+class Command:
+    """Each has a process of its own, so one that crashes or hangs costs only itself."""
+
+    file_name: str
+    words: Sequence[str]
+
+    def __str__(self) -> str:
+        return shlex.join(["draplugin", *self.words])
 
 
 @dataclass
@@ -94,9 +107,7 @@ class Collector:
 
     def _node_parts(self, reader: NodeReader, cluster: ClusterObjects) -> Iterator[Part]:
         nodes = {name_of(node): node for node in cluster.nodes}
-        pods: dict[str, list[Pod]] = defaultdict(list)
-        for pod in filter(is_component, cluster.our_pods):
-            pods[pod["spec"].get("nodeName", "")].append(pod)
+        pods = group_by(filter(is_component, cluster.our_pods), lambda pod: pod["spec"].get("nodeName"))
         names = sorted(cluster.node_names, key=naturally)
         calls = [partial(reader.read_node, name, nodes.get(name), pods[name]) for name in names]
         self.on_progress(0, len(calls))
@@ -117,3 +128,26 @@ class Collector:
             *(f"- {gap}" for gap in self.gaps),
         ]
         return "".join(printable(line) + "\n" for line in lines)
+
+
+def run_command(command: Command, cluster_flags: Sequence[str], seconds: float, scrub: Scrubber) -> list[Part]:
+    # In one of our pods, these variables would turn the commands to that pod's node and driver name.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("DRAPLUGIN_")}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "draplugin", *command.words, *cluster_flags],
+            env=environment | {"COLUMNS": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return [Gap(f"the output of '{command}'", f"it did not end in {seconds:.0f} s (see --timeout)")]
+    has_answered = done.returncode in _HAS_ANSWERED
+    # With an answer, the errors have only progress, and whatever a kubeconfig's credential plugin has printed.
+    errors = "" if has_answered else done.stderr
+    file = File((command.file_name,), scrub(f"$ {command}\n{done.stdout}{errors}\nExit code: {done.returncode}\n"))
+    why = errors.strip().rpartition("\n")[2].removeprefix("draplugin: ") or f"it ended with {done.returncode}"
+    return [file] if has_answered else [file, Gap(f"the output of '{command}'", why)]

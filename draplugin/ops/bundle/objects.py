@@ -8,10 +8,10 @@ from draplugin import __version__
 from draplugin.cluster.types import ApiObject, JsonObject
 from draplugin.ops.bundle import allowed
 from draplugin.ops.bundle.allowed import Rule, select, strings_in
+from draplugin.ops.bundle.archive import File
 from draplugin.ops.bundle.cluster import ClusterObjects
-from draplugin.ops.bundle.model import File
 from draplugin.ops.bundle.scrub import Scrubber, pods_secrets
-from draplugin.ops.doctor.releases import installed_releases
+from draplugin.ops.doctor.releases import flag_of, installed_releases
 from draplugin.ops.view.devices import join_devices
 from draplugin.ops.view.objects import node_info
 
@@ -70,9 +70,7 @@ def _releases(cluster: ClusterObjects) -> list[JsonObject]:
             "name": release.name,
             "driver_name": release.driver_name,
             "components": list(release.daemonsets),
-            "settings": {
-                name.lower().replace("_", "-"): value for name in allowed.SETTINGS if (value := release.setting(name))
-            },
+            "settings": {flag_of(name): value for name in allowed.SETTINGS if (value := release.setting(name))},
         }
         for release in installed_releases(cluster.daemonsets)
     ]

@@ -8,6 +8,7 @@ from urllib.request import getproxies
 from draplugin.cluster.api import Api
 from draplugin.cluster.types import Pod
 from draplugin.ops.bundle.allowed import SETTINGS
+from draplugin.ops.doctor.releases import flag_of
 
 REDACTED = "[redacted]"
 
@@ -71,7 +72,7 @@ def operators_secrets(api: Api) -> Iterator[str]:
 def pods_secrets(pod: Pod) -> Iterator[str]:
     """What the operator has added with extraEnv and extraArgs. A driver that refuses a flag quotes it in its log."""
     variables = {f"DRAPLUGIN_{name}" for name in (*SETTINGS, "MPS_SHM_SIZE")}
-    flags = {f"--{name.lower().replace('_', '-')}" for name in SETTINGS}
+    flags = {f"--{flag_of(name)}" for name in SETTINGS}
     for container in pod["spec"]["containers"]:
         yield from (each.get("value", "") for each in container.get("env") or [] if each["name"] not in variables)
         arguments = container.get("args") or []

@@ -39,13 +39,13 @@ class InstalledRelease:
         if "driver" not in self.daemonsets:
             return None
         template = self.daemonsets["driver"]["spec"]["template"]
-        value = _last_argument(template["spec"]["containers"][0].get("args") or [], f"--{_flag(name)}")
+        value = _last_argument(template["spec"]["containers"][0].get("args") or [], f"--{flag_of(name)}")
         return ((setting_of([template], name) or "") if value is None else value).strip() or None
 
     def setting_on(self, node: Node, name: str) -> str | None:
         """With what the node's group overrides. A setting that is off is None."""
         matching = (each for each in self._groups if each["nodeSelector"].items() <= labels_of(node).items())
-        value = str(next(matching, {}).get("flags", {}).get(_flag(name), self.setting(name) or "")).strip()
+        value = str(next(matching, {}).get("flags", {}).get(flag_of(name), self.setting(name) or "")).strip()
         return None if value.lower().lstrip("0") in _OFF else value
 
     @cached_property
@@ -80,7 +80,7 @@ def _driver_name(daemonsets: Mapping[str, DaemonSet]) -> str:
     return driver_name_of(templates) or DEFAULT_DRIVER_NAME
 
 
-def _flag(variable: str) -> str:
+def flag_of(variable: str) -> str:
     return variable.lower().replace("_", "-")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from draplugin.cluster.types import ApiObject, JsonObject
 from draplugin.ops.selftest.plan import Target
+from draplugin.ops.view.objects import name_of
 
 TERMINATION_LOG = "/dev/termination-log"
 # Long enough for the command to read the result.
@@ -78,13 +79,8 @@ class Manifests:
             "selectors": [{"cel": {"expression": f"{guard} && {expression}"}}],
         }
         request = {"name": "gpu"} | (wanted if self.resource_api.endswith("/v1beta1") else {"exactly": wanted})
-        owner = {
-            "apiVersion": "batch/v1",
-            "kind": "Job",
-            "name": job["metadata"]["name"],
-            "uid": job["metadata"]["uid"],
-        }
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name_of(job), "uid": job["metadata"]["uid"]}
         return {
-            "metadata": {"name": job["metadata"]["name"], "labels": self.labels, "ownerReferences": [owner]},
+            "metadata": {"name": name_of(job), "labels": self.labels, "ownerReferences": [owner]},
             "spec": {"devices": {"requests": [request]}},
         }

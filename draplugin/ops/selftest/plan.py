@@ -7,10 +7,9 @@ from enum import StrEnum
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import Pod
 from draplugin.health.model import Health
-from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.text import naturally, some
 from draplugin.ops.view.devices import Device
-from draplugin.ops.view.objects import is_ready
+from draplugin.ops.view.objects import is_ready, mig_class
 from draplugin.ops.view.snapshot import ClusterSnapshot
 
 
@@ -58,9 +57,8 @@ def plan(snapshot: ClusterSnapshot, driver: str, node: str, *, is_expected: bool
     elif not is_ready(snapshot.node[node]):
         yield Row(node, None, None, Result.FAILED, "the node is not Ready")
     elif not (component.pod and component.is_running and snapshot.slices_on(driver, node)):
-        yield Row(
-            node, None, None, Result.FAILED, f"it offers no GPUs, and its driver is {component.label}: run 'doctor'"
-        )
+        detail = f"it offers no GPUs, and its driver is {component.label}: run 'doctor'"
+        yield Row(node, None, None, Result.FAILED, detail)
     else:
         for unit in sorted(_units(devices), key=lambda device: naturally(device.name)):
             yield _target(snapshot, unit, devices, component.pod)
@@ -87,7 +85,7 @@ def _target(snapshot: ClusterSnapshot, unit: Device, devices: list[Device], driv
         return Row(node, unit.name, product, Result.SKIPPED, f"held by {some(holders)}")
     if not offered.published or blocking(offered.taints, []):
         return Row(node, unit.name, product, Result.SKIPPED, _why_withheld(offered))
-    device_class = _mig_class(unit.driver) if is_mig else unit.driver
+    device_class = mig_class(unit.driver) if is_mig else unit.driver
     if snapshot.knows("deviceclasses") and device_class not in snapshot.device_class:
         detail = f"DeviceClass {device_class} does not exist: set deviceClass.create=true"
         return Row(node, unit.name, product, Result.FAILED, detail)
@@ -102,8 +100,3 @@ def _why_withheld(device: Device) -> str:
     if device.reason:
         return device.reason if device.health == Health.HEALTHY else f"{device.health}: {device.reason}"
     return f"it has the taint {some(taint['key'] for taint in device.taints)}" if device.taints else "not offered"
-
-
-def _mig_class(driver: str) -> str:
-    """As the chart names it."""
-    return "mig.nvidia.com" if driver == DEFAULT_DRIVER_NAME else f"mig.{driver}"

@@ -1,8 +1,7 @@
-"""Runs the tests, a few at a time, and removes all that it created."""
+"""Runs the tests, a few at a time, follows their pods and Events, and removes all that it created."""
 
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,25 +9,74 @@ from http import HTTPStatus
 from typing import Any
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.claims import results_of
-from draplugin.cluster.types import ApiObject
-from draplugin.driver.devices import gpu_of
+from draplugin.cluster.types import ApiObject, ContainerState, ContainerStateDetail, CoreEvent, Pod
 from draplugin.names import selector
 from draplugin.ops.selftest.manifests import Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target
-from draplugin.ops.selftest.progress import Progress, progress
 from draplugin.ops.text import some
-from draplugin.ops.view.objects import full_name, last_seen, name_of
-from draplugin.ops.view.snapshot import Lister, collection
+from draplugin.ops.uninstall.helm import INSTANCE_LABEL
+from draplugin.ops.view.objects import condition, container_states, full_name, labels_of, name_of, status_of
+from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, collection
 from draplugin.timing import wait_until
 
+# A container that waits for any other reason will not start by itself.
+_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+# The kubelet can ask for a claim before the API server's authorizer knows that it may.
+_AUTHORIZER_RACE = "no relationship found between node"
 _POLL_SECONDS = 1
 _CLEANUP_SECONDS = 90
 
 
+@dataclass(frozen=True)
+class Progress:
+    # None while it is under way.
+    result: Result | None
+    detail: str
+    is_unschedulable: bool = False
+    # The kubelet would try again only after a minute, unless the pod changes.
+    needs_retry: bool = False
+
+
+def progress(pod: Pod | None, warnings: list[CoreEvent]) -> Progress:
+    """`warnings` are the Events of the Job and its pod, newest first."""
+    said = {event["reason"]: str(event.get("message")) for event in reversed(warnings)}
+    if pod is None:
+        refusal = said.get("FailedCreate")
+        return Progress(Result.FAILED, refusal) if refusal else Progress(None, "waiting for its pod to be created")
+    state: ContainerState = next(iter(container_states(pod)), ContainerState())
+    if ended := state.get("terminated"):
+        return _outcome(ended)
+    if status_of(pod).get("phase") == "Failed":
+        return Progress(Result.FAILED, status_of(pod).get("message") or "its pod failed")
+    if "running" in state:
+        return Progress(None, "running")
+    if (waiting := state.get("waiting")) and waiting.get("reason") not in _ON_ITS_WAY:
+        message = waiting.get("message", "its container cannot start")
+        return Progress(Result.FAILED, f"{waiting.get('reason')}: {message}")
+    if failure := said.get("FailedPrepareDynamicResources"):
+        is_race = _AUTHORIZER_RACE in failure
+        return Progress(None if is_race else Result.FAILED, failure, needs_retry=is_race)
+    if pod["spec"].get("nodeName"):
+        return Progress(None, said.get("FailedCreatePodSandBox", "starting"))
+    scheduled = condition(pod, "PodScheduled")
+    is_refused = scheduled.get("reason") == "Unschedulable"
+    return Progress(None, scheduled.get("message") or "waiting for the scheduler", is_unschedulable=is_refused)
+
+
+def _outcome(ended: ContainerStateDetail) -> Progress:
+    lines = str(ended.get("message") or "").strip().splitlines()
+    if ended["exitCode"] == 0:
+        return Progress(Result.PASSED, " ".join(lines))
+    if ended["exitCode"] == 2:
+        return Progress(Result.FAILED, "the image is of a version with no selftest: give a newer one with --image")
+    # Of a crash, the message is the end of the log.
+    status = f"it ended with status {ended['exitCode']} ({ended.get('reason')})"
+    return Progress(Result.FAILED, " ".join(lines[-3:]) or status)
+
+
 def new_labels() -> dict[str, str]:
     # Not the chart's name, which would make these pods look like a part of a Helm release.
-    return {"app.kubernetes.io/name": "draplugin-selftest", "app.kubernetes.io/instance": secrets.token_hex(4)}
+    return {"app.kubernetes.io/name": "draplugin-selftest", INSTANCE_LABEL: secrets.token_hex(4)}
 
 
 @dataclass(frozen=True)
@@ -87,7 +135,7 @@ class Selftest:
         return list(self._api.items(path, self._ours))
 
     def _start(self, number: int, target: Target) -> _Test:
-        name = f"draplugin-selftest-{self._manifests.labels['app.kubernetes.io/instance']}-{number}"
+        name = f"draplugin-selftest-{self._manifests.labels[INSTANCE_LABEL]}-{number}"
         before, self._may_have_created = self._may_have_created, True
         try:
             job = self._api.request("POST", self._jobs, self._manifests.job(name, target))
@@ -100,40 +148,27 @@ class Selftest:
     def _look(self, running: dict[str, _Test]) -> dict[str, Progress]:
         """A failure of the API server ends no test before its time."""
         try:
-            pods = {
-                pod["metadata"]["labels"].get("batch.kubernetes.io/job-name"): pod for pod in self._items(self._pods)
-            }
-            warnings = defaultdict(list)
-            events = Lister(self._api).items(self._events, {"fieldSelector": "type=Warning"})
-            for event in sorted(events, key=last_seen, reverse=True):
-                warnings[event["involvedObject"].get("uid")].append(event)
+            pods = {labels_of(pod).get("batch.kubernetes.io/job-name"): pod for pod in self._items(self._pods)}
+            warnings = ClusterSnapshot(events=Lister(self._api).items(self._events, {"fieldSelector": "type=Warning"}))
             found = {}
             for name, test in running.items():
                 pod = pods.get(name)
-                found[name] = progress(pod, warnings[(pod or test.job)["metadata"]["uid"]])
+                found[name] = progress(pod, warnings.events_of(pod or test.job))
                 if pod and found[name].needs_retry:
                     retry = {"metadata": {"annotations": {"draplugin/retry": str(time.time())}}}
                     self._api.request("PATCH", f"{self._pods}/{name_of(pod)}", retry)
-            return found | self._taken({name: running[name] for name in found if found[name].is_unschedulable})
+            return found | dict(self._taken({name: running[name] for name in found if found[name].is_unschedulable}))
         except ApiError as error:
             if error.status == HTTPStatus.FORBIDDEN:
                 raise
             return dict.fromkeys(running, Progress(None, str(error)))
 
-    def _taken(self, unschedulable: dict[str, _Test]) -> dict[str, Progress]:
+    def _taken(self, unschedulable: dict[str, _Test]) -> Iterator[tuple[str, Progress]]:
         """Those whose GPU a workload has been given since the selftest began."""
-        holders = defaultdict(list)
-        for claim in Lister(self._api).dra("resourceclaims") if unschedulable else ():
-            for result in results_of(claim):
-                if result["driver"] == self._manifests.driver_name and not result.get("adminAccess"):
-                    for device in {result["device"], gpu_of(result["device"])}:
-                        holders[result["pool"], device].append(claim)
-        return {
-            name: Progress(Result.SKIPPED, f"taken meanwhile by claim {some(others)}")
-            for name, test in unschedulable.items()
-            if (
-                others := [
-                    full_name(each) for each in holders[test.target.node, test.target.name] if name_of(each) != name
-                ]
-            )
-        }
+        snapshot = ClusterSnapshot(claims=Lister(self._api).dra("resourceclaims") if unschedulable else [])
+        for name, test in unschedulable.items():
+            devices = snapshot.devices_on(self._manifests.driver_name, test.target.node)
+            parts = (device for device in devices if test.target.name in (device.name, device.gpu))
+            claims = (holder.claim for part in parts for holder in part.holders if not holder.is_admin)
+            if others := [full_name(claim) for claim in claims if name_of(claim) != name]:
+                yield name, Progress(Result.SKIPPED, f"taken meanwhile by claim {some(others)}")

@@ -53,14 +53,9 @@ def gpu_statuses(gpu: Device, children: Sequence[Device], limits: NodeLimits) ->
 def _withdrawn_instances(gpu: Device, known: Sequence[Device]) -> Iterator[Device]:
     """The static instances that have left their slice with their GPU, and that no claim tells of."""
     inherited = {key: value for key, value in gpu.note.items() if key != "uuid"}
-    for name in _withdrawn(gpu).keys() - {each.name for each in (gpu, *known)}:
+    instances = {name for name, profile in gpu.withdrawn.items() if profile}
+    for name in instances - {device.name for device in (gpu, *known)}:
         yield replace(gpu, name=name, published=None, note=inherited, parent=gpu.name, holders=())
-
-
-def _withdrawn(device: Device) -> dict[str, str]:
-    """The profiles of the MIG devices of its GPU that are in no slice, by name."""
-    noted = device.note.get("withdrawn")
-    return {name: each for name, each in noted.items() if isinstance(each, str)} if isinstance(noted, dict) else {}
 
 
 def _is_worth_a_row(device: Device, kind: Kind, gpu: Device) -> bool:
@@ -97,7 +92,7 @@ def _status(
         offered=_is_offered(device),
         holders=list(map(_holder, device.holders)),
         kind=kind,
-        profile=device.attribute("profile") or _withdrawn(device).get(device.name) or _profile_in(device.name),
+        profile=device.attribute("profile") or device.withdrawn.get(device.name) or _profile_in(device.name),
         state=standing.state,
         state_reason=standing.reason,
         state_since=standing.since,
@@ -151,16 +146,13 @@ def _shares(device: Device, users: Sequence[Holder], rest: State) -> Shares | No
     # In the other modes, a share takes no memory unless it asks for some.
     if not quantity(policy.get("default", "0")):
         return Shares(used, capacity.get("shares"), None, None, rest)
-    return Shares(
-        used, None, sum(int(quantity(each.get("memory", "0"))) for each in consumed), capacity["memory"], rest
-    )
+    memory = sum(int(quantity(share.get("memory", "0"))) for share in consumed)
+    return Shares(used, None, memory, capacity["memory"], rest)
 
 
 def _holder(holder: Holder) -> HolderStatus:
-    claim = holder.claim
-    return HolderStatus(
-        full_name(claim), holder.pods, holder.is_admin, holder.result.get("shareID"), allocated_at(claim)
-    )
+    claim, share_id = holder.claim, holder.result.get("shareID")
+    return HolderStatus(full_name(claim), holder.pods, holder.is_admin, share_id, allocated_at(claim))
 
 
 def _users(device: Device) -> list[Holder]:

@@ -1,22 +1,93 @@
-"""Puts together each node's status, and finds what needs someone's attention there."""
+"""Reads what `status` needs in four paged lists, and finds each node's status and what needs attention there."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
-from draplugin.cluster.types import JsonObject, Node
+from draplugin.cluster.api import Api
+from draplugin.cluster.claims import results_of
+from draplugin.cluster.types import JsonObject, Node, Pod, ResourceClaim
+from draplugin.driver.devices import gpu_of
+from draplugin.errors import Problem
 from draplugin.health.model import Health
 from draplugin.ops.status.gpus import NodeLimits, Standing, gpu_statuses
 from draplugin.ops.status.model import GpuStatus, HealthTrouble, NodeStatus, State, Trouble
-from draplugin.ops.status.since import component_since, earliest, not_ready_since
-from draplugin.ops.text import naturally
-from draplugin.ops.view.components import Component, ComponentState
-from draplugin.ops.view.devices import Device
+from draplugin.ops.status.since import allocated_at, component_since, earliest, not_ready_since
+from draplugin.ops.text import group_by, naturally
+from draplugin.ops.uninstall.helm import driver_name_of
+from draplugin.ops.view.components import Component, ComponentState, is_component
+from draplugin.ops.view.devices import Device, Key, key_of
 from draplugin.ops.view.objects import is_ready
-from draplugin.ops.view.snapshot import ClusterSnapshot
+from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, selector_query
 
+_ATTRIBUTES = ("type", "uuid", "parentUUID", "productName", "profile")
 _UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
+
+
+def read_status(api: Api, driver_name: str, namespace: str | None, selector: str | None = None) -> list[NodeStatus]:
+    """`namespace` is where our own pods are. Holders come from every namespace. `selector` is for nodes' labels."""
+    lister, group = Lister(api), f"apis/{api.resource_api()}"
+    nodes = lister.core("nodes", None, selector_query(selector))
+    claims = lister.items(collection(group, "resourceclaims"), keep=_stamp_if_allocated)
+    trim = partial(_trim, {key_of(result) for claim in claims for result in results_of(claim)})
+    slices = lister.items(collection(group, "resourceslices"), {"fieldSelector": f"spec.driver={driver_name}"}, trim)
+    snapshot = ClusterSnapshot(nodes, slices, claims, our_pods=lister.core("pods", namespace, OURS))
+    if lister.forbidden:
+        hint = "; for pods, -n with the driver's namespace is enough" if "pods" in lister.forbidden else ""
+        raise Problem(f"you may not list {', '.join(sorted(lister.forbidden))}: ask for that permission{hint}")
+    if namespace and not _namespaces_of(snapshot.our_pods, driver_name):
+        _refuse_if_elsewhere(api, driver_name, namespace)
+    return [node for node in node_statuses(snapshot, driver_name) if not selector or node.name in snapshot.node]
+
+
+def _refuse_if_elsewhere(api: Api, driver_name: str, namespace: str) -> None:
+    """Otherwise a wrong -n would show every node's driver as Missing."""
+    if found := _namespaces_of(Lister(api).core("pods", None, OURS), driver_name):
+        raise Problem(
+            f"-n is the driver's namespace, which is {' or '.join(found)} and not {namespace}: leave -n out, "
+            f"or see what that namespace holds with 'draplugin top -n {namespace}'"
+        )
+
+
+def _namespaces_of(pods: list[Pod], driver_name: str) -> list[str]:
+    ours = (pod for pod in pods if is_component(pod) and driver_name_of([pod]) == driver_name)
+    return sorted({pod["metadata"]["namespace"] for pod in ours})
+
+
+def _trim(held: set[Key], found: JsonObject) -> bool:
+    """Drops what `status` does not read. With dynamic MIG, that is gigabytes for 1,000 nodes.
+
+    Of a GPU's MIG devices that could be made, one stands for all that no claim has and that have the same taints.
+    """
+    spec, kept = found["spec"], {}
+    spec.pop("sharedCounters", None)
+    for entry in spec.get("devices") or []:
+        name, device = entry["name"], entry.get("basic") or entry
+        is_possible_instance = device.get("consumesCounters") and gpu_of(name) != name
+        is_spare = is_possible_instance and (spec["driver"], spec["pool"]["name"], name) not in held
+        likeness = (gpu_of(name), str(device.get("taints"))) if is_spare else name
+        if likeness not in kept:
+            kept[likeness] = entry
+            _trim_device(device)
+    spec["devices"] = list(kept.values())
+    return True
+
+
+def _trim_device(device: JsonObject) -> None:
+    attributes = device.get("attributes") or {}
+    device["attributes"] = {name: attributes[name] for name in _ATTRIBUTES if name in attributes}
+    for consumed in device.get("consumesCounters") or []:
+        consumed.pop("counters", None)
+    if not device.get("allowMultipleAllocations"):
+        device.pop("capacity", None)
+
+
+def _stamp_if_allocated(claim: ResourceClaim) -> bool:
+    """Whether it is allocated. Its time is noted now, since the lister drops the managedFields that tell it."""
+    if is_allocated := bool(results_of(claim)):
+        cast(JsonObject, claim["status"]["allocation"])["allocationTimestamp"] = allocated_at(claim)
+    return is_allocated
 
 
 def node_statuses(snapshot: ClusterSnapshot, driver_name: str) -> list[NodeStatus]:
@@ -64,17 +135,11 @@ def _node(snapshot: ClusterSnapshot, driver_name: str, name: str, has_shims: boo
 
 
 def _gpus(devices: Sequence[Device], limits: NodeLimits) -> Iterator[GpuStatus]:
-    gpus, children = {}, defaultdict(list)
-    for device in devices:
-        if device.parent:
-            children[device.parent].append(device)
-        else:
-            gpus[device.name] = device
-    # With no slice left, only a claim on one of its instances may still tell of a GPU.
-    for name in children.keys() - gpus.keys():
-        gpus[name] = Device(children[name][0].driver, children[name][0].pool, name)
-    for name in sorted(gpus, key=naturally):
-        yield from gpu_statuses(gpus[name], children[name], limits)
+    by_gpu = group_by(devices, lambda device: device.gpu)
+    for name in sorted(by_gpu, key=naturally):
+        # With no slice left, only a claim on one of its instances may still tell of a GPU.
+        gpu = next((device for device in by_gpu[name] if not device.parent), Device(*by_gpu[name][0].gpu_key))
+        yield from gpu_statuses(gpu, [device for device in by_gpu[name] if device.parent], limits)
 
 
 def _limits(node: Node | None, driver: Component) -> NodeLimits:

@@ -16,9 +16,9 @@ from draplugin.cli import main, serve
 from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
 from draplugin.ops.bundle import allowed, collect
-from draplugin.ops.bundle.archive import write_archive
+from draplugin.ops.bundle.archive import File, write_archive
+from draplugin.ops.bundle.cluster import Scope
 from draplugin.ops.bundle.collect import Collector
-from draplugin.ops.bundle.model import File, Scope
 from draplugin.ops.bundle.scrub import Scrubber
 from tests.fast import objects as o
 

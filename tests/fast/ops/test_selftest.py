@@ -9,7 +9,7 @@ from draplugin.errors import Problem
 from draplugin.gpu import cuda
 from draplugin.names import NODE_ANNOTATION
 from draplugin.ops.selftest.plan import Row, plan
-from draplugin.ops.selftest.progress import progress
+from draplugin.ops.selftest.run import progress
 from tests.fast import objects as o
 
 

@@ -10,7 +10,7 @@ from draplugin.errors import Problem
 from draplugin.names import GPUS_ANNOTATION
 from draplugin.ops.doctor.collect import collect_releases
 from draplugin.ops.doctor.model import Plan
-from draplugin.ops.status import node_statuses, read_status
+from draplugin.ops.status.nodes import node_statuses, read_status
 from draplugin.ops.why.collect import explain_cluster
 from tests.fast import objects as o
 from tests.fast.ops.test_why import starting

@@ -16,8 +16,8 @@ from draplugin.driver.publish.padding import padded
 from draplugin.driver.publish.slices import SliceBuilder
 from draplugin.driver.taints import Taints
 from draplugin.health.model import unhealthy
-from draplugin.ops.status import node_statuses, read_status
-from draplugin.ops.status.totals import totals_by_model
+from draplugin.ops.status.model import totals_by_model
+from draplugin.ops.status.nodes import node_statuses, read_status
 from tests.fast import objects as o
 from tests.fast.driver.test_packing import snapshot_of
 from tests.fast.ops.test_status import PagingApi, status

@@ -2,7 +2,7 @@
 
 import pytest
 
-from draplugin.cli.common.fitting import say_fitted, wrapped
+from draplugin.cli.common.output import say_fitted, wrapped
 
 NODE, UUID = "gke-research-cluster-h100-pool-4f9c2d1e-x7k2", "GPU-c508899d-ad2e-53e7-92e0-2fac4e6e6368"
 REASON = "XID 79: the GPU has fallen off the bus, and no reset will bring it back; reboot the node"

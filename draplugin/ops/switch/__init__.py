@@ -1,0 +1,1 @@
+"""Moving nodes from NVIDIA's device plugin or DRA driver to draplugin, and back."""

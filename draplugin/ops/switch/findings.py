@@ -1,0 +1,268 @@
+"""What would stop a switch, and what it would break. All of it is pure."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from draplugin.cluster.types import JsonObject, Pod
+from draplugin.driver.publish.labels import is_written
+from draplugin.ops.doctor.model import Check, Result, by_node
+from draplugin.ops.doctor.placement import how_to_select, selects
+from draplugin.ops.switch.fleet import (
+    GATE,
+    GPU,
+    SWITCHED,
+    Fleet,
+    Move,
+    OldPlugin,
+    asked_for,
+    containers_of,
+    gpu_resources,
+    is_plugins_pod,
+    operator_labels,
+    relabelled,
+)
+from draplugin.ops.switch.values import config_of
+from draplugin.ops.text import some
+from draplugin.ops.view.components import is_component
+from draplugin.ops.view.objects import container_states, full_name, is_ready, labels_of, name_of, status_of
+from draplugin.ops.why.scheduler.node_filters import node_affinity
+
+_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+# GPU Feature Discovery's, and not those that GPU Operator or an admin sets.
+_DISCOVERED = re.compile(r"nvidia\.com/(?!gpu\.(present|deploy|workload)|mig\.config)(v?gpu\.|gfd\.|cuda\.|mig|mps\.)")
+_OF_SHARING = re.compile(r"nvidia\.com/(.*\.(replicas|sharing-strategy)|mps\.capable)$")
+_NVIDIAS_OWN = re.compile(r"nvidia-device-plugin|gpu-feature-discovery|dra-driver")
+# With these, the node would switch, but some workloads would find no GPU on it.
+FORCEABLE = ("limits", "resources", "mig")
+
+
+def findings(fleet: Fleet, moves: list[Move], *, may_evict: bool) -> list[Check]:
+    """For the moves that are still to make. One that fails keeps them all from starting."""
+    by_name = {move.name: move for move in moves}
+
+    def of_nodes(judge: Callable[[Fleet, Move], Check | None]) -> Iterator[Check]:
+        return by_node((move.node for move in moves), lambda node: judge(fleet, by_name[name_of(node)]))
+
+    found = [*of_nodes(_node), *of_nodes(_old_plugin), *_drain(fleet, moves, may_evict)]
+    if forward := [move for move in moves if not move.is_back]:
+        found += [each for judge in (_release, _limits, _mig, _sharing, _compute_domains) for each in of_nodes(judge)]
+        if from_plugin := [move for move in forward if not move.is_dra]:
+            found += [*_fragile_pods(fleet, from_plugin), *_runtime(fleet), *_labels(fleet), *_quotas(fleet)]
+            found += _priorities(fleet)
+        if fleet.unread:
+            detail = f"you may not list {some(sorted(fleet.unread))}, so findings may be missing"
+            found.append(Check("access", Result.UNKNOWN, detail, "ask for that permission"))
+    return sorted(found, key=lambda check: check.result != Result.FAIL)
+
+
+def staying_plugins(moves: Iterable[Move]) -> dict[str, OldPlugin]:
+    """Those that the labels would not take off their nodes, by namespace/name."""
+    return {
+        full_name(plugin.daemonset): plugin
+        for move in moves
+        for plugin in move.plugins
+        if not move.is_back and selects(plugin.daemonset, relabelled(move.node, move.labels))
+    }
+
+
+def _named(fleet: Fleet, is_meant: Callable[[Pod], object]) -> str:
+    """Of the workloads, without NVIDIA's own and ours."""
+    meant = ((name, pod) for name, pod in fleet.workloads if is_meant(pod))
+    return some(n for n, pod in meant if not (operator_labels(pod) or is_component(pod) or _NVIDIAS_OWN.search(n)))
+
+
+def _asking(fleet: Fleet, resources: set[str]) -> str:
+    return _named(fleet, lambda pod: asked_for(containers_of(pod)) & resources)
+
+
+def _offered(move: Move) -> set[str]:
+    return gpu_resources(status_of(move.node).get("allocatable"))
+
+
+def _node(fleet: Fleet, move: Move) -> Check | None:
+    return None if is_ready(move.node) else Check("node", Result.FAIL, "not Ready", "mend it, or choose other nodes")
+
+
+def _old_plugin(fleet: Fleet, move: Move) -> Check | None:
+    if move.is_back and not move.plugins:
+        return Check("old-plugin", Result.FAIL, "no plugin of NVIDIA's would come back", "install it again first")
+    if not (move.plugins or move.is_labelled):
+        detail = "no DaemonSet of NVIDIA's device plugin or DRA driver runs there"
+        return Check(
+            "old-plugin", Result.FAIL, detail, f"remove any other plugin yourself, and label it {SWITCHED}=true"
+        )
+    if staying := staying_plugins([move]):
+        fix = "give its chart the affinity below, in Git if it comes from there; its restart harms no running pod"
+        return Check("old-plugin", Result.FAIL, f"DaemonSet {some(staying)} would stay in spite of the label", fix)
+    return None
+
+
+def _release(fleet: Fleet, move: Move) -> Check | None:
+    if not fleet.facts.is_installed:
+        return Check("release", Result.FAIL, "draplugin is not installed", "install the chart with the values below")
+    node = relabelled(move.node, move.labels)
+    if selects(driver := fleet.facts.our_daemonsets["driver"], node):
+        return None
+    return Check(
+        "release", Result.FAIL, f"release {fleet.facts.release} would not run there", how_to_select(driver, node)
+    )
+
+
+def _drain(fleet: Fleet, moves: list[Move], may_evict: bool) -> Iterator[Check]:
+    if staying := [move.name for move in moves if not move.why_drain]:
+        yield Check("drain", Result.OK, f"{some(staying)}: no drain is needed", nodes=tuple(staying))
+    for why in dict.fromkeys(move.why_drain for move in moves if move.why_drain):
+        alike = [move for move in moves if move.why_drain == why]
+        nodes = tuple(move.name for move in alike)
+        pods = some(_pods_to_go(fleet, [move for move in alike if not move.is_labelled]))
+        if not pods:
+            result, detail, fix = Result.OK, "and there are none now", ""
+        elif may_evict:
+            result, detail, fix = Result.WARN, f"so these are evicted: {pods}", "start again any with no controller"
+        elif alike[0].is_back:
+            result, detail, fix = Result.WARN, f"so it waits for {pods}", "to evict them, add --drain"
+        else:
+            result, detail, fix = Result.FAIL, f"and these run there: {pods}", "to evict them, add --drain"
+        yield Check("drain", result, f"{some(nodes)}: {why}. GPU pods have to go first, {detail}", fix, nodes)
+
+
+def _pods_to_go(fleet: Fleet, moves: list[Move]) -> Iterator[str]:
+    of_plugin = {move.name for move in moves if not (move.is_back or move.is_dra)}
+    yield from (
+        full_name(pod) for pod in fleet.pods if pod["spec"].get("nodeName") in of_plugin and is_plugins_pod(pod)
+    )
+    for name in (move.name for move in moves if move.name not in of_plugin):
+        for device in fleet.facts.snapshot.devices_on(fleet.facts.plan.driver_name, name):
+            yield from (str(holder) for holder in device.holders if not holder.is_admin)
+
+
+def _limits(fleet: Fleet, move: Move) -> Check | None:
+    if move.why_no_limits and (workloads := _asking(fleet, _offered(move))):
+        detail = f"{move.why_no_limits}, so these would get no GPU there: {workloads}"
+        fix = f"use Kubernetes 1.36, or {GATE} in all parts of 1.34 or 1.35. Or give them claims, and add --force"
+        return Check("limits", Result.FAIL, detail, fix)
+    if not fleet.facts.is_installed or move.why_no_limits:
+        return None
+    if workloads := _asking(fleet, lost := _offered(move) - fleet.served):
+        detail = f"no DeviceClass of ours serves {some(sorted(lost))}, which these ask for: {workloads}"
+        fix = "set deviceClass.extendedResourceName or deviceClass.migProfiles. Or change them, and add --force"
+        return Check("resources", Result.FAIL, detail, fix)
+    return None
+
+
+def _mig(fleet: Fleet, move: Move) -> Check | None:
+    labels, flags = labels_of(move.node), config_of(fleet, move).flags
+    if flags.get("migStrategy", labels.get("nvidia.com/mig.strategy")) != "single":
+        return None
+    why = f"under the MIG strategy single, {GPU} is an instance, while ours is always a whole GPU"
+    if (product := labels.get(f"{GPU}.product")) is None:
+        return Check("mig", Result.UNKNOWN, why, "if a GPU there is in MIG mode, ask for nvidia.com/mig-<profile>")
+    if "-MIG-" in product and (workloads := _asking(fleet, {GPU})):
+        profile = product.partition("-MIG-")[2].removesuffix("-SHARED")
+        fix = f"have those that run there ask for nvidia.com/mig-{profile}, and add --force"
+        return Check("mig", Result.FAIL, f"{why}. These ask for it: {workloads}", fix)
+    return None
+
+
+def _sharing(fleet: Fleet, move: Move) -> Check | None:
+    config = config_of(fleet, move)
+    if config.doubt:
+        return Check("sharing", Result.UNKNOWN, config.doubt, "if it shares GPUs, set consumableShares yourself")
+    if config.replicas < 2:
+        return None
+    detail = f"{config.replicas} pods share a GPU, which takes no new one until the last of the plugin's has ended"
+    fix = "switch few such nodes at a time"
+    if not (fleet.facts.release and fleet.facts.release.setting_on(move.node, "CONSUMABLE_SHARES")):
+        detail, fix = f"{detail}. Each would then take a whole GPU", "set consumableShares as below"
+    if config.has_mps:
+        detail += ". The plugin's MPS daemon may leave with it, and a pod's limits bring no MPS"
+        fix += ". End its MPS pods first, and give them claims with the strategy MPS"
+    return Check("sharing", Result.WARN, detail, fix)
+
+
+def _compute_domains(fleet: Fleet, move: Move) -> Check | None:
+    if not any("compute-domain" in str(plugin.pod["spec"]["containers"]) for plugin in move.plugins):
+        return None
+    fix = "after the last node, keep NVIDIA's chart with resources.gpus.enabled=false and its former affinity"
+    return Check("compute-domains", Result.WARN, "the ComputeDomain plugin leaves too, being in the same pod", fix)
+
+
+def _fragile_pods(fleet: Fleet, moves: list[Move]) -> Iterator[Check]:
+    def is_fragile(pod: Pod) -> bool:
+        """A restarted kubelet admits each pod anew, and wants the plugin for any GPU container that is not running."""
+        with_gpus = {container["name"] for container in containers_of(pod) if asked_for([container])}
+        states = (state for state in container_states(pod) if state["name"] in with_gpus)
+        return any("terminated" in s or "BackOff" in (s.get("waiting") or {}).get("reason", "") for s in states)
+
+    nodes = {move.name for move in moves if not move.why_drain}
+    old = (pod for pod in fleet.pods if pod["spec"].get("nodeName") in nodes and is_plugins_pod(pod))
+    if names := [full_name(pod) for pod in old if is_fragile(pod)]:
+        detail = (
+            "after the switch, a restart of the kubelet would fail these for good, since a GPU container of theirs has "
+            f"finished or is in back-off: {', '.join(names)}"
+        )
+        yield Check("kubelet-restart", Result.WARN, detail, "restart no kubelet until they have ended or been replaced")
+
+
+def _runtime(fleet: Fleet) -> Iterator[Check]:
+    def uses_variable(pod: Pod) -> bool:
+        for container in containers_of(pod):
+            values = {each["name"]: each.get("value", "from elsewhere") for each in container.get("env") or []}
+            if values.get(_VISIBLE, "void") not in ("void", "none"):
+                return True
+        return bool(re.search(rf"\$[({{]?{_VISIBLE}", str(containers_of(pod))))
+
+    if workloads := _named(fleet, lambda pod: str(pod["spec"].get("runtimeClassName")).startswith("nvidia")):
+        detail = f"these name NVIDIA's RuntimeClass, and would not start once it has gone: {workloads}"
+        yield Check(
+            "runtime-class", Result.WARN, detail, "keep it and the toolkit, or drop runtimeClassName once switched"
+        )
+    if workloads := _named(fleet, uses_variable):
+        detail = f"with a GPU of ours {_VISIBLE} is void, and without one nothing books what it names: {workloads}"
+        fix = "ask for GPUs in limits or a claim, and use a claim with admin access to monitor them all"
+        yield Check("visible-devices", Result.WARN, detail, fix)
+
+
+def _labels(fleet: Fleet) -> Iterator[Check]:
+    def wanted(pod: Pod) -> dict[str, str]:
+        terms: list[JsonObject] = node_affinity(pod).get("nodeSelectorTerms") or []
+        rules = {rule["key"]: str(rule.get("values")) for term in terms for rule in term.get("matchExpressions") or []}
+        return rules | (pod["spec"].get("nodeSelector") or {})
+
+    def is_lost(key: str, value: str) -> bool:
+        return bool(_DISCOVERED.match(key) and (not is_written(key) or _OF_SHARING.match(key) or "-SHARED" in value))
+
+    def lost(pod: Pod) -> list[str]:
+        return [key for key, value in wanted(pod).items() if is_lost(key, value)]
+
+    if workloads := _named(fleet, lost):
+        keys = some(key for _, pod in fleet.workloads for key in lost(pod))
+        detail = f"we would not write {keys} as GPU Feature Discovery does, and these select on it: {workloads}"
+        yield Check("labels", Result.WARN, detail, "keep GPU Feature Discovery, or select on a label of your own")
+    is_on = (fleet.facts.setting("NODE_LABELS") or "false").lower() != "false"
+    if not is_on and (workloads := _named(fleet, lambda pod: any(map(is_written, wanted(pod))))):
+        detail = f"these select on GPU Feature Discovery's labels, and would find no node once it has gone: {workloads}"
+        yield Check("labels", Result.WARN, detail, "set nodeLabels.enabled=true before you remove it")
+
+
+def _quotas(fleet: Fleet) -> Iterator[Check]:
+    def limiting(*prefixes: str) -> str:
+        hard = ((quota, status_of(quota).get("hard") or {}) for quota in fleet.quotas)
+        return some(full_name(quota) for quota, keys in hard if any(key.startswith(prefixes) for key in keys))
+
+    driver = fleet.facts.plan.driver_name
+    whole = fleet.facts.snapshot.device_class.get(driver)
+    if not (whole and whole["spec"].get("extendedResourceName")) and (quotas := limiting("requests.nvidia.com/")):
+        detail = f"a pod with a claim of its own gets round ResourceQuota {quotas}"
+        fix = f"add {driver}.deviceclass.resource.k8s.io/devices to it, or on 1.36 set deviceClass.sharedQuota=true"
+        yield Check("quota", Result.WARN, detail, fix)
+    if quotas := limiting("count/resourceclaims", f"extended.{driver}.deviceclass"):
+        detail = f"each pod that asks for {GPU} gets a claim, which counts against ResourceQuota {quotas}"
+        yield Check("quota", Result.WARN, detail, "make sure that it has room for them")
+
+
+def _priorities(fleet: Fleet) -> Iterator[Check]:
+    if workloads := _named(fleet, lambda pod: pod["spec"].get("priorityClassName") and asked_for(containers_of(pod))):
+        detail = f"DRA has no preemption, so these would wait for a GPU whatever their priority: {workloads}"
+        fix = "let a queue such as Kueue preempt, or leave them some nodes with the device plugin"
+        yield Check("priority", Result.WARN, detail, fix)

@@ -1,0 +1,183 @@
+"""What a switch has learnt of a cluster, and what it would do to each node. All of it is pure."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from draplugin.cluster.features import version
+from draplugin.cluster.types import Container, DaemonSet, Node, Pod, ResourceQuota
+from draplugin.ops.doctor.classes import drivers_of
+from draplugin.ops.doctor.model import Facts
+from draplugin.ops.doctor.placement import selects
+from draplugin.ops.view.kubelets import kubelet_version
+from draplugin.ops.view.objects import labels_of, name_of, status_of
+
+# A node with this label is ours: NVIDIA's plugin keeps off it, and the release may select it.
+SWITCHED = "draplugin/switched"
+# On a node from a move's first step to its last. It says whether the move is to take the cordon away.
+UNDER_WAY = "draplugin/switching"
+GPU = "nvidia.com/gpu"
+GATE = "DRAExtendedResource"
+_OPERATOR_LABEL = "nvidia.com/gpu.deploy."
+_RESOURCE = re.compile(r"nvidia\.com/(gpu($|\.)|mig-)")
+_DEVICE_PLUGIN = re.compile(r"nvidia[-/](gpu-|k8s-)?device-plugin")
+
+
+def containers_of(pod: Pod) -> list[Container]:
+    return [*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]]
+
+
+def gpu_resources(amounts: Mapping[str, str] | None) -> set[str]:
+    """Those of NVIDIA's device plugin, unless they are 0."""
+    return {name for name, amount in (amounts or {}).items() if _RESOURCE.match(name) and amount != "0"}
+
+
+def asked_for(containers: Iterable[Container]) -> set[str]:
+    return {name for each in containers for name in gpu_resources((each.get("resources") or {}).get("limits"))}
+
+
+def is_plugins_pod(pod: Pod) -> bool:
+    """Whether it has its GPUs from a device plugin, or is about to."""
+    status = status_of(pod)
+    is_over = status.get("phase") in ("Succeeded", "Failed")
+    return bool(asked_for(containers_of(pod))) and not (is_over or status.get("extendedResourceClaimStatus"))
+
+
+def operator_labels(pod: Pod) -> list[str]:
+    """Those by which GPU Operator keeps one of its own pods on a node."""
+    return [key for key in pod["spec"].get("nodeSelector") or {} if key.startswith(_OPERATOR_LABEL)]
+
+
+@dataclass(frozen=True)
+class OldPlugin:
+    daemonset: DaemonSet
+    # NVIDIA's DRA driver, and not its device plugin.
+    is_dra: bool
+
+    @property
+    def pod(self) -> Pod:
+        return self.daemonset["spec"]["template"]
+
+
+def old_plugins(daemonsets: Iterable[DaemonSet]) -> list[OldPlugin]:
+    found = []
+    for daemonset in daemonsets:
+        spec = daemonset["spec"]["template"]["spec"]
+        text = f"{name_of(daemonset)} {spec['containers']}"
+        # GPU Feature Discovery and the MPS daemon have the plugin's image, but not the kubelet's folder.
+        paths = ((volume.get("hostPath") or {}).get("path", "") for volume in spec.get("volumes") or [])
+        is_device_plugin = _DEVICE_PLUGIN.search(text) and any("/device-plugins" in path for path in paths)
+        if is_device_plugin or "gpu-kubelet-plugin" in text:
+            found.append(OldPlugin(daemonset, is_dra=not is_device_plugin))
+    return found
+
+
+def relabelled(node: Node, changes: Mapping[str, str | None]) -> Node:
+    labels = {key: value for key, value in {**labels_of(node), **changes}.items() if value is not None}
+    return {**node, "metadata": {**node["metadata"], "labels": labels}}
+
+
+def is_switched(node: Node) -> bool:
+    return labels_of(node).get(SWITCHED) == "true"
+
+
+def is_under_way(node: Node) -> bool:
+    return UNDER_WAY in (node["metadata"].get("annotations") or {})
+
+
+@dataclass(frozen=True)
+class Move:
+    node: Node
+    is_back: bool
+    # Those that run there, or would once it is switched back.
+    plugins: tuple[OldPlugin, ...]
+    # None removes a label.
+    labels: Mapping[str, str | None]
+    # Why its GPU pods have to go first; empty if they can stay.
+    why_drain: str = ""
+    # Why it would have no GPU for a pod that asks in its limits; empty if it would.
+    why_no_limits: str = ""
+    # The scheduler takes `nvidia.com/gpu: 0` for a device plugin's, so the driver has to remove that.
+    waits_for_expiry: bool = False
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def is_dra(self) -> bool:
+        return any(plugin.is_dra for plugin in self.plugins)
+
+    @property
+    def is_labelled(self) -> bool:
+        return is_switched(self.node) != self.is_back
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_labelled and not is_under_way(self.node)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    facts: Facts
+    # Those that have not ended, and have anything to do with NVIDIA or with claims.
+    pods: list[Pod] = field(default_factory=list)
+    # Those pods and such templates, each under its workload's name, as in "deployment team/train".
+    workloads: list[tuple[str, Pod]] = field(default_factory=list)
+    quotas: list[ResourceQuota] = field(default_factory=list)
+    # The data of the old plugins' ConfigMaps, by the UID of the DaemonSet.
+    config_files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # The resources that we may not read.
+    unread: frozenset[str] = frozenset()
+
+    @cached_property
+    def plugins(self) -> list[OldPlugin]:
+        return old_plugins(self.facts.daemonsets)
+
+    @cached_property
+    def served(self) -> set[str]:
+        """The extended resources that the classes of our driver name have."""
+        ours = (each for each in self.facts.snapshot.classes if self.facts.plan.driver_name in (drivers_of(each) or ()))
+        return {name for each in ours if (name := each["spec"].get("extendedResourceName"))}
+
+    @property
+    def has_gate(self) -> bool:
+        """A server without it drops those names."""
+        return self.facts.server_gates.get(GATE, self.facts.server_minor >= 36 or bool(self.served))
+
+    def move(self, node: Node, *, is_back: bool) -> Move:
+        keys = (key for plugin in self.plugins for key in operator_labels(plugin.pod))
+        restored = {key: "true" for key in keys if is_switched(node) and labels_of(node).get(key) == "false"}
+        back: dict[str, str | None] = {SWITCHED: None, **restored}
+        plugins = tuple(plugin for plugin in self.plugins if selects(plugin.daemonset, relabelled(node, back)))
+        if is_back:
+            return Move(node, True, plugins, back, "NVIDIA's plugin cannot be told which GPUs our claims have")
+        # Not removed, since GPU Operator would put them back.
+        labels = {SWITCHED: "true"} | {key: "false" for plugin in plugins for key in operator_labels(plugin.pod)}
+        why_no_limits, is_old = self._why_no_limits(node), self.facts.server_minor < 36
+        if any(plugin.is_dra for plugin in plugins):
+            return Move(node, False, plugins, labels, "only NVIDIA's DRA driver can undo what it has set up")
+        if why_no_limits:
+            why_drain = why_no_limits
+        elif is_old:
+            why_drain = f"before Kubernetes 1.36, {GPU} is the plugin's until 6 minutes after its last pod has ended"
+        elif self.facts.is_installed and "shim" not in self.facts.our_daemonsets:
+            why_drain = "the release has no shim, without which the plugin's containers could not restart"
+        else:
+            why_drain = ""
+        return Move(node, False, plugins, labels, why_drain, why_no_limits, is_old and not why_no_limits)
+
+    def _why_no_limits(self, node: Node) -> str:
+        kubelet = version(kubelet_version(node))
+        if self.facts.server_minor < 34:
+            return f"the gate {GATE} came with Kubernetes 1.34"
+        if not self.has_gate:
+            return f"the control plane has the gate {GATE} off"
+        if kubelet < (1, 36) and self.facts.server_minor >= 36:
+            return "the kubelet is older than 1.36, and the control plane is not"
+        # One node of each version has been asked.
+        asked = {kubelet_version(self.facts.snapshot.node[name]): on for name, on in self.facts.kubelet_gates.items()}
+        if kubelet < (1, 34) or not asked.get(kubelet_version(node), {}).get(GATE, True):
+            return f"the kubelet has the gate {GATE} off"
+        return ""
