@@ -48,7 +48,7 @@ from draplugin.ops.selftest.manifests import TERMINATION_LOG, Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target, plan
 from draplugin.ops.selftest.run import Selftest, new_labels
 from draplugin.ops.text import naturally
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, selector_query
+from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, selector_query
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -111,13 +111,7 @@ def _here(uuid: str | None, output: str) -> int:
 
 def _snapshot(api: Api, labels: str | None) -> ClusterSnapshot:
     lister = Lister(api)
-    snapshot = ClusterSnapshot(
-        nodes=lister.core("nodes", None, selector_query(labels)),
-        slices=lister.dra("resourceslices"),
-        claims=lister.dra("resourceclaims"),
-        classes=lister.dra("deviceclasses"),
-        our_pods=lister.core("pods", None, OURS),
-    )
+    snapshot = lister.snapshot(lister.core("nodes", None, selector_query(labels)))
     if lister.forbidden:
         raise Problem(f"you may not list the cluster's {', '.join(sorted(lister.forbidden))}: ask for that permission")
     return snapshot

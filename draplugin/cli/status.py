@@ -20,21 +20,13 @@ from functools import partial
 import msgspec
 
 from draplugin.cli.common.cluster_output import Tables, say_totals
-from draplugin.cli.common.diagnostics import (
-    ALL_IS_WELL,
-    FOUND_TROUBLE,
-    add_all_namespaces_argument,
-    add_diagnostic_arguments,
-    add_selector_argument,
-    chosen_namespace,
-    explaining_bad_selector,
-)
+from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, add_selector_argument
 from draplugin.cli.common.host import add_boot_id_argument, read_boot_id
 from draplugin.cli.common.node_output import say_node
 from draplugin.cli.common.on_node import ask_node, local_paths, say_answer
 from draplugin.cli.common.options import between, driver_name, node_name, option, path
 from draplugin.cli.common.output import is_for_program, say, say_body
-from draplugin.cli.common.watch import add_watch_argument, show_or_watch
+from draplugin.cli.common.watch import add_look_arguments, chosen_namespace, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import is_cluster_named
 from draplugin.driver.snapshot import Mode
@@ -48,9 +40,8 @@ from draplugin.paths import DEFAULT_KUBELET_DIR
 
 def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
-    add_diagnostic_arguments(parser, "the driver's namespace (default: any)")
-    add_all_namespaces_argument(parser, "look for the driver in every namespace, whatever -n says")
-    add_watch_argument(parser)
+    everywhere = "look for the driver in every namespace, whatever -n says"
+    add_look_arguments(parser, "the driver's namespace (default: any)", everywhere)
     parser.add_argument("--trouble", action="store_true", help="only what needs attention, and since when")
     where = parser.add_mutually_exclusive_group()
     add_selector_argument(where, "nodes")
@@ -77,13 +68,10 @@ def run(arguments: Namespace) -> int:
         ask = partial(ask_node, api, arguments, command, ("driver", "shim"))
         return show_or_watch(arguments, ask, partial(say_answer, arguments))
 
-    def look_at_cluster() -> list[NodeStatus]:
-        with explaining_bad_selector(arguments.selector):
-            return read_status(api, arguments.driver_name, arguments.namespace, arguments.selector)
-
     def what_is_shown(nodes: list[NodeStatus]) -> object:
         return (bool(nodes), only_trouble(nodes)) if arguments.trouble else nodes
 
+    look_at_cluster = partial(read_status, api, arguments.driver_name, arguments.namespace, arguments.selector)
     return show_or_watch(arguments, look_at_cluster, partial(_show_cluster, arguments), what_is_shown)
 
 

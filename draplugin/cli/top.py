@@ -18,19 +18,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from draplugin.cli.common.diagnostics import (
-    ALL_IS_WELL,
-    DOES_NOT_KNOW,
-    FOUND_TROUBLE,
-    add_all_namespaces_argument,
-    add_diagnostic_arguments,
-    add_selector_argument,
-    chosen_namespace,
-    explaining_bad_selector,
-)
+from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add_selector_argument
 from draplugin.cli.common.options import driver_name, object_name, option
 from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted
-from draplugin.cli.common.watch import add_watch_argument, show_or_watch
+from draplugin.cli.common.watch import add_look_arguments, chosen_namespace, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.driver.reports import DeviceUsage
 from draplugin.durations import parse_duration
@@ -52,9 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--node", type=object_name, help="only this node")
     add_selector_argument(parser, "nodes")
-    add_diagnostic_arguments(parser, "only what this namespace holds (default: every GPU)")
-    add_all_namespaces_argument(parser, "every GPU, whatever -n says")
-    add_watch_argument(parser)
+    add_look_arguments(parser, "only what this namespace holds (default: every GPU)", "every GPU, whatever -n says")
     parser.add_argument("--sort-by", type=str.lower, choices=SORT_KEYS, help="highest first (default: by node)")
     parser.add_argument(
         "--timeout", type=timeout, default=5, metavar="SECONDS", help="how long each node may take (default: 5)"
@@ -88,7 +77,7 @@ def run(arguments: Namespace) -> int:
     )
 
     def look() -> Top:
-        with explaining_bad_selector(arguments.selector), _progress() as progress:
+        with _progress() as progress:
             return read_top(api, scope, arguments.timeout, progress)
 
     return show_or_watch(arguments, look, partial(_show, arguments, scope), partial(_without_ages, arguments.idle))

@@ -21,16 +21,12 @@ from draplugin.cli.common.diagnostics import (
     ALL_IS_WELL,
     DOES_NOT_KNOW,
     FOUND_TROUBLE,
-    add_all_namespaces_argument,
-    add_diagnostic_arguments,
     add_selector_argument,
-    chosen_namespace,
-    explaining_bad_selector,
     for_this_cluster,
 )
 from draplugin.cli.common.options import object_name
 from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted
-from draplugin.cli.common.watch import add_watch_argument, show_or_watch
+from draplugin.cli.common.watch import add_look_arguments, chosen_namespace, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import default_namespace
 from draplugin.logs import printable
@@ -45,10 +41,9 @@ _MOST_GROUPS_EXPLAINED = 30
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", type=_word, metavar="NAME", help="a pod, KIND/NAME, or KIND NAME")
-    add_diagnostic_arguments(parser, "default: with a name, the kubeconfig context's; with none, all")
-    add_all_namespaces_argument(parser)
+    everywhere = "in every namespace, whatever -n says"
+    add_look_arguments(parser, "default: with a name, the kubeconfig context's; with none, all", everywhere)
     add_selector_argument(parser, "pods")
-    add_watch_argument(parser)
     parser.set_defaults(refuse=parser.error)
 
 
@@ -81,8 +76,7 @@ def run(arguments: Namespace) -> int:
         if targets:
             namespace = arguments.namespace or default_namespace(arguments.kubeconfig, arguments.context)
             return explain_targets(api, namespace, targets)
-        with explaining_bad_selector(arguments.selector):
-            return explain_cluster(api, chosen_namespace(arguments), arguments.selector)
+        return explain_cluster(api, chosen_namespace(arguments), arguments.selector)
 
     return show_or_watch(arguments, look, lambda seen: _show(arguments, *seen), _without_ages)
 

@@ -55,12 +55,3 @@ def explaining_bad_selector(selector: str | None) -> Iterator[None]:
         raise Problem(
             f"-l {selector!r} is not a label selector ({error}): write it as a=b, a!=b, 'a in (b,c)', a or '!a'"
         ) from error
-
-
-def add_all_namespaces_argument(parser: _ActionsContainer, text: str = "in every namespace, whatever -n says") -> None:
-    parser.add_argument("-A", "--all-namespaces", action="store_true", help=text)
-
-
-def chosen_namespace(arguments: Namespace) -> str | None:
-    """None with -A, which wins over -n as it does for kubectl, and with neither."""
-    return None if arguments.all_namespaces else arguments.namespace

@@ -1,10 +1,11 @@
-"""-w: look again and again, and print whenever the answer has changed."""
+"""How `status`, `top` and `why` look at a cluster: once or, with -w, again and again, printing each change."""
 
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
+from draplugin.cli.common.diagnostics import add_diagnostic_arguments, explaining_bad_selector
 from draplugin.cli.common.output import is_for_program, say, say_aside
 from draplugin.errors import Problem
 
@@ -16,8 +17,15 @@ _PAUSE_PER_SECOND_OF_LOOKING = 4
 _LONGEST_PAUSE_AFTER_ERROR_SECONDS = 30
 
 
-def add_watch_argument(parser: ArgumentParser) -> None:
+def add_look_arguments(parser: ArgumentParser, namespace_help: str, all_namespaces_help: str) -> None:
+    add_diagnostic_arguments(parser, namespace_help)
+    parser.add_argument("-A", "--all-namespaces", action="store_true", help=all_namespaces_help)
     parser.add_argument("-w", "--watch", action="store_true", help="print again whenever it changes, until Ctrl-C")
+
+
+def chosen_namespace(arguments: Namespace) -> str | None:
+    """None with -A, which wins over -n as it does for kubectl, and with neither."""
+    return None if arguments.all_namespaces else arguments.namespace
 
 
 def show_or_watch(
@@ -30,6 +38,7 @@ def show_or_watch(
 
     With -w, `show` runs again whenever the result of `without_ages` differs from the one before.
     """
+    look = explaining_bad_selector(arguments.selector)(look)
     if arguments.watch:
         watch(arguments.output, look, show, without_ages)
     return show(look())

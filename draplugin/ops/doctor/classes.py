@@ -65,11 +65,9 @@ def _open_to_padding(facts: Facts) -> Iterator[Check]:
     driver = facts.plan.driver_name
     if not any(each["spec"]["driver"] == driver and has_untainted_padding(each) for each in facts.snapshot.slices):
         return
-    for each in facts.snapshot.classes:
-        if driver in (drivers_of(each) or {driver}) and not any(map(_TYPE.search, expressions(each["spec"]))):
-            detail = (
-                f"DeviceClass {name_of(each)} does not test `type`, so it matches padding, and its pods stay Pending"
-            )
+    for name, found in facts.snapshot.device_class.items():
+        if driver in (drivers_of(found) or {driver}) and not any(map(_TYPE.search, expressions(found["spec"]))):
+            detail = f"DeviceClass {name} does not test `type`, so it matches padding, and its pods stay Pending"
             fix = f"add the selector device.driver == '{driver}' && device.attributes['{driver}'].type == 'gpu'"
             yield warn(detail, fix)
 
@@ -153,7 +151,7 @@ def _rival_of(facts: Facts, device_class: DeviceClass) -> str | None:
 
 
 def _open_to_old_kubelets(facts: Facts, ours: list[DeviceClass]) -> Iterator[Check]:
-    names = [name_of(each) for each in ours if _resource(each) and NO_EXTENDED_RESOURCES not in str(each["spec"])]
+    names = [name_of(found) for found in ours if _resource(found) and NO_EXTENDED_RESOURCES not in str(found["spec"])]
     if names and any(_old_kubelets(facts)):
         detail = f"DeviceClass {some(names)} takes any kubelet, so a pod that asks for its resource may get no GPU"
         selector = f"!has(device.attributes['{facts.plan.driver_name}'].{NO_EXTENDED_RESOURCES})"

@@ -14,11 +14,16 @@ from draplugin.ops.doctor.model import DryRun, Facts, Plan
 from draplugin.ops.doctor.neighbours import AUTOSCALER_STATUS, NODE_POOL_LABEL
 from draplugin.ops.view.components import ComponentState, read_log
 from draplugin.ops.view.objects import is_ready, kubelet_version, labels_of, name_of
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection
+from draplugin.ops.view.snapshot import Lister, collection
 
 _MOST_NODES_ASKED = 3
 _KARPENTER = "apis/karpenter.sh/v1"
 _GATE = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)".*\} ([01])$', re.MULTILINE)
+
+
+def collect_facts(api: Api, plan: Plan) -> Facts:
+    """For the first release that fits the plan."""
+    return collect_releases(api, plan)[0]
 
 
 def collect_releases(api: Api, plan: Plan, *, of_any_driver: bool = False) -> list[Facts]:
@@ -44,17 +49,9 @@ def _read_cluster(api: Api, plan: Plan) -> Facts:
     autoscaler_status = lister.core("configmaps", None, {"fieldSelector": f"metadata.name={AUTOSCALER_STATUS}"})
     node_pools = lister.items(collection(_KARPENTER, "nodepools")) if has_karpenter else []
     node_claims = lister.items(collection(_KARPENTER, "nodeclaims")) if has_karpenter else []
-    snapshot = ClusterSnapshot(
-        nodes=nodes,
-        slices=lister.dra("resourceslices") if served else [],
-        claims=lister.dra("resourceclaims") if served else [],
-        classes=lister.dra("deviceclasses") if served else [],
-        our_pods=lister.core("pods", None, OURS),
-        forbidden=frozenset(lister.forbidden),
-    )
     return Facts(
         plan,
-        snapshot,
+        lister.snapshot(nodes, has_dra=bool(served)),
         server_version,
         served,
         daemonsets,

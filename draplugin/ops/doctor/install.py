@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import Node
-from draplugin.driver.conflicts import find_conflict
+from draplugin.driver.rivals import is_named_for_gpus
 from draplugin.ops.doctor.model import Check, Facts, by_node, fail, has_gpu_label, ok, warn
 from draplugin.ops.doctor.nodes import why_no_gpus
 from draplugin.ops.doctor.releases import how_to_select, selects
@@ -13,7 +13,7 @@ from draplugin.ops.text import some
 from draplugin.ops.uninstall.helm import COMPONENT_LABEL, INSTANCE_LABEL
 from draplugin.ops.view.components import ComponentState, is_from_chart
 from draplugin.ops.view.devices import Device
-from draplugin.ops.view.objects import is_ready, name_of, status_of
+from draplugin.ops.view.objects import has_allocatable, is_ready, name_of, status_of
 
 _LABEL_NODES = "kubectl label node NODE nvidia.com/gpu.present=true"
 
@@ -61,8 +61,9 @@ def _gpu_uuid(device: Device) -> str:
 
 def _rival_on(facts: Facts, node: Node, others: Mapping[str, set[str]]) -> str | None:
     snapshot, ours = facts.snapshot, facts.plan.driver_name
-    if plugin := find_conflict(ours, node, [], []):
-        return plugin.partition(": ")[0]
+    for resource in status_of(node).get("allocatable") or {}:
+        if is_named_for_gpus(resource) and has_allocatable(node, resource):
+            return f"a device plugin hands out this node's GPUs as {resource}"
     if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):
         return f"another DRA driver publishes devices under the name {ours}"
     # Two drivers can divide a node's GPUs between them, with excludeGpus.

@@ -1,10 +1,10 @@
 """What a node's own disk says. It asks neither the driver nor the API server, so it works when both are down."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 
 from draplugin.claims.checkpoint import Checkpoint
-from draplugin.claims.model import Claim, is_uid
+from draplugin.claims.model import is_uid
 from draplugin.driver.reports import GpuRow, read_report
 from draplugin.errors import Problem
 from draplugin.gpu.changes import ChangeLog
@@ -91,27 +91,16 @@ def _process(peer: Peer, leader: str | None) -> ProcessRow:
 
 def _claims(checkpoint: Checkpoint, kubelet_claims: dict[str, KubeletClaim]) -> list[ClaimRow]:
     def row(uid: str) -> ClaimRow:
-        stamp, entry = checkpoint.holds.stamp(uid), kubelet_claims.get(uid)
-        claim, allocated_devices, state = (
-            (entry.claim, entry.allocated_devices, "damaged") if entry else (Claim(uid), (), "damaged")
-        )
-        with suppress(Damaged):
-            if record := checkpoint.records.read(uid):
-                claim, allocated_devices, state = (
-                    record.claim,
-                    record.allocated_devices,
-                    "prepared" if stamp else "released",
-                )
-            else:
-                state = "preparing" if stamp else "unseen"
-        name = f"{claim.namespace}/{claim.name}" if claim.name else ""
-        return ClaimRow(
-            name,
-            uid,
-            [allocated.device for allocated in allocated_devices],
-            state,
-            stamp / 1e9 + clock.behind_wall() if stamp else None,
-        )
+        stamp = checkpoint.holds.stamp(uid)
+        try:
+            record = checkpoint.records.read(uid)
+            state = ("prepared" if stamp else "released") if record else ("preparing" if stamp else "unseen")
+        except Damaged:
+            record, state = None, "damaged"
+        known = record or kubelet_claims.get(uid)
+        name = f"{known.claim.namespace}/{known.claim.name}" if known and known.claim.name else ""
+        devices = [allocated.device for allocated in known.allocated_devices] if known else []
+        return ClaimRow(name, uid, devices, state, stamp / 1e9 + clock.behind_wall() if stamp else None)
 
     uids = checkpoint.holds.uids() | checkpoint.records.uids() | set(filter(is_uid, kubelet_claims))
-    return sorted(map(row, uids), key=lambda each: (each.claim, each.uid))
+    return sorted(map(row, uids), key=lambda row: (row.claim, row.uid))

@@ -164,6 +164,17 @@ class Lister:
     def dra(self, resource: str, namespace: str | None = None) -> list[Any]:
         return self.items(collection(f"apis/{self.api.resource_api()}", resource, namespace))
 
+    def snapshot(self, nodes: list[Node], *, has_dra: bool = True) -> ClusterSnapshot:
+        """With all slices, claims and classes, and all our pods."""
+        return ClusterSnapshot(
+            nodes=nodes,
+            slices=self.dra("resourceslices") if has_dra else [],
+            claims=self.dra("resourceclaims") if has_dra else [],
+            classes=self.dra("deviceclasses") if has_dra else [],
+            our_pods=self.core("pods", None, OURS),
+            forbidden=frozenset(self.forbidden),
+        )
+
     def items(self, path: str, query: Query | None = None, keep: Callable[[Any], bool] = bool) -> list[Any]:
         try:
             return [slim(found) for found in self.api.items(path, query) if keep(found)]

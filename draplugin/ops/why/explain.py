@@ -116,9 +116,8 @@ def _unused_claim(claim: ResourceClaim) -> Cause:
     if not (devices := [f"{result['device']} in pool {result['pool']}" for result in results_of(claim)]):
         return Cause(Code.IN_PROGRESS, "No pod uses it. It gets devices once one does.")
     fix = f"kubectl delete -n {claim['metadata']['namespace']} resourceclaim/{name_of(claim)}"
-    return Cause(
-        Code.CLAIM_UNUSED, f"It holds {some(devices)}, and no pod uses it. If that lasts, free them with:", fix
-    )
+    detail = f"It holds {some(devices)}, and no pod uses it. If that lasts, free them with:"
+    return Cause(Code.CLAIM_UNUSED, detail, fix)
 
 
 def _deleted_claim(claim: ResourceClaim, snapshot: ClusterSnapshot) -> Answer:

@@ -43,10 +43,8 @@ class FittingNodes:
 
     def _with(self, *, free_devices: bool, room: bool) -> list[str]:
         """Room is enough CPU, memory and the like."""
-        wanted = (free_devices, room)
-        return [
-            name for name in self.names if (name in self._now.allocations, name not in self.nodes.crowded) == wanted
-        ]
+        names = (name for name in self.names if (name in self._now.allocations) == free_devices)
+        return [name for name in names if (name not in self.nodes.crowded) == room]
 
     @cached_property
     def _free(self) -> list[str]:
@@ -71,9 +69,8 @@ class FittingNodes:
     def _kept_from_free_devices(self) -> list[Cause]:
         causes, names = [], some(self._free)
         if self._free and self.verdict.nodes_that_lacked_devices:
-            causes.append(
-                Cause(Code.NOT_DRA, f"No claim keeps it off {names}. The scheduler says: {self.verdict.text}")
-            )
+            detail = f"No claim keeps it off {names}. The scheduler says: {self.verdict.text}"
+            causes.append(Cause(Code.NOT_DRA, detail))
         elif self._free:
             causes.append(only_the_verdict(self.verdict, f"by its own rules it fits on {names}"))
         if crowded := self._with(free_devices=True, room=False):
@@ -194,7 +191,7 @@ def _what_is_left(placement: Placement, node: str, picks: list[Pick]) -> str:
 
 
 def _who_holds(placement: Placement, picks: list[Pick], holders: list[Holder]) -> str:
-    wanted = {pick.candidate.booking.device for pick in picks}
+    wanted = {pick.device for pick in picks}
     near = placement.holders_near(picks) | {id(holder) for pick in picks for holder in pick.candidate.holders}
     by_holder: dict[tuple[str, bool], list[Key]] = {}
     for holder in holders:

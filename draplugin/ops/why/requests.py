@@ -137,17 +137,17 @@ def _requests(claim: ResourceClaim, place: int) -> Iterator[list[DeviceRequest]]
 
     def constraints(*names: str) -> tuple[Constraint, ...]:
         return tuple(
-            Constraint((place, n), each.get("matchAttribute") or each.get("distinctAttribute", ""), is_distinct)
-            for n, each in enumerate(devices.get("constraints") or [])
-            if not each.get("requests") or not set(names).isdisjoint(each["requests"])
-            for is_distinct in ["matchAttribute" not in each]
+            Constraint((place, n), rule.get("matchAttribute") or rule.get("distinctAttribute", ""), is_distinct)
+            for n, rule in enumerate(devices.get("constraints") or [])
+            if not rule.get("requests") or not set(names).isdisjoint(rule["requests"])
+            for is_distinct in ["matchAttribute" not in rule]
         )
 
     for request in devices.get("requests") or []:
         name = request.get("name", "")
         # In v1beta1 the fields are in the request itself.
         choices = request.get("firstAvailable") or [request.get("exactly") or request]
-        yield [_device_request(each, place, constraints(name, f"{name}/{each.get('name')}")) for each in choices]
+        yield [_device_request(choice, place, constraints(name, f"{name}/{choice.get('name')}")) for choice in choices]
 
 
 def _device_request(request: ClaimRequest, claim: int, constraints: tuple[Constraint, ...]) -> DeviceRequest:
