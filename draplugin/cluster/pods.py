@@ -13,6 +13,7 @@ _ALWAYS_READ_ONLY = {"configMap", "secret", "projected", "downwardAPI", "image"}
 _TOKEN = "/run/secrets/kubernetes.io/serviceaccount"
 # The name of its pod or image. AMD's image is called k8s-device-plugin too.
 _NVIDIAS_PLUGIN = re.compile(r"nvidia-(gpu-)?device-plugin|nvidia/k8s-device-plugin")
+_FEATURE_DISCOVERY = "gpu-feature-discovery"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class NodePod:
     started_at: float | None = None
     has_ended: bool = False
     is_nvidias_device_plugin: bool = False
+    is_feature_discovery: bool = False
     read_only: ReadOnlyMounts = ReadOnlyMounts(frozenset(), frozenset())
 
     @classmethod
@@ -73,6 +75,7 @@ class NodePod:
             started_at=datetime.fromisoformat(status["startTime"]).timestamp() if status.get("startTime") else None,
             has_ended=status.get("phase") in ("Succeeded", "Failed"),
             is_nvidias_device_plugin=_is_nvidias_device_plugin(pod),
+            is_feature_discovery=_is_feature_discovery(pod),
             read_only=ReadOnlyMounts.of(pod),
         )
 
@@ -89,6 +92,15 @@ def _is_nvidias_device_plugin(pod: JsonObject) -> bool:
     mounts = ((volume.get("hostPath") or {}).get("path", "") for volume in pod["spec"].get("volumes") or [])
     return any(map(_NVIDIAS_PLUGIN.search, names)) and any(
         path.rstrip("/").endswith("/device-plugins") for path in mounts
+    )
+
+
+def _is_feature_discovery(pod: JsonObject) -> bool:
+    """NVIDIA's charts and GPU Operator all name its container so. Its pod's name may be cut short."""
+    return any(
+        _FEATURE_DISCOVERY in word
+        for container in pod["spec"].get("containers") or []
+        for word in (container.get("name", ""), container.get("image", ""), *(container.get("command") or [])[:1])
     )
 
 

@@ -191,6 +191,7 @@ class Driver:
             sharing=group.sharing,
             mps=group.mps,
             device_metadata=group.device_metadata,
+            labels=group.labels,
             group=now,
             is_fake_beside_real=bool(now.gpus.fake_count) and self._has_real_gpus,
             machine=machine,

@@ -40,6 +40,14 @@ class GpuChoice:
         return (self.fake_count, self.fake_model) == (other.fake_count, other.fake_model)
 
 
+@dataclass(frozen=True)
+class LabelSettings:
+    # "single" or "mixed". With None the Node gets no labels.
+    mig_strategy: str | None = None
+    # Whether pods ask for a share under a name of its own, as nvidia.com/gpu.shared.
+    shares_are_renamed: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeGroup:
     # Both are empty for the nodes that are in no group.
@@ -49,6 +57,7 @@ class NodeGroup:
     sharing: Sharing
     mps: MpsSettings = field(default_factory=MpsSettings)
     device_metadata: bool = True
+    labels: LabelSettings = field(default_factory=LabelSettings)
     gpus: GpuChoice = field(default_factory=GpuChoice)
 
 

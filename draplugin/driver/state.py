@@ -10,7 +10,7 @@ from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.mps.config import MpsSettings
 from draplugin.driver.mps.daemons import MpsDaemons
-from draplugin.driver.node_groups import Membership
+from draplugin.driver.node_groups import LabelSettings, Membership
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
@@ -42,6 +42,7 @@ class DriverContext:
     overrides: OverrideStore
     mps: MpsSettings = field(default_factory=MpsSettings)
     device_metadata: bool = True
+    labels: LabelSettings = field(default_factory=LabelSettings)
     group: Membership = field(default_factory=Membership)
     # Whether its GPUs are fake, and those of another group are real.
     is_fake_beside_real: bool = False

@@ -88,6 +88,10 @@ class Gpu:
     serial: str | None = None
     has_no_memory: bool = False
     has_nvswitch: bool = False
+    # The PCI address at the other end of each NVLink that is up. None if NVML has not told, or there is an NVSwitch.
+    nvlink_peers: tuple[str, ...] | None = None
+    # Its NVLink domain across nodes, as <cluster UUID>.<clique ID>.
+    clique: str | None = None
     # False if only the kernel has told of it. Its MIG mode is then not known, so it is watched and not offered.
     is_described: bool = True
 

@@ -31,7 +31,7 @@ class Shim:
         self._runtime = PluginRuntime(settings=settings, role=Role.SHIM)
         self._last_fit_driver = time.monotonic()
         self._driver_is_fit = self._driver_is_gone = self._driver_is_refused = False
-        self._slices_withdrawn = self._condition_removed = self._is_uninstalled = False
+        self._slices_withdrawn = self._node_is_clean = self._is_uninstalled = False
         self._state_log = ChangeLogger(log)
         self._slices_loop = Loop("withdrawing the node's slices", self._withdraw_if_no_driver, longest_retry=30)
         self.loops = [*self._runtime.loops, self._slices_loop, Loop("watching the driver", self._look_for_driver)]
@@ -71,7 +71,7 @@ class Shim:
         self._runtime.remove_hooks()
         try:
             self._withdraw()
-            self._remove_condition()
+            self._clean_node()
         except Problem as problem:
             log.info("cannot clean up in the API, and the kubelet will remove any slices: %s", problem)
 
@@ -123,7 +123,7 @@ class Shim:
             if not was_refused:
                 self._slices_loop.wake()
         elif answering:
-            self._slices_withdrawn = self._condition_removed = self._is_uninstalled = False
+            self._slices_withdrawn = self._node_is_clean = self._is_uninstalled = False
         elif gone and not was_gone:
             for frozen in drivers:
                 peers.disconnect(frozen)  # This ends the prepares that are waiting for it.
@@ -136,16 +136,18 @@ class Shim:
         if self._driver_is_gone or self._driver_is_refused:
             self._withdraw()
         if self._is_uninstalled:
-            self._remove_condition()
+            self._clean_node()
         return 60 if self._driver_is_gone or self._driver_is_refused else UNTIL_WOKEN
 
-    def _remove_condition(self) -> None:
-        """Nobody keeps it up to date any more, and auto-repair would go on acting on it."""
-        if self._withdraws and not self._condition_removed:
-            from draplugin.shim.withdraw import remove_node_condition
+    def _clean_node(self) -> None:
+        """Nobody keeps the condition and the labels up to date any more, and others would go on acting on them."""
+        if self._withdraws and not self._node_is_clean:
+            from draplugin.shim.withdraw import remove_node_condition, remove_node_labels
 
-            remove_node_condition(self._settings.node_name, self._settings.kubeconfig)
-            self._condition_removed = True
+            settings = self._settings
+            remove_node_condition(settings.node_name, settings.kubeconfig)
+            remove_node_labels(settings.node_name, settings.paths.driver_name, settings.kubeconfig)
+            self._node_is_clean = True
 
     def _withdraw(self) -> None:
         settings = self._settings

@@ -17,11 +17,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+from draplugin.cluster.node_labels import label_patch
 from draplugin.errors import Problem
 from draplugin.names import NODE_CONDITION, OUR_LABEL, RESOURCE_API_VERSIONS, selector
 from draplugin.paths import SERVICE_ACCOUNT, in_cluster_server
 
 _TIMEOUT_SECONDS = 5
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,19 @@ def remove_node_condition(node_name: str, kubeconfig: Path | None) -> None:
     with _connecting(kubeconfig) as access:
         status, _ = _request(access, "PATCH", f"/api/v1/nodes/{node_name}/status", patch)
     if status != HTTPStatus.FORBIDDEN:  # The chart gives this right along with the driver's right to set it.
+        _check(status)
+
+
+def remove_node_labels(node_name: str, driver_name: str, kubeconfig: Path | None) -> None:
+    path = f"/api/v1/nodes/{node_name}"
+    with _connecting(kubeconfig) as access:
+        for _ in range(_TRIES):
+            status, answer = _request(access, "PATCH", path, {})
+            if status == HTTPStatus.OK and (patch := label_patch(json.loads(answer)["metadata"], driver_name, {})):
+                status, _answer = _request(access, "PATCH", path, patch)
+            if status != HTTPStatus.CONFLICT:
+                break
+    if status != HTTPStatus.FORBIDDEN:  # As for the condition.
         _check(status)
 
 
