@@ -210,8 +210,8 @@ def _figures(usage: DeviceUsage) -> Row:
 
 
 def _who(holder: Holder, wide: bool) -> str:
-    if holder.claim is None:
-        who = f"claim {holder.usage.claim_uid}"
+    if holder.namespace is None:
+        who = f"pod {holder.usage.pod_uid}" if holder.usage.pod_uid else f"claim {holder.usage.claim_uid}"
     elif not holder.pods:
         who = f"claim {holder.namespace}/{holder.claim}"
     elif wide or len(holder.pods) == 1:

@@ -1,7 +1,7 @@
 """Looks for everybody else who offers or holds this node's GPUs: device plugins, their pods, and DRA drivers."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,7 +13,6 @@ from draplugin.cluster.types import Node, ResourceSlice
 from draplugin.driver.devices import DeviceNames, gpu_of
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.rivals import Rival, Taken, is_named_for_gpus, taken_by
-from draplugin.gpu.model import Gpu
 from draplugin.gpu.scanner import Scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.kubelet.device_manager import DeviceManagerState, are_nvidia_ids, read_device_manager
@@ -112,13 +111,6 @@ class Conflicts:
             if name != self._paths.driver_name and (theirs := replace(self._paths, driver_name=name)).claims.is_dir():
                 with suppress(OSError):
                     yield from (Rival(holder, frozenset([uuid])) for uuid, holder in _held(theirs))
-
-
-def find_conflict(driver_name: str, node: Node, slices: list[ResourceSlice], gpus: Iterable[Gpu]) -> str | None:
-    """From the API alone, which does not have a device plugin's IDs."""
-    ours = {identifier for gpu in gpus for identifier in (gpu.uuid, gpu.pci_bus_id) if identifier}
-    rivals = (*map(_device_plugin, _allocatable(node)), *_other_drivers(driver_name, slices))
-    return next((rival.conflict for rival in rivals if rival.is_named_for_gpus or rival.ids & ours), None)
 
 
 def _allocatable(node: Node) -> list[str]:

@@ -1,7 +1,10 @@
 """What the driver writes and the commands read. The two may be of different versions, so fields may only be added."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypedDict
+from functools import cache
+from typing import Any, TypedDict, TypeVar, cast, get_type_hints
 
 import msgspec
 
@@ -50,6 +53,19 @@ class NodeNote(TypedDict, total=False):
     whyNoCdiHook: str
     nodeGroup: str
     mpsTroubles: list[str]
+
+
+_Note = TypeVar("_Note", GpuNote, NodeNote)
+_fields_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
+
+def read_note(decoded: Any, kind: type[_Note]) -> _Note:
+    """Anyone who may edit a slice can put anything there, so a field of the wrong type is left out."""
+    note, fields = {}, _fields_of(kind)
+    for name in fields.keys() & decoded.keys() if isinstance(decoded, dict) else ():
+        with suppress(msgspec.ValidationError):
+            note[name] = msgspec.convert(decoded[name], fields[name])
+    return cast(_Note, note)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import secrets
+import random
 import subprocess
 import sys
 import uuid
@@ -100,7 +100,11 @@ def _compute(cuda: _Cuda, ordinal: int) -> Computed:
     cuda("cuModuleGetFunction", byref(kernel), module, b"squares")
 
     # With a new seed each time, what an earlier run left in the GPU's memory cannot pass.
-    seed, on_gpu, results = c_uint32(secrets.randbits(32)), c_uint64(), (c_uint32 * (_BLOCKS * _THREADS))()
+    seed, on_gpu, results = (
+        c_uint32(random.SystemRandom().getrandbits(32)),
+        c_uint64(),
+        (c_uint32 * (_BLOCKS * _THREADS))(),
+    )
     size = c_size_t(ctypes.sizeof(results))
     cuda("cuMemAlloc_v2", byref(on_gpu), size)
     parameters = (c_void_p * 2)(ctypes.addressof(on_gpu), ctypes.addressof(seed))

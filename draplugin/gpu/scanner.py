@@ -14,10 +14,10 @@ from draplugin.gpu.ailing import ailing_gpus, as_known, lacks_an_answer
 from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
-from draplugin.gpu.daemon_sockets import link_socket
+from draplugin.gpu.daemon_sockets import DAEMON_SOCKETS, link_socket
 from draplugin.gpu.fork_server import ForkServer
 from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors, make_on_host
-from draplugin.gpu.host_files.finder import DAEMON_SOCKETS, DriverFiles, FileFinder
+from draplugin.gpu.host_files.finder import DriverFiles, FileFinder
 from draplugin.gpu.host_files.hook import ShippedHook
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import stamp

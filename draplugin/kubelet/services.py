@@ -46,18 +46,23 @@ class _ShrinkingPool(ThreadPoolExecutor):
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def end_idle_threads(self) -> float:
-        """A step for a loop."""
+    def shrink(self) -> None:
         if not self._unfinished:
             self._pool = self._new_pool()
-        return 10
 
 
 # Prepares may wait for many seconds, so nothing else shares their threads. Threads start on demand.
-PREPARES = _ShrinkingPool(512, "prepare")
+_PREPARES = _ShrinkingPool(512, "prepare")
 _STREAMS = ThreadPoolExecutor(32, "health")
 _UNPREPARES = ThreadPoolExecutor(2, "unprepare")
-_HANDSHAKES = ThreadPoolExecutor(2, "handshake")
+_HANDSHAKES = _ShrinkingPool(2, "handshake")
+
+
+def end_idle_threads() -> float:
+    """A step for a loop. An unprepare keeps its threads, so that it never needs a new one."""
+    _PREPARES.shrink()
+    _HANDSHAKES.shrink()
+    return 10
 
 
 class CallsInFlight:
@@ -122,7 +127,7 @@ def _dra_service(wire: ModuleType, plugin: Plugin, in_flight: CallsInFlight) -> 
         return response
 
     methods = {
-        "NodePrepareResources": _method(prepare, wire.NodePrepareResourcesRequest, PREPARES),
+        "NodePrepareResources": _method(prepare, wire.NodePrepareResourcesRequest, _PREPARES),
         "NodeUnprepareResources": _method(unprepare, wire.NodeUnprepareResourcesRequest, _UNPREPARES),
     }
     return grpc.method_handlers_generic_handler(service_name(wire), methods)

@@ -12,7 +12,9 @@ from draplugin.cluster.types import AllocationResult, ResourceClaim
 from draplugin.driver.devices import gpu_of
 from draplugin.names import draining_taint_key
 from draplugin.ops.eviction import evict_all
+from draplugin.ops.view.devices import join_devices
 from draplugin.ops.view.objects import full_name
+from draplugin.ops.view.snapshot import Lister
 from draplugin.ops.view.workloads import Workload, claims_with, workloads_with
 from draplugin.timing import Loop
 
@@ -28,7 +30,7 @@ class GpuDrain:
     say: Callable[[str], None]
 
     def run(self, seconds: float) -> bool:
-        """True once no claim has the GPU, other than for admin access."""
+        """True once no claim and no device plugin's pod has the GPU, other than for admin access."""
         end, is_tainted, key = time.monotonic() + seconds, False, draining_taint_key(self.driver_name, self.gpu)
 
         def renew_taint() -> float:
@@ -40,7 +42,7 @@ class GpuDrain:
             while True:
                 # Each round looks again, for pods that the scheduler placed before it saw the cordon.
                 claims = self._claims()
-                if not claims or time.monotonic() >= end:
+                if not (claims or self._workloads()) or time.monotonic() >= end:
                     break
                 if not is_tainted and (shared := [full_name(each) for each in claims if is_shared_by_name(each)]):
                     self.say(
@@ -61,7 +63,15 @@ class GpuDrain:
             self.say(f"Claim {full_name(claim)} still has {self.gpu}, for {pods}.")
         for claim in claims_with(self.api, lambda result: self._is_on_gpu(result) and bool(result.get("adminAccess"))):
             self.say(f"Claim {full_name(claim)} has admin access, so its pods stay. A reset waits for them too.")
-        return not claims
+        for pod in (old_pods := workloads_with(self.api, [], self.node, self._plugin_pods())):
+            self.say(f"Pod {pod} still has {self.gpu}, from a device plugin.")
+        return not (claims or old_pods)
+
+    def _plugin_pods(self) -> list[str]:
+        query = {"fieldSelector": f"spec.nodeName={self.node},spec.driver={self.driver_name}"}
+        slices = Lister(self.api).items(f"/apis/{self.api.resource_api()}/resourceslices", query)
+        gpu = join_devices(slices, []).get((self.driver_name, self.node, self.gpu))
+        return [pod["uid"] for pod in gpu.note.get("pluginPods", [])] if gpu else []
 
     def _is_on_gpu(self, result: AllocationResult) -> bool:
         return (result["driver"], result["pool"], gpu_of(result["device"])) == (self.driver_name, self.node, self.gpu)
@@ -70,4 +80,4 @@ class GpuDrain:
         return list(claims_with(self.api, lambda result: self._is_on_gpu(result) and not result.get("adminAccess")))
 
     def _workloads(self) -> list[Workload]:
-        return workloads_with(self.api, self._claims(), self.node)
+        return workloads_with(self.api, self._claims(), self.node, self._plugin_pods())

@@ -21,8 +21,9 @@ from draplugin.errors import Problem
 from draplugin.ops.text import naturally
 from draplugin.ops.uninstall.helm import driver_name_of, setting_of
 from draplugin.ops.view.components import Component, is_component, role_of
-from draplugin.ops.view.objects import name_of
+from draplugin.ops.view.objects import has_ended, name_of, status_of
 from draplugin.ops.view.snapshot import OURS, Lister, collection
+from draplugin.ops.why.requests import extended_limits
 
 # Called with how many nodes are done, and how many there are.
 Progress = Callable[[int, int], None]
@@ -82,11 +83,16 @@ class Top:
     may_list_claims: bool = True
 
 
-def _join(answers: Mapping[str, NodeUsage | Silence], claims: Iterable[ResourceClaim]) -> Top:
+def _join(
+    answers: Mapping[str, NodeUsage | Silence], claims: Iterable[ResourceClaim], plugin_pods: Iterable[Pod]
+) -> Top:
     """`answers` are by node."""
     by_uid = {claim["metadata"]["uid"]: claim for claim in claims}
+    pods_by_uid = {pod["metadata"]["uid"]: pod for pod in plugin_pods}
 
     def named(usage: HolderUsage) -> Holder:
+        if pod := pods_by_uid.get(usage.pod_uid):
+            return Holder(usage, pod["metadata"]["namespace"], None, (name_of(pod),))
         if (claim := by_uid.get(usage.claim_uid)) is None:
             return Holder(usage)
         pods = tuple(pod["name"] for pod in consumers_of(claim))
@@ -141,16 +147,30 @@ def read_top(api: Api, scope: Scope, seconds: float, progress: Progress) -> Top:
         answers = _ask_nodes(api, drivers, seconds, progress)
         # They are listed last, so that every claim that a node has named is among them.
         claims = lister.dra("resourceclaims")
-        return replace(_join(answers, claims), may_list_claims=not lister.forbidden)
+        devices = (device for answer in answers.values() if isinstance(answer, NodeUsage) for device in answer.devices)
+        pods = _plugin_pods(api, None) if any(holder.pod_uid for device in devices for holder in device.holders) else []
+        return replace(_join(answers, claims, pods), may_list_claims=not lister.forbidden)
 
     claims = lister.dra("resourceclaims", scope.holders_namespace)
     if lister.forbidden:
         raise Problem(f"you may not list the ResourceClaims of namespace {scope.holders_namespace}: check -n")
     nodes = {each["pool"] for claim in claims for each in results_of(claim) if each["driver"] == scope.driver_name}
+    pods = _plugin_pods(api, scope.holders_namespace)
+    nodes |= {pod["spec"]["nodeName"] for pod in pods} & drivers.keys()
     if scope.node or scope.node_selector:
         nodes &= drivers.keys()
-    top = _join(_ask_nodes(api, {node: drivers.get(node, []) for node in nodes}, seconds, progress), claims)
+    top = _join(_ask_nodes(api, {node: drivers.get(node, []) for node in nodes}, seconds, progress), claims, pods)
     return replace(top, devices=held_by(top.devices, lambda holder: holder.namespace == scope.holders_namespace))
+
+
+def _plugin_pods(api: Api, namespace: str | None) -> list[Pod]:
+    """Those that may have a GPU from a device plugin."""
+
+    def may_have_one(pod: Pod) -> bool:
+        is_placed = bool(pod["spec"].get("nodeName")) and not has_ended(pod)
+        return is_placed and any(extended_limits(pod)) and not status_of(pod).get("extendedResourceClaimStatus")
+
+    return Lister(api).items(collection("api/v1", "pods", namespace), keep=may_have_one)
 
 
 def _drivers_by_node(api: Api, scope: Scope) -> dict[str, list[Pod]]:

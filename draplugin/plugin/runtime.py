@@ -2,18 +2,18 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from draplugin.claims.cdi import remove_hooks
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.kubelet.checkpoint import pending_unprepares, restore_hold
-from draplugin.kubelet.services import PREPARES
+from draplugin.kubelet.services import end_idle_threads
 from draplugin.logs import also_write
 from draplugin.plugin.drain import DrainHooks, drain
 from draplugin.plugin.election import Election
 from draplugin.plugin.peers import Flag, Peers, Role
 from draplugin.plugin.placeholder import Placeholder
-from draplugin.plugin.rpc import PeerHandler, PeerServer
+from draplugin.plugin.rpc import PeerClient, PeerHandler, PeerServer
 from draplugin.plugin.service import PluginService
 from draplugin.plugin.settings import NodeSettings
 from draplugin.plugin.watchdog import MountedDirectories, Watchdog, is_in_pod
@@ -51,7 +51,7 @@ class PluginRuntime:
         placeholder = Placeholder(
             paths=paths, name=self.peers.me.name, patience=settings.patience, is_leader=self.election.is_leader
         )
-        upkeep = [self._finish_unprepares, PREPARES.end_idle_threads, placeholder.step]
+        upkeep = [self._finish_unprepares, end_idle_threads, placeholder.step]
         if is_in_pod() and settings.probe_port is not None:
             upkeep.append(Watchdog(self.why_unreachable, self.why_not_alive, self.will_be_restarted).step)
         self._upkeep_loop = Loop("checking on this process", in_turn(*upkeep), longest_retry=3)
@@ -74,7 +74,8 @@ class PluginRuntime:
         """For the liveness probe, so it reports only what a restart cures."""
         if trouble := self.why_unreachable():
             return trouble
-        answers = self.peers.answers(self.peers.me) and self.election.server_answers()
+        with closing(PeerClient(self.peers.me.socket)) as myself:
+            answers = myself.answers() and self.election.server_answers()
         return None if answers else "calls are not being answered"
 
     def why_unreachable(self) -> str | None:

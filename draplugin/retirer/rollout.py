@@ -25,12 +25,8 @@ MARK = "draplugin/Replaceable"
 TEMPLATE = "draplugin/template"
 _ROLLING_SECONDS = 1
 _AT_REST_SECONDS = 5
-# Every new pod takes a few seconds to become Ready, so a pod is not marked in that time.
-_STARTING_SECONDS = 10
 # A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
 _RUNS_UNREADY_SECONDS = 60
-# So that a dead node cannot halt rollouts for good.
-_LONGEST_HOLD_SECONDS = 3600
 _COMPONENT = "app.kubernetes.io/component"
 
 
@@ -122,12 +118,10 @@ def replaceable(
         runs_unready_for = min(unready_for, now - pod.runs_unready_since) if pod.runs_unready_since else 0
         # A replacement that is not scheduled yet, or of which the kubelet has said nothing, may have a bad image.
         no_untried_replacement = not others or any(other.runs_unready_since for other in others)
-        if unready_for > _STARTING_SECONDS and any(other.revision in working_revisions for other in others):
+        if any(other.revision in working_revisions for other in others):
             yield pod, "its replacement's revision is Ready on some node"
         elif runs_unready_for > _RUNS_UNREADY_SECONDS and no_untried_replacement:
             yield pod, "it runs, and does not become Ready"
-        elif unready_for > _LONGEST_HOLD_SECONDS:
-            yield pod, "it has not been Ready for an hour"
 
 
 def _why_replaced(pod: PodState, others: Sequence[PodState], lone_pods_are_misscheduled: bool) -> str | None:

@@ -76,7 +76,9 @@ def test_a_device_plugin_costs_the_gpus_that_it_offers_and_then_those_that_its_p
         )
     )
     assert restarts_of(old) == 0
-    old.delete()
+    assert f"default/{old.name}" in cluster.run("draplugin", "gpu", "drain", kept, "--node=node1")
+    assert old.get() is None
+    cluster.run("draplugin", "gpu", "uncordon", kept, "--node=node1")
     assert waiting.wait_until_running().devices() == [kept]
     assert f"default/{old.name}" in chart.on_node("gpu", "history", kept, "-o", "json")
 

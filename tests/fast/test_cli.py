@@ -13,7 +13,7 @@ import yaml
 
 from draplugin import logs
 from draplugin.cli import main, serve
-from draplugin.driver.conflicts import find_conflict
+from draplugin.driver.rivals import is_named_for_gpus
 from tests.fast.helpers import read_only
 
 
@@ -135,7 +135,7 @@ def test_text_from_outside_stays_text():
     ],
 )
 def test_only_a_device_plugin_for_gpus_is_a_conflict(resource, is_conflict):
-    assert bool(find_conflict("gpu.nvidia.com", {"status": {"allocatable": {resource: "1"}}}, [], [])) == is_conflict
+    assert is_named_for_gpus(resource) == is_conflict
 
 
 def test_a_sigterm_that_lands_on_another_thread_is_heard():
@@ -151,8 +151,7 @@ stop.wait()
 
 @pytest.mark.parametrize("resource", ["volcano.sh/vgpu-number", "aliyun.com/gpu-mem", "tencent.com/vcuda-core"])
 def test_device_plugins_that_share_gpus_are_conflicts(resource):
-    node = {"status": {"allocatable": {"amd.com/gpu": "1", resource: "10"}}}
-    assert f"as {resource}" in find_conflict("gpu.nvidia.com", node, [], [])
+    assert is_named_for_gpus(resource)
 
 
 @pytest.mark.parametrize("as_json", [False, True])

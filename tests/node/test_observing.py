@@ -47,7 +47,8 @@ def test_the_metrics_are_those_of_the_reference_and_a_pods_series_goes_with_it(n
         for s in samples(of_driver)
         if not s.name.endswith(("_bucket", "_sum"))
     }
-    assert found == {name: ", ".join(sorted(labels.split(", "))) for name, labels in rows("Metrics").items()}
+    documented = (row.removesuffix("}").partition("{") for row in rows("Metrics"))
+    assert found == {name: ", ".join(sorted(labels.split(","))) for name, _, labels in documented}
 
     with frozen(driver), node.preparing(claim):
         eventually(lambda: value(of_shim, "oldest_call_age_seconds"), "the held call to show")

@@ -178,6 +178,7 @@ def test_an_attribute_outlasts_a_scan_in_which_its_query_fails(node, command):
 def test_no_counters_are_published_to_a_scheduler_that_they_can_crash(node, version, crashes):
     node.api.git_version = version
     driver = node.driver("--dynamic-mig=true", gpus=1, devices=2 if crashes else 27)
+    says(driver, "published")  # The log lags a little, and the warning comes before this.
     assert ("onsumesCounters" in str(node.offered()), "138885" in driver.log) == (not crashes, crashes)
 
 

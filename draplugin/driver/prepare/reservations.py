@@ -162,32 +162,14 @@ class Reservations:
     def forget(self, uid: str) -> None:
         """Drop a claim's reservation, record and spec. The caller holds the claim's lock."""
         with self._lock:
-            self._forget(uid)
-
-    def _forget(self, uid: str) -> None:
-        self._drop(uid)
+            self._drop(uid)
         # The reconciler tries again to remove any file that is left.
         with suppress(OSError):
             self._checkpoint.forget(uid)
 
-    def _drop_unprepared(self, uid: str) -> None:
-        """Free the devices of another claim, whose hold has gone.
-
-        Its files go too only if its lock is free. Whoever has that lock may be writing them for a new prepare, and
-        otherwise the reconciler removes them. Waiting for the lock here would break the order of locks.
-        """
-        lock = self._claim_locks.setdefault(uid, threading.Semaphore())
-        if not lock.acquire(blocking=False):
-            self._drop(uid)
-            return
-        try:
-            self._forget(uid)
-        finally:
-            lock.release()
-
     def _make_way(self, uid: str, device: str, terms: _Terms, allocated: AllocatedDevice) -> None:
         if not self.is_prepared(uid):
-            self._drop_unprepared(uid)
+            self._drop(uid)  # Its files are left to the reconciler, since removing a synced one takes long.
             return
         self.contested.add(uid)
         holder = self._records[uid].claim
@@ -215,7 +197,7 @@ class Reservations:
             return
         others = set().union(*self._by_device.get(allocated.device, {}).values()) - {uid}
         for unprepared in (other for other in others if not self.is_prepared(other)):
-            self._drop_unprepared(unprepared)
+            self._drop(unprepared)
         if (others := others & self._records.keys()) and not fits():
             self.contested |= others
             holder = self._records[min(others)].claim

@@ -10,6 +10,7 @@ from pathlib import Path
 from posixpath import basename
 
 from draplugin.errors import DriverFilesMissing
+from draplugin.gpu.daemon_sockets import DAEMON_SOCKETS
 from draplugin.gpu.host_files.device_nodes import DeviceNode, NodeFinder
 from draplugin.gpu.host_files.hook import BASIC_COMMANDS, ShippedHook, choose_hook
 from draplugin.gpu.host_files.libraries import (
@@ -22,10 +23,6 @@ from draplugin.gpu.host_files.libraries import (
 )
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import Search, has_content, is_program, may_load
-
-PERSISTENCED_SOCKET = "/run/nvidia-persistenced/socket"
-FABRIC_MANAGER_SOCKET = "/run/nvidia-fabricmanager/socket"
-DAEMON_SOCKETS = (PERSISTENCED_SOCKET, FABRIC_MANAGER_SOCKET)
 
 _BINARY_DIRS = (
     "/usr/bin",

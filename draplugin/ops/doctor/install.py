@@ -20,10 +20,14 @@ _LABEL_NODES = "kubectl label node NODE nvidia.com/gpu.present=true"
 
 def rivals(facts: Facts) -> Iterator[Check]:
     ours = facts.plan.driver_name
-    remove = "drain the node's GPU pods, then remove it from the node: draplugin offers no GPUs beside it"
+    remove = "draplugin offers no GPU that it does: 'draplugin switch' takes it off the node"
     others = _other_drivers_gpus(facts)
 
     def judge(node: Node) -> Check | None:
+        for device in facts.snapshot.devices_on(ours, name_of(node)):
+            if device.plugin_pods and (claims := [str(holder) for holder in device.holders if not holder.is_admin]):
+                detail = f"{some(claims)} has {device.name}, and a device plugin gave it to {some(device.plugin_pods)}"
+                return fail(detail, "delete one of these pods; only 'draplugin switch --back' is a safe way back")
         rival = _rival_on(facts, node, others.get(name_of(node), {}))
         if rival and facts.is_installed and not facts.is_own(node):
             return warn(f"{rival}, so the release must stay off this node", f"to move it over, {remove}")
@@ -61,7 +65,9 @@ def _gpu_uuid(device: Device) -> str:
 
 def _rival_on(facts: Facts, node: Node, others: Mapping[str, set[str]]) -> str | None:
     snapshot, ours = facts.snapshot, facts.plan.driver_name
-    for resource in status_of(node).get("allocatable") or {}:
+    # A driver that still publishes has seen by the plugin's IDs which GPUs it has to leave out.
+    has_divided = snapshot.node_note(ours, name_of(node))
+    for resource in () if has_divided else status_of(node).get("allocatable") or {}:
         if is_named_for_gpus(resource) and has_allocatable(node, resource):
             return f"a device plugin hands out this node's GPUs as {resource}"
     if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):

@@ -41,8 +41,7 @@ def gpu_statuses(gpu: Device, children: Sequence[Device], limits: NodeLimits) ->
         children = instances = [*children, *_withdrawn_instances(gpu, children)]
     # A GPU in MIG mode, and one that has left its slice, has no attributes of its own.
     products = (each.attribute("productName") for each in (gpu, *children))
-    noted = gpu.note.get("product")
-    product = next(filter(None, products), noted if isinstance(noted, str) and noted else None)
+    product = next(filter(None, products), gpu.note.get("product") or None)
     yield _status(gpu, instances, Kind.GPU, product, limits)
     kinds = ((each, _kind(each, has_dynamic_mig)) for each in children)
     shown = [(each, kind) for each, kind in kinds if _is_worth_a_row(each, kind, gpu)]
@@ -52,15 +51,14 @@ def gpu_statuses(gpu: Device, children: Sequence[Device], limits: NodeLimits) ->
 
 def _withdrawn_instances(gpu: Device, known: Sequence[Device]) -> Iterator[Device]:
     """The static instances that have left their slice with their GPU, and that no claim tells of."""
-    inherited = {key: value for key, value in gpu.note.items() if key != "uuid"}
     instances = {name for name, profile in gpu.withdrawn.items() if profile}
     for name in instances - {device.name for device in (gpu, *known)}:
-        yield replace(gpu, name=name, published=None, note=inherited, parent=gpu.name, holders=())
+        yield replace(gpu, name=name, published=None, note=gpu.note_for_instances, parent=gpu.name, holders=())
 
 
 def _is_worth_a_row(device: Device, kind: Kind, gpu: Device) -> bool:
     """A GPU has dozens of MIG devices that could be made. Those count once a claim has them, or they fail."""
-    if kind == Kind.STATIC_MIG or device.holders:
+    if kind == Kind.STATIC_MIG or device.holders or device.plugin_pods:
         return True
     return bool(gpu.note) and any(gpu.note.get(key) != device.note.get(key) for key in ("health", "cordon"))
 
@@ -78,19 +76,19 @@ def _status(
     own = _users(device)
     users = [*own, *(holder for each in instances for holder in _users(each))]
     idle = standing = _if_idle(device, instances, limits)
-    if users and idle.state != State.FAILED and not limits.down:
+    is_used = users or any(each.plugin_pods for each in (device, *instances))
+    if is_used and idle.state != State.FAILED and not limits.down:
         standing = Standing(State.USED, since=earliest(allocated_at(holder.claim) for holder in users))
-    uuid = device.attribute("uuid") or device.note.get("uuid")
     return GpuStatus(
         name=device.name,
-        uuid=uuid if isinstance(uuid, str) else None,
+        uuid=device.attribute("uuid") or device.note.get("uuid"),
         product=product,
         parent=device.parent,
         health=device.health,
         reason=device.reason,
         cordon=device.cordon,
         offered=_is_offered(device),
-        holders=list(map(_holder, device.holders)),
+        holders=[*map(_holder, device.holders), *(HolderStatus("", [pod], False, None) for pod in device.plugin_pods)],
         kind=kind,
         profile=device.attribute("profile") or device.withdrawn.get(device.name) or _profile_in(device.name),
         state=standing.state,

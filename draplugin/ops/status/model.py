@@ -36,6 +36,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class HolderStatus:
+    # Empty for a pod that has the device from a device plugin.
     claim: str
     pods: list[str]
     admin_access: bool

@@ -114,13 +114,12 @@ def _node(snapshot: ClusterSnapshot, driver_name: str, name: str, has_shims: boo
     gpus = list(_gpus(devices, _limits(node, driver)))
     # An install may do without shims, and without MPS.
     expected = {"driver": driver} | ({"shim": shim} if has_shims or not driver.is_running else {})
-    mps_troubles = note.get("mpsTroubles")
     troubles = [
         *_node_troubles(node, expected | ({"MPS pod": mps} if mps.pod else {})),
         *_health_troubles(devices, gpus),
         *map(Trouble, snapshot.troubles_on(driver_name, name)),
         *(Trouble(f"{d.name} is not offered: {d.not_offered}", gpu=d.name) for d in devices if d.not_offered),
-        *(Trouble(str(each)) for each in (mps_troubles if isinstance(mps_troubles, list) else [])),
+        *map(Trouble, note.get("mpsTroubles", [])),
     ]
     return NodeStatus(
         name=name,

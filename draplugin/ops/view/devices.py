@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.cluster.slices import devices_of
 from draplugin.cluster.types import AllocationResult, JsonObject, ResourceClaim, ResourceSlice, SliceDevice, Taint
 from draplugin.driver.devices import gpu_of
+from draplugin.driver.reports import GpuNote, read_note
 from draplugin.health.model import Health
 from draplugin.names import GPUS_ANNOTATION
 from draplugin.ops.text import group_by
@@ -44,8 +46,8 @@ class Device:
     node: str | None = None
     # As in a v1 slice; None if it is in no slice.
     published: SliceDevice | None = None
-    # Its GpuNote from our annotation, or else its GPU's. Anyone who may edit a slice can put anything there.
-    note: JsonObject = field(default_factory=dict)
+    # From our annotation: its own, or else its GPU's.
+    note: GpuNote = field(default_factory=lambda: GpuNote())
     # For a MIG device, the name of its GPU.
     parent: str | None = None
     holders: tuple[Holder, ...] = ()
@@ -65,23 +67,33 @@ class Device:
 
     @property
     def reason(self) -> str:
-        return str(self.note.get("reason") or "")
+        return self.note.get("reason", "")
 
     @property
     def not_offered(self) -> str:
-        """Why MIG mode leaves a GPU, or a part of it, with no device on offer."""
-        return "" if self.parent else str(self.note.get("notOffered") or "")
+        """Why a GPU, or a part of it, has no device on offer, other than for its health or a cordon."""
+        return "" if self.parent else self.note.get("notOffered", "")
 
     @property
     def withdrawn(self) -> dict[str, str]:
         """The devices of its GPU that are in no slice, each with its MIG profile if it has one."""
-        noted = self.note.get("withdrawn")
-        pairs = noted.items() if isinstance(noted, dict) else ()
-        return {name: profile if isinstance(profile, str) else "" for name, profile in pairs}
+        return {name: profile or "" for name, profile in self.note.get("withdrawn", {}).items()}
+
+    @property
+    def plugin_pods(self) -> list[str]:
+        """Those that have this very device from a device plugin."""
+        pods = (pod for pod in self.note.get("pluginPods", []) if pod["device"] == self.name)
+        return [f"{pod['namespace']}/{pod['name']}" if pod["name"] else f"pod {pod['uid']}" for pod in pods]
+
+    @property
+    def note_for_instances(self) -> GpuNote:
+        note = self.note.copy()
+        note.pop("uuid", None)
+        return note
 
     @property
     def cordon(self) -> str | None:
-        return None if (reason := self.note.get("cordon")) is None else str(reason)
+        return self.note.get("cordon")
 
     @property
     def taints(self) -> list[Taint]:
@@ -135,8 +147,8 @@ def _with_parent(device: Device, by_name: dict[Key, Device], by_uuid: dict[Key, 
     parent = by_uuid.get((*pool, device.attribute("parentUUID") or "")) or by_name.get((*pool, name))
     if parent is None:
         return replace(device, parent=name)
-    inherited = {key: value for key, value in parent.note.items() if key != "uuid"}
-    own = {key: value for key, value in device.note.items() if value is not None}
+    inherited = parent.note_for_instances
+    own = cast(GpuNote, {key: value for key, value in device.note.items() if value is not None})
     note = own | inherited if parent.health == Health.UNHEALTHY else inherited | own
     return replace(device, parent=parent.name, node=device.node or parent.node, note=note)
 
@@ -154,5 +166,6 @@ def annotation(found: ResourceSlice, name: str) -> JsonObject:
     return body if isinstance(body, dict) else {}
 
 
-def _notes(found: ResourceSlice) -> dict[str, JsonObject]:
-    return {name: note for name, note in annotation(found, GPUS_ANNOTATION).items() if isinstance(note, dict)}
+def _notes(found: ResourceSlice) -> dict[str, GpuNote]:
+    notes = annotation(found, GPUS_ANNOTATION).items()
+    return {name: read_note(note, GpuNote) for name, note in notes if isinstance(note, dict)}

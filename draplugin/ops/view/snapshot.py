@@ -25,6 +25,7 @@ from draplugin.cluster.types import (
     ResourceClaim,
     ResourceSlice,
 )
+from draplugin.driver.reports import NodeNote, read_note
 from draplugin.names import NO_EXTENDED_RESOURCES, NODE_ANNOTATION, selector
 from draplugin.ops.text import group_by
 from draplugin.ops.uninstall.helm import APP_LABEL
@@ -113,14 +114,14 @@ class ClusterSnapshot:
     def devices_on(self, driver: str, node: str) -> list[Device]:
         return self._devices.get((driver, node), [])
 
-    def node_note(self, driver: str, node: str) -> JsonObject:
+    def node_note(self, driver: str, node: str) -> NodeNote:
         """What our driver says of the node as a whole; empty if it has no slice there, or is of an older version."""
-        return next(filter(None, (annotation(each, NODE_ANNOTATION) for each in self.slices_on(driver, node))), {})
+        notes = (annotation(found, NODE_ANNOTATION) for found in self.slices_on(driver, node))
+        return read_note(next(filter(None, notes), None), NodeNote)
 
     def troubles_on(self, driver: str, node: str) -> list[str]:
         """Why discovery could not use some of the node's GPUs."""
-        troubles = self.node_note(driver, node).get("troubles")
-        return list(map(str, troubles)) if isinstance(troubles, list) else []
+        return self.node_note(driver, node).get("troubles", [])
 
     def reserved_for(self, pod: Pod) -> list[ResourceClaim]:
         return self._reserved.get(pod["metadata"]["uid"], [])

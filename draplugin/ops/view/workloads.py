@@ -35,8 +35,11 @@ def claims_with(api: Api, is_meant: Callable[[AllocationResult], bool]) -> Itera
     return (claim for claim in claims if any(map(is_meant, results_of(claim))))
 
 
-def workloads_with(api: Api, claims: Iterable[ResourceClaim], on_node: str | None = None) -> list[Workload]:
-    pod_uids: set[str] = set()
+def workloads_with(
+    api: Api, claims: Iterable[ResourceClaim], on_node: str | None = None, and_pods: Iterable[str] = ()
+) -> list[Workload]:
+    """`and_pods` are the UIDs of more."""
+    pod_uids = set(and_pods)
     of_groups: set[tuple[str, str]] = set()
     for claim in claims:
         pod_uids.update(pod["uid"] for pod in consumers_of(claim))

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from draplugin.cluster.types import Pod
 from draplugin.names import DEFAULT_DRIVER_NAME, RESOURCE_NAME_ANNOTATION, NoExtendedResources
-from draplugin.ops.text import some
-from draplugin.ops.view.objects import annotations_of, has_allocatable, kubelet_version, mig_class, name_of
+from draplugin.ops.text import draplugin, some
+from draplugin.ops.view.objects import annotations_of, has_allocatable, kubelet_version, mig_class, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext
@@ -56,6 +56,10 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
         if resource in named and snapshot.server_version >= (1, 36):
             yield _forgotten(context, resource, by_resource[resource])
             continue
+        left_on = [name_of(node) for node in snapshot.nodes if resource in (status_of(node).get("allocatable") or {})]
+        if resource in named and left_on:
+            yield _left_by_a_plugin(resource, left_on)
+            continue
         if resource in named:
             why = f"DeviceClass {by_resource[resource]} would, but {_GATE} is off in the scheduler"
         elif lost := _class_meant_for(snapshot, resource):
@@ -70,6 +74,15 @@ def unserved_resources(context: PodContext, verdict: Verdict) -> Iterator[Cause]
         detail = f"It asks for {resource}: {count}. No device plugin serves that, and {why}. Write this claim instead:"
         example = _example(snapshot, resource, count, by_resource.get(resource))
         yield Cause(Code.EXTENDED_RESOURCE_OFF, detail, example=example)
+
+
+def _left_by_a_plugin(resource: str, nodes: list[str]) -> Cause:
+    detail = (
+        f"It asks for {resource}, which a device plugin has left at 0 on {some(nodes)}. Before Kubernetes 1.36 the "
+        "scheduler then does not try DRA there. The driver removes it from a node six minutes after the plugin has "
+        "gone and the last of that plugin's pods has ended. Those pods are listed by:"
+    )
+    return Cause(Code.EXTENDED_RESOURCE_OFF, detail, draplugin("status", DEFAULT_DRIVER_NAME))
 
 
 def _forgotten(context: PodContext, resource: str, device_class: str) -> Cause:

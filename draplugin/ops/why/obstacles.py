@@ -164,6 +164,9 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
         case Code.GPU_CORDONED:
             fix = draplugin(f"gpu uncordon {where}", device.driver)
             return Cause(Code.GPU_CORDONED, f"{detail} End the cordon:", fix)
+    if device.note.get("pluginPods"):
+        advice = "It is offered within seconds of that pod's end. Every holder is listed by:"
+        return Cause(Code.NO_FREE_DEVICE, f"{detail} {advice}", draplugin("status", device.driver))
     if _is_withheld(device):
         return Cause(Code.DEVICE_TAINTED, f"{detail} Its state is shown by:", draplugin("status", device.driver))
     has_rules = placement.snapshot.taint_rules

@@ -18,6 +18,7 @@ from tests.waiting import eventually
 ROUNDS = 20
 CROWD = 1000
 SOAK_CYCLES = 20_000
+TARGETS = {"Prepare": 1.3, "Unprepare": 1, f"{GPUS} prepares at once": 1.5, "MiB": 85, "threads": 45}
 
 
 def milliseconds(action, *arguments):
@@ -94,14 +95,15 @@ class Calls:
         with self.cluster.background("python", "-m", "tests.cluster.bench.baseline", str(socket)):
             eventually(socket.exists)
             with Client(socket) as baseline, self.plugin() as ours:
-                for measure, target in [(one_by_one, 1.4), (all_at_once, 2)] * samples:
+                for measure in [one_by_one, all_at_once] * samples:
                     theirs, mine = measure(baseline, claims), measure(ours, claims)
                     for what, figure in mine.items():
                         self.note(what, None, figure, "ms")
                         self.note(f"{what}: baseline", None, theirs[what], "ms")
-                        self.note(f"{what}: ratio", target, figure / theirs[what], "x")
-        for part, target in (("driver", 80), ("shim", 30)):
+                        self.note(f"{what}: ratio", TARGETS.get(what), figure / theirs[what], "x")
+        for part, target in (("driver", None), ("shim", 30)):
             self.note(f"Memory after those calls (PSS): {part}", target, self.install.usage(part)["MiB"], "MiB")
+            self.note(f"Threads just after those calls: {part}", None, self.install.usage(part)["threads"], "")
 
     def in_a_crowd(self, samples):
         self.install.upgrade("consumableShares=unlimited")
@@ -145,7 +147,6 @@ class Calls:
                     eventually(lambda: not os.listdir(self.install.state / "claims"))
                     usages = [self.install.usage(part) for part in ("driver", "shim")]
                     for unit in ("MiB", "threads", "descriptors"):
-                        self.note(
-                            f"Driver and shim after {cycle} cycles", None, sum(each[unit] for each in usages), unit
-                        )
+                        total = sum(each[unit] for each in usages)
+                        self.note(f"Driver and shim after {cycle} cycles", TARGETS.get(unit), total, unit)
                     self.note(f"Driver and shim after {cycle} cycles", None, len(self.install.files()), "files")

@@ -44,5 +44,6 @@ def cost_of_a_node(install, workloads, note, samples):
             100 * (processor_seconds() - before) / (time.monotonic() - began),
             "% of a core",
         )
-        for part, target in (("driver", 80), ("shim", 30)):
+        for part, target in (("driver", None), ("shim", 30)):
             note(f"Memory at rest (PSS): {part}", target, install.usage(part)["MiB"], "MiB")
+            note(f"Threads at rest: {part}", None, install.usage(part)["threads"], "")

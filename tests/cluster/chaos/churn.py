@@ -25,6 +25,8 @@ MOST_TERMINATING_SECONDS = 240
 # A shell that gets SIGTERM before it has set its trap waits out the grace period, and a kubelet that restarts begins
 # that anew. A long one would count as time that the driver kept the pod.
 GRACE = {"terminationGracePeriodSeconds": 10}
+# A device plugin's pod outlasts its plugin, and some more faults.
+_OLD_POD_SECONDS = 75
 KINDS = ("whole", "mig", "shared", "admin", "job", "mps")
 
 
@@ -65,7 +67,7 @@ class Churn:
 
     def step(self, *, winding_down=False):
         """How many pods there are; None while the API server is away."""
-        containers = {each: _containers(each.node) for each in self.installs}
+        containers = {each: _containers(each) for each in self.installs}
         for install, found in containers.items():
             _check_none_clash(install.node, found)
         with suppress(OSError, HTTPException, ApiFailure, ValueError, TypeError):
@@ -99,10 +101,10 @@ class Churn:
         """A pod is deleted soon after it starts, or else in whatever state it has got to."""
         name, now = pod["metadata"]["name"], time.monotonic()
         due = self._dirty.setdefault(name, now + self.dice.choice([self.dice.uniform(0, 2), 15, 20, 25, 30]))
-        job = pod["metadata"].get("labels", {}).get("job-name")
+        job, is_old = pod["metadata"].get("labels", {}).get("job-name"), name.startswith("old-")
         if pod["status"]["phase"] == ("Succeeded" if job else "Running") and name not in self.ran:
             self.ran.add(name)
-            due = self._dirty[name] = now + self.dice.choice([0, 1, 2, 8])
+            due = self._dirty[name] = now + (_OLD_POD_SECONDS if is_old else self.dice.choice([0, 1, 2, 8]))
         if "deletionTimestamp" not in pod["metadata"] and (winding_down or now > due):
             if job:
                 self.cluster.request("DELETE", f"{JOBS}/{job}?propagationPolicy=Background")
@@ -142,10 +144,14 @@ def _check_none_clash(node, containers):
             raise AssertionError(f"two running containers have one device: {first}, {second}")
 
 
-def _containers(node):
+def _containers(install):
     """From the runtime's own files: each one's directory, pod and NVIDIA device nodes."""
-    found = []
+    found, node = [], install.node
     with suppress(OSError):
+        # A device plugin's pod has no node here, since the stand-in only names its GPU.
+        by_variable = {
+            f"NVIDIA_VISIBLE_DEVICES={g.uuid}": f"/dev/nvidia{g.minor}" for g in install.hardware.read().gpus
+        }
         for task in list(node.path(TASKS).iterdir()):
             with suppress(OSError, ValueError, KeyError):
                 config = json.loads((task / "config.json").read_text())
@@ -157,6 +163,7 @@ def _containers(node):
                         for each in config["linux"].get("devices", [])
                         if re.search(r"nvidia(-cap)?\d+$", each["path"])
                     }
+                    nodes |= {by_variable[each] for each in config["process"]["env"] if each in by_variable}
                     found.append((task, names["sandbox-name"], nodes))
     return found
 

@@ -1,15 +1,22 @@
 """What chaos does to a node, or to the whole cluster. Each fault ends by itself, and leaves the chart installed."""
 
+import json
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
 
+from draplugin.cluster.claims import results_of
+from draplugin.driver.devices import gpu_of
 from draplugin.gpu.fake import faults as gpu_faults
 from draplugin.gpu.fake.kernel import show_kernel_state
+from draplugin.names import GPUS_ANNOTATION
+from tests.cluster.chaos.churn import GRACE
 from tests.cluster.chaos.cpu_shares import favour_pods
 from tests.cluster.chaos.second_install import second_install
+from tests.cluster.device_plugin import allocatable
 from tests.cluster.install import NAMESPACE
+from tests.cluster.workloads import PODS, on
 from tests.waiting import eventually
 
 # These disturb every node, or the API server that the other faults need. So only one runs at a time.
@@ -216,6 +223,33 @@ class Faults:
         self.cluster.request("DELETE", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/draplugin-driver")
         self._linger()
         self.do_upgrade()
+
+    def do_let_a_device_plugin_come_and_go(self):
+        gpu, resource = self.dice.choice(self.install.hardware.read().gpus), "nvidia.com/gpu.old"
+
+        def is_the_plugins_alone():
+            """It knows nothing of our claims, so whoever brings it back has to wait for them."""
+            notes = (
+                json.loads(each["metadata"].get("annotations", {}).get(GPUS_ANNOTATION, "{}"))
+                for each in self.install.slices()
+            )
+            named = [(name, note) for found in notes for name, note in found.items() if note["uuid"] == gpu.uuid]
+            results = (
+                result for claim in self.cluster.items(self.workloads.claims_path) for result in results_of(claim)
+            )
+            in_use = {gpu_of(result["device"]) for result in results if result["pool"] == self.node.name}
+            return any("device plugin" in note["reason"] and name not in in_use for name, note in named)
+
+        with self.node.background("python", "-m", "tests.device_plugin", f"--resource={resource}", gpu.uuid):
+            eventually(
+                lambda: allocatable(self.node, resource) == "1" and is_the_plugins_alone(),
+                "a GPU for the plugin",
+                seconds=300,
+            )
+            spec = self.workloads.limited_spec(resource=resource, **GRACE, **on(self.node))
+            self.cluster.request("POST", PODS, {"metadata": {"generateName": "old-"}, "spec": spec})
+            self._linger()
+            self._linger()
 
     def do_hang_nvml(self):
         gpu_faults.hang(self.install.hardware)

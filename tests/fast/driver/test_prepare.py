@@ -98,7 +98,7 @@ def test_a_prepare_waits_for_the_gpus_unprepare(node):
         assert not node.leftovers(new)
         node.unprepare(old)
         assert waiting.result().error == ""
-    assert node.files_of(old) == []
+    eventually(lambda: node.files_of(old) == [], "the old claim's files to go")
 
 
 def test_admin_access_neither_waits_nor_blocks(node):

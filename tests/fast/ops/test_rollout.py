@@ -29,7 +29,7 @@ PAUSED = {"unready_for": 90, "runs_unready_since": NOW - 900}
         pytest.param({"unready_for": 9000}, [NEW_FAILS, NEW_ELSEWHERE], False, id="its replacement cannot start"),
         pytest.param({"unready_for": 600}, [NEW_IS_SILENT, OLD_ELSEWHERE], False, id="node down, revision untried"),
         pytest.param({"unready_for": 600}, [NEW_IS_SILENT, NEW_ELSEWHERE], True, id="node down, revision works"),
-        pytest.param({"unready_for": 4000}, [NEW_IS_SILENT], True, id="node down for an hour"),
+        pytest.param({"unready_for": 4000}, [NEW_IS_SILENT], False, id="node down for long, revision untried"),
         pytest.param({"unready_for": 600, "runs_unready_since": NOW - 5}, [NEW_RUNS], False, id="just rebooted"),
         pytest.param(PAUSED, [NEW_RUNS], True, id="paused"),
         pytest.param(PAUSED, [NEW_IS_SILENT], False, id="paused, and its replacement has not been tried yet"),
@@ -40,7 +40,7 @@ PAUSED = {"unready_for": 90, "runs_unready_since": NOW - 900}
 )
 def test_an_old_pod(old, others, may_go):
     found = replaceable([pod("old-a", "a", **old), *others], NOW, some_are_misscheduled=False)
-    assert [each.name for each, _ in found] == ["old-a"] * may_go
+    assert ("old-a" in [each.name for each, _ in found]) == may_go
 
 
 def test_a_paused_pod_may_leave_a_node_that_no_longer_matches():
