@@ -16,6 +16,7 @@ FOR_PEOPLE = {
     "top": "show each GPU's use, and who holds it",
     "doctor": "check a cluster, before or after installing",
     "selftest": "run a small CUDA kernel on each free GPU, in a pod",
+    "switch": "move nodes from NVIDIA's device plugin or DRA driver, or back",
     "gpu": "list, cordon, drain and reset a node's GPUs, or pause NVML",
     "bundle": "collect what a bug report needs, in one archive",
     "rescue": "free pods that are stuck behind a vanished DRA driver",

@@ -19,12 +19,17 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from draplugin.cli.common.diagnostics import ALL_IS_WELL, FOUND_TROUBLE, for_this_cluster
+from draplugin.cli.common.diagnostics import (
+    ALL_IS_WELL,
+    FOUND_TROUBLE,
+    add_selector_argument,
+    explaining_bad_selector,
+    for_this_cluster,
+    node_names,
+)
 from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
 from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
-from draplugin.cli.common.scope import add_selector_argument, explaining_bad_selector, selector_query
 from draplugin.cli.doctor import say_checks
-from draplugin.cli.selftest import node_names
 from draplugin.cluster.api import Api
 from draplugin.cluster.types import JsonObject
 from draplugin.errors import Problem
@@ -32,12 +37,13 @@ from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.model import Check, Plan, Result
 from draplugin.ops.switch.collect import collect_fleet
-from draplugin.ops.switch.findings import FORCEABLE, findings, staying_plugins
+from draplugin.ops.switch.findings import FORCEABLE, findings
 from draplugin.ops.switch.fleet import Fleet, Move, is_switched, is_under_way
 from draplugin.ops.switch.run import Switch, steps
 from draplugin.ops.switch.values import affinity_for, chart_values
 from draplugin.ops.text import naturally, some
-from draplugin.ops.view.objects import name_of
+from draplugin.ops.view.objects import full_name, name_of
+from draplugin.ops.view.snapshot import selector_query
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -72,7 +78,7 @@ def run(arguments: Namespace) -> int:
     report: JsonObject = {
         "findings": list(map(asdict, checks)),
         "values": {} if arguments.back else chart_values(fleet, every),
-        "old_plugin_values": {name: affinity_for(plugin) for name, plugin in staying_plugins(moves).items()},
+        "old_plugin_values": {full_name(old.daemonset): affinity_for(old) for move in moves for old in move.staying},
         "steps": {move.name: steps(move, may_evict=arguments.drain) for move in moves},
         "already_done": [move.name for move in chosen if move.is_done],
         "failures": {},

@@ -1,19 +1,18 @@
 """What would stop a switch, and what it would break. All of it is pure."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from draplugin.cluster.types import JsonObject, Pod
 from draplugin.driver.publish.labels import is_written
 from draplugin.ops.doctor.model import Check, Result, by_node
-from draplugin.ops.doctor.placement import how_to_select, selects
+from draplugin.ops.doctor.releases import how_to_select, selects
 from draplugin.ops.switch.fleet import (
     GATE,
     GPU,
     SWITCHED,
     Fleet,
     Move,
-    OldPlugin,
     asked_for,
     containers_of,
     gpu_resources,
@@ -24,8 +23,15 @@ from draplugin.ops.switch.fleet import (
 from draplugin.ops.switch.values import config_of
 from draplugin.ops.text import some
 from draplugin.ops.view.components import is_component
-from draplugin.ops.view.objects import container_states, full_name, is_ready, labels_of, name_of, status_of
-from draplugin.ops.why.scheduler.node_filters import node_affinity
+from draplugin.ops.view.objects import (
+    container_states,
+    full_name,
+    is_ready,
+    labels_of,
+    name_of,
+    node_affinity,
+    status_of,
+)
 
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 # GPU Feature Discovery's, and not those that GPU Operator or an admin sets.
@@ -33,7 +39,7 @@ _DISCOVERED = re.compile(r"nvidia\.com/(?!gpu\.(present|deploy|workload)|mig\.co
 _OF_SHARING = re.compile(r"nvidia\.com/(.*\.(replicas|sharing-strategy)|mps\.capable)$")
 _NVIDIAS_OWN = re.compile(r"nvidia-device-plugin|gpu-feature-discovery|dra-driver")
 # With these, the node would switch, but some workloads would find no GPU on it.
-FORCEABLE = ("limits", "resources", "mig")
+FORCEABLE = ("limits", "resources", "mig", "labels")
 
 
 def findings(fleet: Fleet, moves: list[Move], *, may_evict: bool) -> list[Check]:
@@ -47,22 +53,17 @@ def findings(fleet: Fleet, moves: list[Move], *, may_evict: bool) -> list[Check]
     if forward := [move for move in moves if not move.is_back]:
         found += [each for judge in (_release, _limits, _mig, _sharing, _compute_domains) for each in of_nodes(judge)]
         if from_plugin := [move for move in forward if not move.is_dra]:
-            found += [*_fragile_pods(fleet, from_plugin), *_runtime(fleet), *_labels(fleet), *_quotas(fleet)]
+            found += [
+                *_fragile_pods(fleet, from_plugin),
+                *_runtime(fleet),
+                *_labels(fleet, from_plugin),
+                *_quotas(fleet),
+            ]
             found += _priorities(fleet)
         if fleet.unread:
             detail = f"you may not list {some(sorted(fleet.unread))}, so findings may be missing"
             found.append(Check("access", Result.UNKNOWN, detail, "ask for that permission"))
     return sorted(found, key=lambda check: check.result != Result.FAIL)
-
-
-def staying_plugins(moves: Iterable[Move]) -> dict[str, OldPlugin]:
-    """Those that the labels would not take off their nodes, by namespace/name."""
-    return {
-        full_name(plugin.daemonset): plugin
-        for move in moves
-        for plugin in move.plugins
-        if not move.is_back and selects(plugin.daemonset, relabelled(move.node, move.labels))
-    }
 
 
 def _named(fleet: Fleet, is_meant: Callable[[Pod], object]) -> str:
@@ -76,7 +77,7 @@ def _asking(fleet: Fleet, resources: set[str]) -> str:
 
 
 def _offered(move: Move) -> set[str]:
-    return gpu_resources(status_of(move.node).get("allocatable"))
+    return set() if move.is_dra else gpu_resources(status_of(move.node).get("allocatable")) or {GPU}
 
 
 def _node(fleet: Fleet, move: Move) -> Check | None:
@@ -91,7 +92,7 @@ def _old_plugin(fleet: Fleet, move: Move) -> Check | None:
         return Check(
             "old-plugin", Result.FAIL, detail, f"remove any other plugin yourself, and label it {SWITCHED}=true"
         )
-    if staying := staying_plugins([move]):
+    if staying := [full_name(plugin.daemonset) for plugin in move.staying]:
         fix = "give its chart the affinity below, in Git if it comes from there; its restart harms no running pod"
         return Check("old-plugin", Result.FAIL, f"DaemonSet {some(staying)} would stay in spite of the label", fix)
     return None
@@ -175,8 +176,8 @@ def _sharing(fleet: Fleet, move: Move) -> Check | None:
     if not (fleet.facts.release and fleet.facts.release.setting_on(move.node, "CONSUMABLE_SHARES")):
         detail, fix = f"{detail}. Each would then take a whole GPU", "set consumableShares as below"
     if config.has_mps:
-        detail += ". The plugin's MPS daemon may leave with it, and a pod's limits bring no MPS"
-        fix += ". End its MPS pods first, and give them claims with the strategy MPS"
+        detail += ". A pod's limits bring no MPS"
+        fix += ", and for MPS give pods claims with that strategy"
     return Check("sharing", Result.WARN, detail, fix)
 
 
@@ -223,7 +224,7 @@ def _runtime(fleet: Fleet) -> Iterator[Check]:
         yield Check("visible-devices", Result.WARN, detail, fix)
 
 
-def _labels(fleet: Fleet) -> Iterator[Check]:
+def _labels(fleet: Fleet, moves: list[Move]) -> Iterator[Check]:
     def wanted(pod: Pod) -> dict[str, str]:
         terms: list[JsonObject] = node_affinity(pod).get("nodeSelectorTerms") or []
         rules = {rule["key"]: str(rule.get("values")) for term in terms for rule in term.get("matchExpressions") or []}
@@ -235,14 +236,19 @@ def _labels(fleet: Fleet) -> Iterator[Check]:
     def lost(pod: Pod) -> list[str]:
         return [key for key, value in wanted(pod).items() if is_lost(key, value)]
 
+    # In the plugin's own chart, it shares the plugin's affinity.
+    discovery = [each for each in fleet.facts.daemonsets if "gpu-feature-discovery" in name_of(each)]
+    leaves = any(selects(d, m.node) and not selects(d, relabelled(m.node, m.labels)) for d in discovery for m in moves)
+    result = Result.FAIL if leaves else Result.WARN
+    when = "it leaves with the plugin" if leaves else "you remove it"
     if workloads := _named(fleet, lost):
         keys = some(key for _, pod in fleet.workloads for key in lost(pod))
         detail = f"we would not write {keys} as GPU Feature Discovery does, and these select on it: {workloads}"
-        yield Check("labels", Result.WARN, detail, "keep GPU Feature Discovery, or select on a label of your own")
+        yield Check("labels", result, detail, f"select on a label of your own before {when}")
     is_on = (fleet.facts.setting("NODE_LABELS") or "false").lower() != "false"
     if not is_on and (workloads := _named(fleet, lambda pod: any(map(is_written, wanted(pod))))):
         detail = f"these select on GPU Feature Discovery's labels, and would find no node once it has gone: {workloads}"
-        yield Check("labels", Result.WARN, detail, "set nodeLabels.enabled=true before you remove it")
+        yield Check("labels", result, detail, f"set nodeLabels.enabled=true before {when}")
 
 
 def _quotas(fleet: Fleet) -> Iterator[Check]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from draplugin.cluster.features import version
+from draplugin.cluster.pods import NodePod
 from draplugin.cluster.types import Container, DaemonSet, Node, Pod, ResourceQuota
-from draplugin.ops.doctor.classes import drivers_of
 from draplugin.ops.doctor.model import Facts
-from draplugin.ops.doctor.placement import selects
-from draplugin.ops.view.kubelets import kubelet_version
-from draplugin.ops.view.objects import labels_of, name_of, status_of
+from draplugin.ops.doctor.releases import selects
+from draplugin.ops.view.objects import drivers_of, kubelet_version, labels_of, name_of, status_of
 
 # A node with this label is ours: NVIDIA's plugin keeps off it, and the release may select it.
 SWITCHED = "draplugin/switched"
@@ -21,7 +20,6 @@ GPU = "nvidia.com/gpu"
 GATE = "DRAExtendedResource"
 _OPERATOR_LABEL = "nvidia.com/gpu.deploy."
 _RESOURCE = re.compile(r"nvidia\.com/(gpu($|\.)|mig-)")
-_DEVICE_PLUGIN = re.compile(r"nvidia[-/](gpu-|k8s-)?device-plugin")
 
 
 def containers_of(pod: Pod) -> list[Container]:
@@ -64,12 +62,10 @@ def old_plugins(daemonsets: Iterable[DaemonSet]) -> list[OldPlugin]:
     found = []
     for daemonset in daemonsets:
         spec = daemonset["spec"]["template"]["spec"]
-        text = f"{name_of(daemonset)} {spec['containers']}"
-        # GPU Feature Discovery and the MPS daemon have the plugin's image, but not the kubelet's folder.
-        paths = ((volume.get("hostPath") or {}).get("path", "") for volume in spec.get("volumes") or [])
-        is_device_plugin = _DEVICE_PLUGIN.search(text) and any("/device-plugins" in path for path in paths)
-        if is_device_plugin or "gpu-kubelet-plugin" in text:
-            found.append(OldPlugin(daemonset, is_dra=not is_device_plugin))
+        is_dra = "gpu-kubelet-plugin" in str(spec["containers"])
+        # By the rule that the driver has for it.
+        if is_dra or NodePod.of({"metadata": daemonset["metadata"], "spec": spec}).is_nvidias_device_plugin:
+            found.append(OldPlugin(daemonset, is_dra))
     return found
 
 
@@ -111,11 +107,17 @@ class Move:
 
     @property
     def is_labelled(self) -> bool:
-        return is_switched(self.node) != self.is_back
+        return labels_of(relabelled(self.node, self.labels)) == labels_of(self.node)
+
+    @property
+    def staying(self) -> list[OldPlugin]:
+        """Those that the labels do not take off the node."""
+        node = relabelled(self.node, self.labels)
+        return [plugin for plugin in self.plugins if not self.is_back and selects(plugin.daemonset, node)]
 
     @property
     def is_done(self) -> bool:
-        return self.is_labelled and not is_under_way(self.node)
+        return self.is_labelled and not (is_under_way(self.node) or self.staying)
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,8 @@ class Fleet:
             why_drain = why_no_limits
         elif is_old:
             why_drain = f"before Kubernetes 1.36, {GPU} is the plugin's until 6 minutes after its last pod has ended"
+        elif labels_of(node).get("nvidia.com/mps.capable") == "true":
+            why_drain = "the plugin's MPS daemon leaves with it"
         elif self.facts.is_installed and "shim" not in self.facts.our_daemonsets:
             why_drain = "the release has no shim, without which the plugin's containers could not restart"
         else:

@@ -22,6 +22,7 @@ from draplugin.ops.view.workloads import Workload, claims_with, workloads_with
 _POLL_SECONDS = 2
 # The kubelet keeps a resource for five minutes after its plugin has gone, and the driver leaves it a margin.
 _EXPIRY_SECONDS = 360
+_NO_IMAGE = ("ErrImage", "ImagePullBackOff", "InvalidImageName")
 _OUR_CORDON, _THEIR_CORDON = "cordoned", "was-cordoned"
 
 
@@ -74,6 +75,7 @@ class Switch:
     say: Callable[[str], None]
     # The nodes that it has begun and not finished.
     unfinished: set[str] = field(default_factory=set)
+    _said: set[str] = field(default_factory=set)
 
     def run(self, moves: list[Move], parallel: int) -> dict[str, str]:
         """By node, why it failed. After a failure, those under way are finished and no other is begun."""
@@ -81,11 +83,10 @@ class Switch:
         running: dict[str, Iterator[None]] = {}
         failures: dict[str, str] = {}
         while running or (waiting and not failures):
-            if waiting and not failures and len(running) < parallel:
+            time.sleep(_POLL_SECONDS if running else 0)
+            while waiting and not failures and len(running) < parallel:
                 move = waiting.pop(0)
                 running[move.name] = self._move(move)
-            else:
-                time.sleep(_POLL_SECONDS)
             for name, progress in list(running.items()):
                 try:
                     next(progress)
@@ -103,7 +104,7 @@ class Switch:
         """It yields whenever it waits."""
         # Also with no drain: a pod that is placed just as the plugin leaves would be failed by the kubelet.
         self._cordon(move)
-        yield
+        yield  # For the scheduler to see it.
         if not move.is_labelled:
             yield from self._wait(move, self._emptying if move.why_drain else self._admitting)
         self._patch(move, {"metadata": {"labels": move.labels}})
@@ -119,7 +120,7 @@ class Switch:
         self.unfinished.remove(move.name)
 
     def _wait(self, move: Move, look: Callable[[Move], str], more_seconds: int = 0) -> Iterator[None]:
-        end, said = time.monotonic() + self.seconds + more_seconds, ""
+        end = time.monotonic() + self.seconds + more_seconds
         while True:
             try:
                 if not (what := look(move)):
@@ -130,9 +131,13 @@ class Switch:
                 what = f"an answer: {error}"
             if time.monotonic() > end:
                 raise Problem(f"waited {self.seconds + more_seconds} s for {what}")
-            if what != said:
-                self.say(f"{move.name}: waiting for {(said := what)}")
+            self._say_once(f"{move.name}: waiting for {what}")
             yield
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            self.say(line)
 
     def _cordon(self, move: Move) -> None:
         node = self._node(move)
@@ -155,12 +160,9 @@ class Switch:
             pods = workloads_with(self.api, claims, move.name)
         else:
             claims, pods = [], [_workload(pod) for pod in self._pods(move) if is_plugins_pod(pod)]
-        results: list[str] = []
         if self.may_evict:
             # One round, so that the other nodes get their turn.
-            evict_all(self.api, pods, lambda: pods, 0.5, results.append)
-        if refusals := [result for result in results if not result.endswith(": evicted")]:
-            return f"evictions ({some(refusals, '; ')})"
+            evict_all(self.api, pods, lambda: pods, 0.5, lambda result: self._say_once(f"{move.name}: {result}"))
         names = list(map(str, pods)) or [f"claim {full_name(claim)}" for claim in claims]
         return f"{some(names)} to end" if names else ""
 
@@ -191,7 +193,8 @@ class Switch:
             (row,) = selftest.run([target])
         finally:
             selftest.clean_up()
-        if row.result == Result.FAILED:
+        # A release whose image cannot be had is a reason to go back, and must not bar the way.
+        if row.result == Result.FAILED and not (move.is_back and row.detail.startswith(_NO_IMAGE)):
             raise Problem(f"its check with a pod failed: {row.detail}")
         return f"the check {'passed' if row.result == Result.PASSED else f'was skipped: {row.detail}'}"
 

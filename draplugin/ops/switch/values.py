@@ -7,7 +7,7 @@ import yaml
 
 from draplugin.cluster.types import JsonObject
 from draplugin.ops.switch.fleet import GPU, SWITCHED, Fleet, Move, OldPlugin, containers_of, operator_labels
-from draplugin.ops.view.objects import labels_of
+from draplugin.ops.view.objects import labels_of, node_affinity
 
 _CONFIG_LABEL = "nvidia.com/device-plugin.config"
 # By their names in the plugin's config file.
@@ -124,9 +124,8 @@ def _sharing(config: Config, inherited: Config) -> JsonObject:
 def affinity_for(plugin: OldPlugin) -> JsonObject:
     """Its own, narrowed to the nodes that are not switched. A node needs to meet only one term, so each says it."""
     required = "requiredDuringSchedulingIgnoredDuringExecution"
-    present = ((plugin.pod["spec"].get("affinity") or {}).get("nodeAffinity") or {}).get(required) or {}
     rule = {"key": SWITCHED, "operator": "NotIn", "values": ["true"]}
-    terms = present.get("nodeSelectorTerms") or [{}]
+    terms = node_affinity(plugin.pod).get("nodeSelectorTerms") or [{}]
     terms = [term | {"matchExpressions": [*term.get("matchExpressions", []), rule]} for term in terms]
     affinity = {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}
     return {"kubeletPlugin": affinity} if plugin.is_dra else affinity
