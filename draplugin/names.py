@@ -15,6 +15,8 @@ NODE_ANNOTATION = "draplugin/node"
 TOLERATION_ANNOTATION = "draplugin/tolerate-unhealthy"
 # On a ResourceClaim: "false" for no device metadata file.
 METADATA_ANNOTATION = "draplugin/device-metadata"
+# On a ResourceClaim: which of gdrcopy, gds and mofed its containers get.
+GPU_DIRECT_ANNOTATION = "draplugin/gpu-direct"
 NODE_CONDITION = "GPUUnhealthy"
 # This file is in the node's state directory for as long as the driver may have tainted the Node.
 NODE_TAINT_FILE = "node-taint"

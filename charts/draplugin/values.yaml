@@ -39,10 +39,24 @@ hookDir: /var/lib/draplugin
 # Mount Kubernetes' device metadata file into containers, under /var/run/kubernetes.io.
 deviceMetadata: true
 
+# Give each Node the labels of GPU Feature Discovery, such as nvidia.com/gpu.product, while that does not run there.
+nodeLabels:
+  enabled: false
+  # How they describe static MIG instances: single or mixed.
+  migStrategy: single
+
+# The devices of GDRCopy, GPUDirect Storage and InfiniBand, for every pod that asks for nvidia.com/gpu or the like.
+# false is the device plugin's default. auto is GPU Operator's: gdrcopy where the kernel module gdrdrv is loaded, and
+# the others where nvidia_fs is. Whatever these say, a claim can ask with the annotation draplugin/gpu-direct.
+gpuDirect:
+  gdrcopy: false
+  gds: false
+  mofed: false
+
 # More than 0 replaces NVML by made-up GPUs, on every node that nodeSelector and affinity allow.
 fakeGpus:
   count: 0
-  # t4, l4, a100-40, a100-80, h100, h200, b200, rtx-pro-6000, gb10 or v100
+  # t4, l4, a100-40, a100-80, a100-pcie, h100, h200, b200, rtx-pro-6000, gb10 or v100
   model: h100
 
 # GPUs to leave alone, by UUID, PCI address or index.
@@ -129,7 +143,7 @@ metrics:
 
 # Confines each node's token to that node's ResourceSlices, claims and Node.
 # It also keeps a rollout from deleting a node's working pod in favour of one that cannot start.
-# health.evict and health.nodeCondition need it.
+# health.evict, health.nodeCondition and nodeLabels.enabled need it.
 admissionPolicy:
   create: true
   # What happens to a claim, template or class whose config the driver would refuse: warn, deny or ignore.

@@ -19,8 +19,7 @@ _VERSION = "0.5.0"
 _SUFFIX = ".json"
 # These tell a container on what terms it has a device. The driver also reads them back if a record is lost.
 _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
-_SHARE = "DRAPLUGIN_SHARE"
-_MPS = "DRAPLUGIN_MPS"
+_TEXTS = {"share": "DRAPLUGIN_SHARE", "mps": "DRAPLUGIN_MPS", "gpu_direct": "DRAPLUGIN_GPU_DIRECT"}
 _NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
 HOOK = "nvidia-cdi-hook"
 # A hook is root on the host. If it has no environment, runc 1.1 gives it the container's (CVE-2025-23266).
@@ -165,17 +164,16 @@ def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDe
 
 
 def _terms(allocated: AllocatedDevice) -> Edits:
-    terms = {_ADMIN_ACCESS: "true" if allocated.admin_access else "", _SHARE: allocated.share, _MPS: allocated.mps}
-    terms |= {variable: getattr(allocated, name) for name, variable in _NUMBERS.items()}
+    terms = {_ADMIN_ACCESS: "true" if allocated.admin_access else ""}
+    terms |= {variable: getattr(allocated, name) for name, variable in (_TEXTS | _NUMBERS).items()}
     return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
 
 
 def _allocated(device: str, variables: list[str]) -> AllocatedDevice:
     terms = dict(variable.split("=", 1) for variable in variables)
-    numbers = {name: int(terms.get(variable, 0)) for name, variable in _NUMBERS.items()}
-    return AllocatedDevice(
-        "", device, _ADMIN_ACCESS in terms, terms.get(_SHARE, ""), mps=terms.get(_MPS, ""), **numbers
-    )
+    fields: dict[str, Any] = {name: terms.get(variable, "") for name, variable in _TEXTS.items()}
+    fields |= {name: int(terms.get(variable, 0)) for name, variable in _NUMBERS.items()}
+    return AllocatedDevice("", device, _ADMIN_ACCESS in terms, **fields)
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ class AllocatedDevice:
     shares: int = 0
     # With MPS, its mpsConfig as JSON.
     mps: str = ""
+    # The kinds of gpu/direct.py that come with it, with commas.
+    gpu_direct: str = ""
 
 
 @dataclass(frozen=True)

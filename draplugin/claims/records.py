@@ -14,6 +14,7 @@ _SET_ASIDE = ".damaged"
 REBUILT = 0
 # Fields of an AllocatedDevice that are stored only when set, and their keys.
 _OPTIONAL = {"share": "share", "time_slice": "timeSlice", "memory": "memory", "shares": "shares", "mps": "mps"}
+_OPTIONAL |= {"gpu_direct": "gpuDirect"}
 
 
 @dataclass(frozen=True)

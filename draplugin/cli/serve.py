@@ -23,9 +23,10 @@ from draplugin.cli.common.options import add_node_arguments, between, node_setti
 from draplugin.driver.devices import Sharing
 from draplugin.driver.main import Driver
 from draplugin.driver.mps.config import MpsSettings
-from draplugin.driver.node_groups import GpuChoice, NodeGroup
+from draplugin.driver.node_groups import GpuChoice, LabelSettings, NodeGroup
 from draplugin.errors import Problem
 from draplugin.gpu.client import DEADLINE_SECONDS
+from draplugin.gpu.direct import KINDS
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.fake.install import plug_in
 from draplugin.gpu.fake.models import MAX_FAKE_GPUS, MODELS
@@ -61,6 +62,19 @@ def hook(text: str) -> str:
     if not text.startswith("/"):
         raise ArgumentTypeError(f"{text!r} is not auto, none or an absolute path")
     return text
+
+
+def strategy(text: str) -> str:
+    if text.lower() not in ("single", "mixed"):
+        raise ArgumentTypeError(f"{text!r} is not single or mixed")
+    return text.lower()
+
+
+def auto_switch(text: str) -> bool | None:
+    try:
+        return None if text.lower() == "auto" else switch(text)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"{text!r} is not auto, true or false") from None
 
 
 def gpu_list(text: str) -> frozenset[str]:
@@ -110,6 +124,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     option(parser, "--device-metadata", switch, "true", "mount the device metadata file into containers")
     option(parser, "--nvml-seconds", between(1, 3600), str(DEADLINE_SECONDS), "after which an NVML call has hung")
     add_mps_shm_argument(parser)
+    option(parser, "--node-labels", switch, "false", "give the Node the labels of GPU Feature Discovery")
+    option(parser, "--mig-strategy", strategy, "single", "how those describe MIG instances: single or mixed")
+    option(parser, "--shares-renamed", switch, "false", "leave -SHARED out of them, as for nvidia.com/gpu.shared")
+    for kind in KINDS:
+        option(
+            parser, f"--{kind}", auto_switch, "false", "give its devices to pods that ask for nvidia.com/gpu, or auto"
+        )
     option(parser, "--node-groups", node_groups, "", "JSON: [{name, nodeSelector, flags}], to override the flags below")
     _add_group_arguments(parser)
 
@@ -161,6 +182,7 @@ def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
         sharing=Sharing(flags.dynamic_mig, flags.consumable_shares),
         mps=MpsSettings(flags.mps, flags.mps_enforce_shares, mps_shm_dir(arguments)),
         device_metadata=arguments.device_metadata,
+        labels=LabelSettings(flags.mig_strategy if flags.node_labels else None, flags.shares_renamed),
         gpus=GpuChoice(flags.fake_gpus, flags.fake_model if flags.fake_gpus else "", tuple(sorted(flags.exclude_gpus))),
     )
 
@@ -177,6 +199,7 @@ def run(arguments: Namespace) -> None:
         cdi_hook = "none" if gpus.fake_count else arguments.cdi_hook
         shipped = None if gpus.fake_count else ShippedHook(IN_IMAGE, arguments.hook_dir or settings.paths.hooks)
         indexes, excluded = Indexes(SafeDir(settings.paths.state), fake=bool(gpus.fake_count)), frozenset(gpus.excluded)
+        machine = replace(machine, gpu_direct={kind: getattr(arguments, kind) for kind in KINDS})
         return replace(machine, indexes=indexes, excluded=excluded, cdi_hook=cdi_hook, shipped_hook=shipped)
 
     driver = Driver(settings=settings, groups=groups_of(arguments), machine_for=machine_for, boot_id=boot_id)

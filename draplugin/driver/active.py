@@ -14,6 +14,7 @@ from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.events import Event
 from draplugin.driver.device_state import for_the_kubelet
 from draplugin.driver.devices import gpu_of
+from draplugin.driver.gpu_seconds import GpuSeconds
 from draplugin.driver.mps.monitor import MpsMonitor
 from draplugin.driver.node_groups import Membership
 from draplugin.driver.observer import NodeObserver
@@ -21,6 +22,7 @@ from draplugin.driver.prepare.checks import HealthCheck
 from draplugin.driver.prepare.prepare import Preparer
 from draplugin.driver.prepare.reconcile import Reconciler
 from draplugin.driver.publish.events import HealthReporter
+from draplugin.driver.publish.labels import NodeLabeller
 from draplugin.driver.publish.publisher import Publisher
 from draplugin.driver.publish.report import ReportWriter
 from draplugin.driver.publish.stale_resources import StaleResources
@@ -32,6 +34,7 @@ from draplugin.driver.state import DriverContext, NodeState
 from draplugin.driver.taints import Taints
 from draplugin.driver.usage import UsageReporter
 from draplugin.errors import NotActive, Problem
+from draplugin.gpu.direct import GpuDirect
 from draplugin.kubelet.services import health_updates
 from draplugin.plugin.service import refuse
 from draplugin.timing import UNTIL_WOKEN, Deadline, Loop, in_turn
@@ -53,6 +56,7 @@ class ActiveDriver:
         mps_monitor = MpsMonitor(state)
         self.observer = observer = NodeObserver(state, mps_monitor)
         self.usage = UsageReporter(state, observer)
+        self.gpu_seconds = GpuSeconds(state, observer)
         self.history = HistoryWriter(state, observer)
         self.evictor = Evictor(state, observer)
         self.resets = ResetController(state, observer)
@@ -70,9 +74,11 @@ class ActiveDriver:
         self._signals = [part.changed for part in (*parts, self.evictor, mps_monitor)]
         self._signals.append(context.runtime.election.other_plugin_changed)
         changed, with_pods = [observer.changed], [observer.changed, context.cache.pods_changed]
-        on_the_node = in_turn(observer.look, ReportWriter(state, observer).step, self.history.step)
+        follow_claims = (self.publisher.order.step, self.gpu_seconds.step)
+        on_the_node = in_turn(observer.look, *follow_claims, ReportWriter(state, observer).step, self.history.step)
         stale_resources = StaleResources(state, lambda: self.publisher.minds_stale_resources)
-        in_the_cluster = in_turn(health_reporter.step, AbandonedDrains(state).step, stale_resources.step)
+        labeller = NodeLabeller(state, observer)
+        in_the_cluster = in_turn(health_reporter.step, AbandonedDrains(state).step, stale_resources.step, labeller.step)
         self._undo_loop = Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=changed)
         self._loops = [
             Loop("keeping the node's records", on_the_node, longest_retry=1, wake_on=[*with_pods, observer.prepared]),
@@ -117,6 +123,8 @@ class ActiveDriver:
         try:
             results = {claim.uid: self._prepare_one(claim, deadline) for claim in claims}
             self.observer.note_prepare(has_failed=any(result.error for result in results.values()))
+            if self.publisher.order.follows_claims:
+                self.observer.prepared.notify()
             return results
         finally:
             with self._prepare_ended:
@@ -125,7 +133,9 @@ class ActiveDriver:
 
     def _prepare_one(self, claim: Claim, deadline: Deadline) -> PrepareResult:
         try:
-            return PrepareResult(self._preparer.prepare(claim, deadline))
+            result = PrepareResult(self._preparer.prepare(claim, deadline))
+            self.gpu_seconds.note_prepared(claim)
+            return result
         except NotActive:
             raise
         except Problem as problem:
@@ -202,6 +212,7 @@ def _preparer(state: NodeState, health: HealthCheck, warn: Callable[[Claim, Even
         mps=state.mps,
         mps_settings=context.mps,
         device_metadata=context.device_metadata,
+        gpu_direct=GpuDirect(context.machine.host, context.machine.driver_root, context.machine.gpu_direct),
         cache=context.cache,
         warn=warn,
     )

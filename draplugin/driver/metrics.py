@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily
 from draplugin.claims.model import Claim
 from draplugin.driver.active import ActiveDriver
 from draplugin.driver.devices import gpu_of
+from draplugin.driver.gpu_seconds import Totals
 from draplugin.driver.reports import DeviceUsage
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.errors import Problem
@@ -57,6 +58,7 @@ class DriverMetrics:
         usage = active.usage.report().devices
         yield from _figures(usage)
         yield from _holder_times(usage, labels)
+        yield from _gpu_seconds(active.gpu_seconds.by_namespace)
         yield gauge(
             "last_publish_timestamp_seconds", "When the slices were last known right", active.publisher.last_published
         )
@@ -118,6 +120,16 @@ def _holder_times(
     yield gauges("gpu_held_seconds", "How long the claim has had the device", _HOLDER_LABELS, held)
     idle = ((each, holder.idle_seconds) for each, holder in holders if holder.idle_seconds is not None)
     yield gauges("gpu_idle_seconds", "How long the claim's GPU has been seen to do no work", _HOLDER_LABELS, idle)
+
+
+def _gpu_seconds(by_namespace: Mapping[str, Totals]) -> Iterator[Metric]:
+    labels = ["workload_namespace"]
+    allocated = CounterMetricFamily("draplugin_allocated_gpu_seconds", "GPU time that was held", labels=labels)
+    busy = CounterMetricFamily("draplugin_busy_gpu_seconds", "The part of it in which a kernel ran", labels=labels)
+    for namespace, totals in by_namespace.items():
+        allocated.add_metric([namespace], totals.allocated)
+        busy.add_metric([namespace], totals.busy)
+    yield from (allocated, busy)
 
 
 def _remediation(active: ActiveDriver, snapshot: NodeSnapshot) -> Iterator[Metric]:

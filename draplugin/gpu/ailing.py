@@ -15,6 +15,8 @@ def as_known(gpu: Gpu, known: Sequence[Gpu]) -> Gpu:
     """A device that lost an attribute would fail every selector that names it."""
     before = next((each for each in known if each.uuid == gpu.uuid), gpu)
     lost = [name for name in _ATTRIBUTES if getattr(gpu, name) in (None, "", UNKNOWN)]
+    if gpu.nvlink_peers is None:
+        lost.append("nvlink_peers")
     if not (gpu.memory_bytes or gpu.has_no_memory):
         lost.append("memory_bytes")
     return replace(gpu, **{name: getattr(before, name) for name in lost})

@@ -44,6 +44,10 @@ def device_edits(nodes: list[DeviceNode], hook: str | None = None) -> Edits:
     return edits
 
 
+def read_only_edits(mounts: list[Mount]) -> Edits:
+    return {"mounts": [_mount(mount, "ro") for mount in mounts]} if mounts else {}
+
+
 def _library_mounts(files: DriverFiles) -> list[Mount]:
     mounts = (
         Mount(library.on_host, join(directory, name))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 
 from draplugin.gpu.host_files.root import Root
@@ -125,18 +126,25 @@ def _text(file: Path) -> str:
 class Topology:
     pcie_root: str | None = None
     numa_node: int | None = None
+    # PCI addresses: of the processor's port that leads to it, and of the nearest switch's upstream port.
+    root_port: str | None = None
+    pcie_switch: str | None = None
 
 
 def read_topology(sysfs: Path, bus_id: str | None) -> Topology:
     if bus_id is None:
         return Topology()
     device = sysfs / "bus/pci/devices" / bus_id
-    pcie_root, numa_node = None, -1
+    path: list[str] = []
+    numa_node = -1
     with suppress(OSError):
-        pcie_root = next((part for part in Path(os.readlink(device)).parts if part.startswith("pci")), None)
+        path = list(dropwhile(lambda part: not part.startswith("pci"), Path(os.readlink(device)).parts))
     with suppress(OSError, ValueError):
         numa_node = int((device / "numa_node").read_text())
-    return Topology(pcie_root, numa_node if numa_node >= 0 else None)
+    # After the root port, each switch is two bridges: its upstream port and a downstream one.
+    bridges = path[1:-1]
+    pcie_root, root_port = next(iter(path), None), next(iter(bridges), None)
+    return Topology(pcie_root, numa_node if numa_node >= 0 else None, root_port, bridges[-2] if bridges[2:] else None)
 
 
 def host_memory(proc: Path) -> int:

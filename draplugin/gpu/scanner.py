@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -59,6 +59,8 @@ class Machine:
     # Workers start from this while it runs.
     fork_server: ForkServer = field(default_factory=ForkServer)
     indexes: Indexes = field(default_factory=Indexes)
+    # As GpuDirect.settings.
+    gpu_direct: Mapping[str, bool | None] = field(default_factory=dict)
 
     @cached_property
     def stalls(self) -> Stalls:

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from draplugin.cluster.node_labels import label_patch
 from draplugin.errors import Problem
 from draplugin.names import NODE_CONDITION, OUR_LABEL, RESOURCE_API_VERSIONS, selector
 from draplugin.paths import SERVICE_ACCOUNT, in_cluster_server
+from draplugin.plugin.node_labels import label_patch
 
 _TIMEOUT_SECONDS = 5
 _TRIES = 3

@@ -4,6 +4,9 @@
 # If the NVIDIA driver is on the host instead (the Operator's driver.enabled=false), make this /.
 nvidiaDriverRoot: /run/nvidia/driver
 
+# As the Operator's device plugin has them.
+gpuDirect: {gdrcopy: auto, gds: auto, mofed: auto}
+
 driver:
   # The Operator pauses this label to get NVML's users off a node before it unloads the NVIDIA driver. The shim
   # must not select it: it stays, to unprepare the claims of the pods that the Operator evicts next.

@@ -5,6 +5,9 @@
 
 nvidiaDriverRoot: /run/nvidia/driver
 
+# As the Operator's device plugin has them.
+gpuDirect: {gdrcopy: auto, gds: auto, mofed: auto}
+
 driver:
   # As in gpu-operator.yaml. Before Operator 26.7, and in its gpuCluster mode, no node has the label:
   # add --set driver.nodeSelector=null.

@@ -3,6 +3,7 @@
 {{- $this := dict "root" $ "part" $part }}
 {{- $setsTaint := and (eq $part "driver") (include "draplugin.someNodeHas" (list $ "evict" "true")) | empty | not }}
 {{- $setsCondition := and (eq $part "driver") (include "draplugin.someNodeHas" (list $ "node-condition" "true")) | empty | not }}
+{{- $setsLabels := and (eq $part "driver") ($.Values.nodeLabels).enabled }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -47,7 +48,16 @@ spec:
       expression: variables.{{ $side }}.spec.?taints.orValue([])
     - name: {{ $side }}Conditions
       expression: variables.{{ $side }}.status.?conditions.orValue([])
+    {{- range $field := list "labels" "annotations" }}
+    - name: {{ $side }}{{ title $field }}
+      expression: variables.{{ $side }}.metadata.?{{ $field }}.orValue({})
     {{- end }}
+    {{- end }}
+    # As in draplugin/driver/publish/labels.py.
+    - name: gpuLabel
+      expression: '"^nvidia[.]com/((gpu|mig-[0-9][a-z0-9.-]*)[.](product|count|memory|replicas|sharing-strategy|multiprocessors|slices[.](gi|ci)|engines[.](copy|decoder|encoder|jpeg|ofa))|gpu[.](family|machine|mode|clique|compute[.](major|minor))|cuda[.](driver[.](major|minor|rev)|runtime[.](major|minor)|driver-version[.](major|minor|revision|full)|runtime-version[.](major|minor|full))|mig[.](capable|strategy)|mps[.]capable|vgpu[.]present|gfd[.]timestamp)$"'
+    # This annotation lists the labels that we have written.
+    - {name: ours, expression: '"{{ $.Values.driverName }}/gpu-labels"'}
     - name: condition
       expression: 'variables.kind == "pods" ? "DisruptionTarget" : "GPUUnhealthy"'
   validations:
@@ -97,9 +107,20 @@ spec:
       messageExpression: '"this token may only {{ if $setsTaint }}set and {{ end }}remove the taint " + variables.taint + ":NoSchedule"'
     - expression: >-
         variables.kind == "resourceslices" || request.operation == "DELETE" ||
-        ["labels", "annotations", "finalizers", "ownerReferences"].all(field,
-        variables.after.metadata[?field] == variables.before.metadata[?field])
+        (["finalizers", "ownerReferences"] + (variables.kind == "nodes" ? [] : ["labels", "annotations"])).all(field,
+        variables.after.metadata[?field] == variables.before.metadata[?field]) &&
+        variables.beforeAnnotations.all(key, key == variables.ours || key in variables.afterAnnotations) &&
+        variables.afterAnnotations.all(key, {{ if $setsLabels }}key == variables.ours || {{ end }}
+        (key in variables.beforeAnnotations && variables.beforeAnnotations[key] == variables.afterAnnotations[key]))
       message: this token may not change the metadata of a pod or a node
+    - expression: >-
+        variables.kind != "nodes" ||
+        (variables.afterLabels.all(key,
+        (key in variables.beforeLabels && variables.beforeLabels[key] == variables.afterLabels[key])
+        {{- if $setsLabels }} || key.matches(variables.gpuLabel){{ end }}) &&
+        variables.beforeLabels.all(key, key in variables.afterLabels || (key.matches(variables.gpuLabel) &&
+        variables.ours in variables.beforeAnnotations && variables.beforeAnnotations[variables.ours].contains('"' + key + '"'))))
+      message: this token may not change the metadata of a node, except to {{ if $setsLabels }}set its GPU labels and {{ end }}remove the labels that the driver has written
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

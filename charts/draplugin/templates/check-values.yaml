@@ -68,6 +68,10 @@
   {{- end }}
 {{- end }}
 
+{{- if and (.Values.nodeLabels).enabled (not (.Values.admissionPolicy).create) }}
+  {{- fail "nodeLabels.enabled needs admissionPolicy.create: nothing else confines a node's rights to its own Node's GPU labels" }}
+{{- end }}
+
 {{- /* What a node has stored lies under these three, so they stay as the pods that work have them. */}}
 {{- $wanted := dict "driverName" .Values.driverName "kubeletDir" (.Values.kubeletDir | trim | clean) "cdiDir" (.Values.cdiDir | trim | clean) }}
 {{- $hasChanged := false }}

@@ -8,6 +8,16 @@
 {{- end }}
 - {name: DRAPLUGIN_DEVICE_PLUGINS_DIR, value: /device-plugins}
 - {name: DRAPLUGIN_DEVICE_METADATA, value: {{ ne (toString .Values.deviceMetadata) "false" | quote }}}
+{{- if (.Values.nodeLabels).enabled }}
+- {name: DRAPLUGIN_NODE_LABELS, value: "true"}
+- {name: DRAPLUGIN_MIG_STRATEGY, value: {{ .Values.nodeLabels.migStrategy | default "single" | quote }}}
+- {name: DRAPLUGIN_SHARES_RENAMED, value: {{ (.Values.deviceClass).extendedResourceName | default "" | trim | hasSuffix ".shared" | quote }}}
+{{- end }}
+{{- range $kind, $value := .Values.gpuDirect }}
+{{- if $value }}
+- {name: DRAPLUGIN_{{ upper $kind }}, value: {{ $value | quote }}}
+{{- end }}
+{{- end }}
 {{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
 {{- /* To `doctor`, any value of this variable means fake GPUs. */}}
 {{- range $flag, $value := (.Values.fakeGpus).count | empty | ternary (omit $flags "fake-gpus") $flags }}

@@ -13,7 +13,7 @@
   verbs: ["associated-node:update", "associated-node:patch"]
 - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- if (.Values.admissionPolicy).create }}
-# For its own Node's condition and taints. Unless the values ask for those, the policy lets it only remove them.
+# For its own Node's condition, taints and GPU labels. Unless the values ask for those, the policy lets it only remove them.
 - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
 {{- end }}
 {{- if include "draplugin.someNodeHas" (list . "evict" "true") }}
@@ -26,8 +26,8 @@
 {{- end }}
 {{- define "draplugin.shimRules" }}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}
-{{- if include "draplugin.someNodeHas" (list . "evict" "true") }}
-# To remove the taint of a driver that has died.
+{{- if or (.Values.nodeLabels).enabled (include "draplugin.someNodeHas" (list . "evict" "true")) }}
+# To remove the taint of a driver that has died, and the GPU labels after an uninstall.
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 {{- end }}
 {{- if include "draplugin.someNodeHas" (list . "node-condition" "true") }}

@@ -9,8 +9,10 @@ from draplugin.claims.model import AllocatedDevice
 from draplugin.cluster.claims import Allocation
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.mps.config import parse_mps_config
-from draplugin.driver.prepare.config_fields import choice, fields_of
+from draplugin.driver.prepare.config_fields import choice, fields_of, shown
 from draplugin.errors import Problem
+from draplugin.gpu.direct import KINDS, GpuDirect
+from draplugin.names import GPU_DIRECT_ANNOTATION
 
 INTERVALS = ("Default", "Short", "Medium", "Long")
 _API_VERSION = "resource.nvidia.com/v1beta1"
@@ -20,6 +22,7 @@ _NOT_SUPPORTED = {
     "ComputeDomainChannelConfig": "A ComputeDomain",
     "ComputeDomainDaemonConfig": "A ComputeDomain",
 }
+_EXTENDED_RESOURCE_CLAIM = "resource.kubernetes.io/extended-resource-claim"
 _MOST_BYTES = 1 << 20
 
 
@@ -61,6 +64,35 @@ def configured(allocation: Allocation) -> tuple[AllocatedDevice, ...]:
                 f"two requests share {allocated.device} and ask for different time slices: give both the same"
             )
     return allocated_devices
+
+
+def with_gpu_direct(
+    allocation: Allocation, earlier: tuple[AllocatedDevice, ...], gpu_direct: GpuDirect | None
+) -> Allocation:
+    """A claim that was prepared `earlier` keeps what it has, whatever its annotation and the settings have become."""
+    if earlier or gpu_direct is None:
+        kinds = earlier[0].gpu_direct if earlier else ""
+    else:
+        # The scheduler makes such a claim for a pod that was written for the device plugin.
+        unasked = gpu_direct.unasked() if _EXTENDED_RESOURCE_CLAIM in allocation.annotations else set()
+        kinds = ",".join(sorted(unasked | _asked(allocation.annotations.get(GPU_DIRECT_ANNOTATION, ""), gpu_direct)))
+    if not kinds:
+        return allocation
+    devices = tuple(replace(allocated, gpu_direct=kinds) for allocated in allocation.allocated_devices)
+    return replace(allocation, allocated_devices=devices)
+
+
+def _asked(annotation: str, gpu_direct: GpuDirect) -> set[str]:
+    names = set(annotation.lower().replace(",", " ").replace(";", " ").split())
+    for name in sorted(names):
+        if name not in KINDS:
+            raise Problem(f"the annotation {GPU_DIRECT_ANNOTATION} has {shown(name)}; allowed: {', '.join(KINDS)}")
+        if not gpu_direct.nodes(name):
+            raise Problem(
+                f"the claim asks for {name}, and this node has no /dev/{KINDS[name].nodes[0]}: load its kernel module, "
+                f"or take {name} out of the annotation {GPU_DIRECT_ANNOTATION}"
+            )
+    return names
 
 
 def _parse(parameters: object) -> _ParsedConfig:

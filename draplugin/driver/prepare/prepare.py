@@ -28,7 +28,7 @@ from draplugin.driver.mps.config import MpsSettings, under_settings
 from draplugin.driver.mps.daemons import MpsDaemons
 from draplugin.driver.mps.requests import RequestBuilder, homes_of
 from draplugin.driver.prepare.checks import HealthCheck, check_distinct, unshared_memory
-from draplugin.driver.prepare.config import configured
+from draplugin.driver.prepare.config import configured, with_gpu_direct
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.metadata import pod_claim_name
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
@@ -37,6 +37,7 @@ from draplugin.driver.prepare.spec import SpecBuilder
 from draplugin.driver.prepare.waiting import PrepareCall
 from draplugin.driver.publish.attributes import capacities_of
 from draplugin.errors import DeviceHeld, Problem
+from draplugin.gpu.direct import GpuDirect
 from draplugin.gpu.scanner import GpuScanner, Scan
 from draplugin.mps.daemon_dir import DaemonDir, Request
 from draplugin.paths import unwritable
@@ -68,6 +69,7 @@ class Preparer:
     mps: MpsDaemons | None = None
     mps_settings: MpsSettings = field(default_factory=MpsSettings)
     device_metadata: bool = True
+    gpu_direct: GpuDirect | None = None
     cache: NodeCache | None = None
     # Tells a claim's pods of something that does not keep them from starting. It must not wait.
     warn: Callable[[Claim, Event], None] = lambda claim, event: None
@@ -77,7 +79,9 @@ class Preparer:
     @property
     def _spec_builder(self) -> SpecBuilder:
         shm_dir, read_only = self.mps_settings.shm_dir, self.cache.read_only_mounts() if self.cache else []
-        return SpecBuilder(self.checkpoint, self.hardware, self.names, self.node_name, shm_dir, read_only)
+        return SpecBuilder(
+            self.checkpoint, self.hardware, self.names, self.node_name, shm_dir, read_only, self.gpu_direct
+        )
 
     def prepare(self, claim: Claim, deadline: Deadline) -> tuple[PreparedDevice, ...]:
         claim.check()
@@ -113,6 +117,7 @@ class Preparer:
         if earlier and earlier.devices != {allocated.device for allocated in allocation.allocated_devices}:
             self.reservations.forget(call.claim.uid)
         before = trusted.allocated_devices if trusted else ()
+        allocation = with_gpu_direct(allocation, before, self.gpu_direct)
         allocated_devices = under_settings(configured(allocation), before, self.mps_settings)
         return allocation, allocated_devices, trusted if before == allocated_devices else None
 

@@ -17,6 +17,7 @@ from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.metadata import write_metadata
 from draplugin.errors import Problem
 from draplugin.gpu.cdi import device_edits
+from draplugin.gpu.direct import GpuDirect
 from draplugin.gpu.scanner import Scan
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class SpecBuilder:
     node_name: str
     mps_shm_dir: Path
     read_only: Sequence[ReadOnlyMounts] = ()
+    gpu_direct: GpuDirect | None = None
 
     def render(self, record: Record, scan: Scan) -> bytes:
         """It also writes the metadata files that the spec mounts."""
@@ -44,11 +46,14 @@ class SpecBuilder:
             log.warning("claim %s gets no device metadata file: %s", record.claim, error)
             metadata = {}
         homes = homes_of(self.checkpoint.paths, uid, allocated_devices)
+        kinds = allocated_devices[0].gpu_direct if allocated_devices else ""
+        direct = self.gpu_direct.edits(kinds.split(",")) if kinds and self.gpu_direct else {}
         edits = {
             allocated: merged(
                 device_edits(self.hardware.nodes(catalog.devices[allocated.device], allocated), scan.hook),
                 metadata.get(allocated, {}),
                 container_edits(homes[allocated], self.mps_shm_dir) if allocated in homes else {},
+                direct,
             )
             for allocated in allocated_devices
         }

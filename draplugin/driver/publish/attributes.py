@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from draplugin.cluster.types import JsonObject, SliceDevice
 from draplugin.driver.devices import Device
+from draplugin.gpu.closeness import nvlink_island
 from draplugin.gpu.model import UNKNOWN
 from draplugin.gpu.scanner import Scan
 
@@ -16,6 +17,8 @@ def describe(device: Device, scan: Scan) -> SliceDevice:
     usable, gpu = device.usable, device.usable.gpu
     compute = device.static[1] if device.static else None
     identity: dict[str, str | None] = {"type": "monitor" if device.is_monitor else "gpu", "uuid": gpu.uuid}
+    # A MIG instance talks to no other, and has little room for attributes.
+    identity |= {"nvlinkIsland": nvlink_island(usable, scan), "pcieSwitch": usable.topology.pcie_switch}
     if device.profile:
         identity = {
             "type": "mig",

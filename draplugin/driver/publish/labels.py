@@ -10,12 +10,12 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from draplugin.cluster.api import ApiError
-from draplugin.cluster.node_labels import label_patch
 from draplugin.driver.devices import Catalog, Device
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.model import Gpu
 from draplugin.gpu.scanner import Scan
 from draplugin.logs import ChangeLogger
+from draplugin.plugin.node_labels import label_patch
 from draplugin.timing import UNTIL_WOKEN, Backoff, Deadline
 
 if TYPE_CHECKING:  # `draplugin switch` imports this module, and needs no driver.
@@ -112,7 +112,8 @@ class NodeLabeller:
 
     def _of_instances(self, resource: str, name: str, devices: Sequence[Device]) -> _Labels:
         first = devices[0]
-        assert first.profile and first.static
+        assert first.profile
+        assert first.static
         capacities, compute = first.profile.capacities, first.static[1]
         facts = {"memory": capacities["memory"] >> 20, "multiprocessors": compute.multiprocessors}
         facts |= {"slices.gi": first.profile.compute_slices, "slices.ci": compute.compute_slices}

@@ -32,10 +32,11 @@ class OfferCache:
         sharing: Sharing,
         has: Callable[[Feature], bool],
         no_extended_resources: NoExtendedResources | None = None,
+        order: tuple[str, ...] = (),
     ) -> Offer:
         # Slices depend on whether a GPU has instances of ours, and not on which.
         partitioned = {uuid: (each.mig_mode, bool(each.instances)) for uuid, each in snapshot.changes.items()}
-        inputs = (replace(snapshot, changes={}), partitioned, sharing, no_extended_resources)
+        inputs = (replace(snapshot, changes={}), partitioned, sharing, no_extended_resources, order)
         # A failed GPU's taint also depends on its pods, which no snapshot has.
         has_outage = any(each.outage for each in (*snapshot.gpus, *snapshot.instances.values()))
         if self._last and not has_outage:
@@ -49,6 +50,7 @@ class OfferCache:
             self._taints,
             lambda feature: asked.setdefault(feature, has(feature)),
             no_extended_resources,
+            order,
         )
         offer = Offer(builder.offer(), builder.lacks, builder.missing_features)
         self._last = (inputs, asked, offer)

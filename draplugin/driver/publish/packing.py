@@ -26,6 +26,8 @@ class PartitionedGpu:
     devices: list[tuple[Device, SliceDevice]]
     counter_set: CounterSet
     has_instances: bool
+    # What goes before all else in the order: whether it is Degraded, and its place among close GPUs.
+    preference: tuple[bool, int] = (False, 0)
 
 
 def with_counters_beside(gpus: Sequence[PartitionedGpu]) -> list[SliceSpec]:
@@ -70,15 +72,15 @@ def _fit_in_one_slice(gpus: Sequence[PartitionedGpu]) -> bool:
 def _in_order(gpus: Sequence[PartitionedGpu]) -> list[tuple[Device, SliceDevice]]:
     """As the scheduler should try them: the smallest profile first, and on the GPUs that have instances already."""
 
-    def rank(position: int, device: Device) -> tuple[object, ...]:
+    def rank(position: int, gpu: PartitionedGpu, device: Device) -> tuple[object, ...]:
         if (profile := device.profile) is None:
             # Whole GPUs lead, since 1.34 checks every capacity request against a slice's first device too. They are
             # taken from the other end, and so stay out of the instances' way.
-            return (0, -position)
+            return (0, gpu.preference, -position)
         size = (profile.size, profile.compute_slices, profile.capacities["memory"], profile.name)
         # The last place first, since the 4g profile fits only at the start.
-        return (1, size, device.is_dynamic, position, -device.start)
+        return (1, size, gpu.preference[0], device.is_dynamic, position, -device.start)
 
     preferred = sorted(gpus, key=lambda gpu: not gpu.has_instances)
-    ranked = [(rank(position, offer[0]), offer) for position, gpu in enumerate(preferred) for offer in gpu.devices]
+    ranked = [(rank(at, gpu, offer[0]), offer) for at, gpu in enumerate(preferred) for offer in gpu.devices]
     return [offer for _, offer in sorted(ranked, key=lambda pair: pair[0])]

@@ -13,6 +13,7 @@ from draplugin.driver.observer import NodeObserver
 from draplugin.driver.publish.kubelet_gate import KubeletGate
 from draplugin.driver.publish.notes import NoteTimes
 from draplugin.driver.publish.offer_cache import OfferCache
+from draplugin.driver.publish.order import GpuOrder
 from draplugin.driver.publish.padding import needs_padding, padded
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.state import NodeState
@@ -41,6 +42,7 @@ class Publisher:
         self._names = state.names
         self._kubelet_gate = KubeletGate(state.context.machine.processes)
         self._offers = OfferCache(taints)
+        self.order = GpuOrder(state, observer)
         self._times = NoteTimes()
         self._writer = SliceWriter(self._cache.api, self._driver_name, state.context.settings.node_name)
         self._leaving = False
@@ -52,7 +54,7 @@ class Publisher:
         # Whether this node can serve extended resources, under a scheduler that may mind a stale one on the Node.
         self.minds_stale_resources = False
         self._state_log = ChangeLogger(log)
-        self.loop = Loop("publishing the node's GPUs", self._step, wake_on=[observer.changed])
+        self.loop = Loop("publishing the node's GPUs", self._step, wake_on=[observer.changed, self.order.changed])
 
     def withdraw(self) -> None:
         """Offer nothing from now on."""
@@ -120,7 +122,9 @@ class Publisher:
     def _offer(self, snapshot: NodeSnapshot, node: Node, features: Features) -> DesiredPool:
         kubelet = version(((node.get("status") or {}).get("nodeInfo") or {}).get("kubeletVersion", ""))
         no_extended_resources = self._no_extended_resources(kubelet, features)
-        offer = self._offers.offer(snapshot, self._sharing, features.has, no_extended_resources)
+        offer = self._offers.offer(
+            snapshot, self._sharing, features.has, no_extended_resources, self.order.of(snapshot)
+        )
         self.minds_stale_resources = () < kubelet < (1, 36) and not no_extended_resources
         for lack in set(offer.lacks) - set(self.lacks):
             log.warning("%s", lack)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from draplugin.cluster.features import COUNTERS_CRASH, Feature
 from draplugin.cluster.slices import DesiredPool
-from draplugin.cluster.types import JsonObject, SliceDevice, SliceSpec
+from draplugin.cluster.types import CounterSet, JsonObject, SliceDevice, SliceSpec
 from draplugin.driver.device_state import DeviceState, for_the_slice
 from draplugin.driver.devices import Device, Sharing
 from draplugin.driver.publish.attributes import capacities_of, describe, quantities, quantity
@@ -16,6 +16,7 @@ from draplugin.driver.publish.padding import DEVICES_PER_SLICE, LEAST_PADDING
 from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import NO_CHANGES
+from draplugin.health.model import Health
 from draplugin.names import NO_EXTENDED_RESOURCES, NoExtendedResources
 
 # The limit for a device's attributes and capacities together.
@@ -32,6 +33,8 @@ class SliceBuilder:
     taints: Taints
     has: Callable[[Feature], bool]
     no_extended_resources: NoExtendedResources | None = None
+    # The GPUs as the scheduler should try them. Empty if that makes no difference.
+    order: tuple[str, ...] = ()
     # A warning for each setting that has no effect here.
     lacks: list[str] = field(default_factory=list)
     missing_features: set[Feature] = field(default_factory=set)
@@ -42,7 +45,7 @@ class SliceBuilder:
             [describe(each, snapshot.scan) for each in snapshot.catalog.monitors] if self.sharing.dynamic_mig else []
         )
         partitioned = []
-        for gpu in self.snapshot.gpus:
+        for gpu in sorted(self.snapshot.gpus, key=self._preference):
             devices = self.snapshot.catalog.by_gpu.get(gpu.name, [])
             if self._partitions(gpu):
                 partitioned += [self._with_counters(gpu, devices)] if devices else []
@@ -60,6 +63,10 @@ class SliceBuilder:
         contents = [*chunks, *self._packed(partitioned)] or [{}]
         published = {device["name"] for content in contents for device in content.get("devices") or []}
         return DesiredPool(contents, self._note(published), node_note(snapshot))
+
+    def _preference(self, gpu: DeviceState) -> tuple[bool, int]:
+        place = self.order.index(gpu.name) if gpu.name in self.order else len(self.order)
+        return gpu.verdict.health == Health.DEGRADED, place
 
     def _note(self, published: set[str]) -> str:
         notes = {each.name: for_the_slice(each) for each in (*self.snapshot.gpus, *self.snapshot.instances.values())}
@@ -147,7 +154,8 @@ class SliceBuilder:
                 offered.append((device, described))
         changes = self.snapshot.changes.get(gpu.uuid, NO_CHANGES)
         has_instances = bool(changes.instances or devices[0].usable.gpu.mig.instances)
-        return PartitionedGpu(offered, {"name": name, "counters": quantities(counters.totals)}, has_instances)
+        counter_set: CounterSet = {"name": name, "counters": quantities(counters.totals)}
+        return PartitionedGpu(offered, counter_set, has_instances, self._preference(gpu))
 
     def _packed(self, gpus: list[PartitionedGpu]) -> list[SliceSpec]:
         if not gpus:

@@ -20,6 +20,7 @@ FAULTS = (
     "flaky-queries",
     "failing-descriptions",
     "failing-events",
+    "failing-topology",
     # No call for this GPU returns, and NVML starts only if the GPU is hidden from it.
     "stalls",
     "reset-required",

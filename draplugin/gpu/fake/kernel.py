@@ -77,7 +77,9 @@ def _plug_nvswitch(root: Path) -> None:
 
 
 def _plug(root: Path, gpu: FakeGpu, root_bus: int, numa_node: int) -> None:
-    path = f"devices/pci0000:{root_bus:02x}/{gpu.address}"
+    port = f"0000:{root_bus:02x}"
+    bridges = f"{port}:01.0/{port}:02.0/{port}:03.{gpu.bus // 2 % 2}/" if MODELS[gpu.model].is_bridged else ""
+    path = f"devices/pci{port}/{bridges}{gpu.address}"
     device = root / "sys" / path
     for name, text in {"vendor": "0x10de", "class": "0x030200", "numa_node": numa_node}.items():
         put_file(device / name, f"{text}\n")

@@ -83,10 +83,12 @@ class Model:
     watts: int = 700
     # With no NVSwitches, how many links each GPU of the board has up.
     mesh: tuple[int, ...] = ()
+    # Whether it is a PCIe card, whose links all lead to its neighbour. The two also share a PCIe switch.
+    is_bridged: bool = False
 
     @property
     def has_nvswitch(self) -> bool:
-        return bool(self.nvlinks) and not self.mesh
+        return bool(self.nvlinks) and not (self.mesh or self.is_bridged)
 
 
 _A100_40 = _profiles("5 5 10 10 20 20 40", "4864 4864 9856 9856 19968 19968 40192", "14 14 14 28 42 56 98", ampere=True)
@@ -115,6 +117,7 @@ MODELS = {
     "l4": Model("NVIDIA L4", 23034, "ADA", (8, 9), watts=72),
     "a100-40": Model("NVIDIA A100-SXM4-40GB", 40960, "AMPERE", (8, 0), _A100_40, nvlinks=12, watts=400),
     "a100-80": Model("NVIDIA A100-SXM4-80GB", 81920, "AMPERE", (8, 0), _A100_80, nvlinks=12, watts=400),
+    "a100-pcie": Model("NVIDIA A100 80GB PCIe", 81920, "AMPERE", (8, 0), _A100_80, 12, 300, is_bridged=True),
     "h100": Model("NVIDIA H100 80GB HBM3", 81559, "HOPPER", (9, 0), _H100, nvlinks=18),
     "h200": Model("NVIDIA H200", 143771, "HOPPER", (9, 0), _H200, nvlinks=18),
     "b200": Model("NVIDIA B200", 183359, "BLACKWELL", (10, 0), _B200, nvlinks=18, watts=1000),

@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from draplugin.gpu.model import UNKNOWN, Gpu, Inventory
-from draplugin.gpu.worker import mig
+from draplugin.gpu.worker import mig, nvlink
 from draplugin.gpu.worker.calls import SET_UP_ERRORS, field_value, if_it_answers, initialised, optional
 
 # Spelled as NVIDIA's DRA driver publishes them, since manifests select on these.
@@ -56,10 +56,10 @@ def discover(nvml: Any) -> Inventory:
 
 def _inventory(nvml: Any) -> Inventory:
     gpus, left_out, denied, ailing = [], [], [], []
-    for index in range(nvml.nvmlDeviceGetCount()):
+    for index in range(count := nvml.nvmlDeviceGetCount()):
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            gpus.append(_describe(nvml, index, handle))
+            gpus.append(_describe(nvml, index, handle, is_alone=count == 1))
         except pynvml.NVMLError as error:
             left_out.append(f"the GPU at index {index} does not answer NVML ({error})")
             if error.value in SET_UP_ERRORS:
@@ -71,11 +71,13 @@ def _inventory(nvml: Any) -> Inventory:
     return Inventory(*versions, tuple(gpus), tuple(left_out), tuple(denied), tuple(ailing))
 
 
-def _describe(nvml: Any, index: int, handle: object) -> Gpu:
+def _describe(nvml: Any, index: int, handle: object, *, is_alone: bool) -> Gpu:
     """Only its UUID, minor and MIG set-up are needed to hand it out. Any other query may fail by itself."""
     capability = if_it_answers(nvml.nvmlDeviceGetCudaComputeCapability, handle)
     pci = if_it_answers(nvml.nvmlDeviceGetPciInfo, handle)
     memory_bytes = if_it_answers(_memory_bytes, nvml, handle)
+    has_nvswitch = bool(if_it_answers(field_value, nvml, handle, pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT))
+    peers = None if has_nvswitch or is_alone else if_it_answers(nvlink.remote_addresses, nvml, handle)
     return Gpu(
         index=index,
         uuid=nvml.nvmlDeviceGetUUID(handle),
@@ -92,7 +94,9 @@ def _describe(nvml: Any, index: int, handle: object) -> Gpu:
         mig_profiles=mig.profiles(nvml, handle),
         is_vgpu=if_it_answers(nvml.nvmlDeviceGetVirtualizationMode, handle) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         serial=if_it_answers(nvml.nvmlDeviceGetSerial, handle),
-        has_nvswitch=bool(if_it_answers(field_value, nvml, handle, pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT)),
+        has_nvswitch=has_nvswitch,
+        nvlink_peers=None if peers is None else tuple(filter(None, map(_as_in_sysfs, peers))),
+        clique=if_it_answers(nvlink.clique, nvml, handle),
     )
 
 

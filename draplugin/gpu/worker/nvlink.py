@@ -1,6 +1,7 @@
 """Reads a GPU's NVLinks, and how far it has got in joining the fabric of its NVSwitches."""
 
 import ctypes
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -76,6 +77,20 @@ def read_fabric(nvml: Any, handle: object) -> Fabric:
     if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == pynvml.NVML_ERROR_NOT_SUPPORTED:
         return Fabric()  # It has looked for a fabric, and the machine has none.
     return Fabric(info.state, info.status != pynvml.NVML_SUCCESS, getattr(info, "healthSummary", None))
+
+
+def clique(nvml: Any, handle: object) -> str | None:
+    info = _fabric_info(nvml, handle)
+    if info is None or (info.state, info.status) != (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, pynvml.NVML_SUCCESS):
+        return None
+    cluster = bytes(info.clusterUuid)
+    return f"{uuid.UUID(bytes=cluster)}.{info.cliqueId}" if any(cluster) else None
+
+
+def remote_addresses(nvml: Any, handle: object) -> list[str]:
+    """Where each link that is up leads, as NVML spells it."""
+    states = {link: optional(nvml.nvmlDeviceGetNvLinkState, handle, link) for link in _LINKS}
+    return [nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link).busId for link in sorted(_up(states))]
 
 
 def _fabric_info(nvml: Any, handle: object) -> Any:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from functools import partial
 
 from tests.cluster.bench.calls import Calls
+from tests.cluster.bench.closeness import close_gpus
 from tests.cluster.bench.healing import a_gpu_fails_under_a_job
 from tests.cluster.bench.mig import instances_on_demand
 from tests.cluster.bench.recovery import Recovery
@@ -24,6 +25,7 @@ PARTS = {
     "growth": lambda *stage: Calls(*stage).in_a_crowd,
     "recovery": lambda *stage: Recovery(*stage).run,
     "healing": lambda *stage: partial(a_gpu_fails_under_a_job, *stage),
+    "closeness": lambda *stage: partial(close_gpus, *stage),
 }
 
 

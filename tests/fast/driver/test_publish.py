@@ -36,6 +36,7 @@ def test_the_slice_has_nvidias_names_in_the_newest_version_served(served):
                 "productName": {"string": "NVIDIA A100-SXM4-40GB"},
                 "brand": {"string": "Nvidia"},
                 "architecture": {"string": "Ampere"},
+                "nvlinkIsland": {"string": "nvswitch"},
                 "addressingMode": {"string": "HMM"},
                 "cudaComputeCapability": {"version": "8.0.0"},
                 "driverVersion": {"version": "580.65.6"},

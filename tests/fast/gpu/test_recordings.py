@@ -14,7 +14,10 @@ from tests.gpu.record import Player, Recorder, ask
 
 H200 = Player(
     json.loads((Path(__file__).parents[1] / "recordings/h200-580.178.04.json").read_text()),
-    ["nvmlDeviceGetVirtualizationMode", "nvmlDeviceGetSerial", "nvmlDeviceGetFieldValues"],
+    [
+        f"nvmlDeviceGet{name}"
+        for name in ("VirtualizationMode", "Serial", "FieldValues", "GpuFabricInfoV", "GpuFabricInfo")
+    ],
 )
 
 

@@ -147,6 +147,8 @@ class FakeNvml(FakeUsage):
         """The state of each."""
         gpu, model = self._gpu(handle), self._model(handle)
         wired = model.mesh[handle % len(model.mesh)] if model.mesh else model.nvlinks
+        if model.is_bridged and handle ^ 1 >= len(self._state().gpus):
+            wired = 0
         # MIG mode switches the links off, and it is Fabric Manager that trains those to an NVSwitch.
         if gpu.mig_mode or "nvlinks-down" in gpu.faults or ("fabric-down" in gpu.faults and model.has_nvswitch):
             wired = 0
@@ -156,6 +158,12 @@ class FakeNvml(FakeUsage):
         if link >= len(links := self._links(device)):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return links[link]
+
+    def nvmlDeviceGetNvLinkRemotePciInfo(self, device: int, link: int) -> Any:
+        if self._has(device, "failing-topology", supported=self._model(device).is_bridged):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+        bus = self._state().gpus[device ^ 1].bus
+        return pynvml.nvmlPciInfo_t(bus=bus, busId=f"00000000:{bus:02X}:00.0")
 
     def nvmlDeviceGetGpuFabricInfo(self, device: int, gpuFabricInfo: Any) -> Any:
         model, info = self._model(device), gpuFabricInfo._obj

@@ -1,4 +1,4 @@
-"""Which of a Node's labels are ours. An annotation lists them, so that one patch changes both. The shim uses this too."""
+"""Which of a Node's labels are ours. An annotation lists them, so that one patch changes both."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _NFDS = "nfd.node.kubernetes.io/feature-labels"
 def label_patch(metadata: Mapping[str, Any], driver_name: str, wanted: Mapping[str, str]) -> dict[str, Any] | None:
     """Sets the wanted labels and removes our others. None if there is nothing to do."""
     labels, annotations, ours = metadata.get("labels") or {}, metadata.get("annotations") or {}, driver_name + _OURS
-    theirs = set(annotations.get(_NFDS, "").split(","))
+    theirs = {key for name, text in annotations.items() if name.endswith(_NFDS) for key in text.split(",")}
     theirs.update(*(_listed(text) for name, text in annotations.items() if name.endswith(_OURS) and name != ours))
     theirs &= labels.keys()
     listed = _listed(annotations.get(ours, "{}"))
