@@ -67,7 +67,6 @@ def test_the_labels_go_when_they_are_turned_off(cluster, chart):
     assert "may not change the metadata" in tries(cluster, chart, "driver", labels={PRODUCT: H100})
 
 
-@pytest.mark.repeat
 @pytest.mark.gates(since=34)
 def test_an_old_manifest_gets_close_gpus_and_the_gpu_direct_devices(cluster, chart, workloads):
     def extras(pod):

@@ -8,6 +8,7 @@ import time
 from draplugin.demo.node import NODE_NAME
 from draplugin.driver.publish.labels import is_written
 from draplugin.gpu.fake.kernel import put_file, put_link
+from tests.fast.driver.test_rivals import add_pod, write_kubelets_file
 from tests.fast.helpers import QUICK, free_port, probe, says
 from tests.waiting import eventually
 
@@ -220,3 +221,21 @@ def test_gpu_seconds_add_up_by_namespace_as_fractions_of_a_gpu(node, command):
     allocated, busy = counted("allocated"), counted("busy")
     eventually(lambda: scrape() > allocated, "some more")
     assert abs((counted("busy") - busy) / (counted("allocated") - allocated) - (1 / 8) / (1 / 4 + 3 / 7)) < 1e-6
+
+
+def test_a_claim_between_two_scrapes_and_a_device_plugins_pods_count_too(node):
+    def allocated():
+        rows = re.findall(r'allocated_gpu_seconds_total{workload_namespace="(\w*)"} (\S+)', probe(port, "/metrics")[1])
+        return {namespace: float(seconds) for namespace, seconds in rows}
+
+    port = free_port()
+    node.driver(*QUICK, f"--metrics-port={port}", gpus=2)
+    node.unprepare(node.running("short", "gpu-1"))
+    began, pods = time.monotonic(), [add_pod(node, name)["metadata"]["uid"] for name in ("a", "b")]
+    before = eventually(allocated, "the short claim")["default"]
+    assert before > 0
+    uuid = node.hardware.read().gpus[0].uuid
+    write_kubelets_file(node, {}, {uid: [f"{uuid}::{replica}"] for replica, uid in enumerate(pods)})
+    add_pod(node, "another")
+    total = eventually(lambda: (total := allocated()["default"] - before) > 3 and total, "the old pods' time")
+    assert total <= time.monotonic() - began
