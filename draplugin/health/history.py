@@ -8,7 +8,7 @@ either returns once it has had neither for the settling time.
 from dataclasses import dataclass, field, replace
 
 from draplugin.gpu.model import MigState, Reading
-from draplugin.health.model import STARTING, Cure, Finding, Health, Identity, Outage
+from draplugin.health.model import STARTING, Cure, Finding, Health, Identity, Outage, unhealthy
 from draplugin.health.rules import awaits_fabric, cure_of, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
@@ -46,6 +46,8 @@ class History:
     is_persistent: bool | None = None
     power_limit: int | None = None
     mig: MigState = field(default_factory=MigState)
+    # Why it should be tested. Only a test or a `gpu clear` ends this.
+    suspicion: Finding | None = None
 
     @property
     def identity(self) -> Identity:
@@ -118,6 +120,13 @@ def after_reset(history: History, now: float) -> History:
     return replace(history, fault=None, symptoms=(), counters=None, concern=None, failed_at=0, clean_since=clean_since)
 
 
+def after_test(history: History, failure: str | None, now: float) -> History:
+    history = replace(history, suspicion=None)
+    if failure is None:
+        return history
+    return after_event(history, unhealthy("failed-test", f"it failed a test ({failure})", "reset the GPU"), now, 0)
+
+
 def after_silence(history: History) -> History:
     """Time with no readings does not count towards settling."""
     return replace(history, clean_since=None) if history.clean_since else history
@@ -136,6 +145,8 @@ def verdict(history: History, silence: str | None, now: float, settle: float) ->
         return Finding(Health.UNKNOWN, "unknown", silence)
     if history.awaits_fabric_since is not None:
         return STARTING
+    if history.suspicion:
+        return history.suspicion
     if history.symptoms:
         return history.symptoms[0]
     return history.concern if history.concern and now < history.concern_until else HEALTHY

@@ -22,6 +22,7 @@ from draplugin.health.history import (
     after_reading,
     after_reset,
     after_silence,
+    after_test,
     in_boot,
     verdict,
 )
@@ -157,6 +158,13 @@ class HealthMonitor:
             self._evidence[uuid] = (time.monotonic() + self._settings.poll_seconds + _GRACE_SECONDS, _SILENT)
         self._update()
         self._save()
+
+    def note_test(self, uuid: str, failure: str | None) -> None:
+        """The GPU has been tested. A pass lifts a suspicion, and a failure is a fault that a reset may cure."""
+        with self._lock:
+            self._histories[uuid] = after_test(in_boot(self._history(uuid), self._boot_id), failure, clock.now())
+        self._update()
+        self.loop.wake()
 
     def _instances_of(self, uuid: str) -> list[str]:
         return [key for key in self._histories if key.startswith(f"{uuid}/")]
