@@ -98,9 +98,10 @@ def chart_values(fleet: Fleet, moves: list[Move]) -> JsonObject:
         values["nodeLabels"] = {"enabled": True} | (
             {"migStrategy": strategy} if strategy in ("single", "mixed") else {}
         )
-    unset = "auto" if is_operators else False
-    direct = {name: config.flags.get(f"{name}Enabled") for name in ("gdrcopy", "gds", "mofed")}
-    values["gpuDirect"] = {name: unset if on is None else on.lower() in ("true", "1") for name, on in direct.items()}
+    for name in ("gdrcopy", "gds", "mofed"):
+        setting = config.flags.get(f"{name}Enabled", "auto" if is_operators else "").lower()
+        if setting in ("auto", "true", "1"):
+            values.setdefault("gpuDirect", {})[name] = setting if setting == "auto" else True
 
     sharing = {labels_of(move.node).get(_CONFIG_LABEL, ""): each for move, each in configs}
     usual = sharing.pop("", Config())
