@@ -18,6 +18,9 @@ METADATA_ANNOTATION = "draplugin/device-metadata"
 # On a ResourceClaim: which of gdrcopy, gds and mofed its containers get.
 GPU_DIRECT_ANNOTATION = "draplugin/gpu-direct"
 NODE_CONDITION = "GPUUnhealthy"
+# The reasons of Events on a pod: it has had XID 13 or 31, and its workload has had them on several of a node's GPUs.
+PROGRAM_ERROR = "GPUProgramError"
+FAULTY_WORKLOAD = "GPUFaultyWorkload"
 # This file is in the node's state directory for as long as the driver may have tainted the Node.
 NODE_TAINT_FILE = "node-taint"
 # On a DeviceClass: the extendedResourceName that the chart meant it to have, since a server may drop that.

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     xid = actions.add_parser("xid", help="raise an XID; 79 also takes the GPU off the bus")
     lose = actions.add_parser("lose", help="take a GPU off the bus, with no event")
-    fault = actions.add_parser("fault", help="give a GPU a fault that raises no event")
+    fault = actions.add_parser("fault", help="give a GPU a fault that raises no XID")
     hang = actions.add_parser("hang", help="make every NVML call hang")
     repair = actions.add_parser("repair", help="end the hang, and mend and reset one GPU or all")
     mig = actions.add_parser("mig", help="make MIG instances as an admin would; with no profile, leave MIG mode")
@@ -39,12 +39,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     load.add_argument("--video", action="store_true", help="load the video decoder, and run no kernels")
     mig.add_argument("profiles", nargs="*", type=str.lower)
     xid.add_argument("--instance", type=between(0, 14), help="attribute it to this MIG instance, by its ID")
+    xid.add_argument("--pid", type=between(1, 1 << 22), help="name this process of the node as its cause")
+    xid.add_argument("--process", help="with --pid: the name of that process")
     xid.add_argument("what", metavar="XID", type=between(1, 999))
     fault.add_argument("what", type=str.lower, choices=faults.FAULTS)
     repair.add_argument("gpu", nargs="?")
     for action in (xid, lose, fault, hang, repair, mig, load):
         add_where_arguments(action)
-    parser.set_defaults(gpu=None, what=None, profiles=[], instance=None, memory=None, video=False)
+    parser.set_defaults(
+        gpu=None, what=None, profiles=[], instance=None, memory=None, video=False, pid=None, process=None
+    )
 
 
 def percent(text: str) -> int:
@@ -61,7 +65,8 @@ def memory(text: str) -> int:
 def run(arguments: Namespace) -> int:
     if arguments.node:
         words = [str(word) for word in (arguments.gpu, arguments.what, *arguments.profiles) if word is not None]
-        flags = [f"--{name}={value}" for name in ("instance", "memory") if (value := vars(arguments)[name]) is not None]
+        options = ("instance", "memory", "pid", "process")
+        flags = [f"--{name}={value}" for name in options if (value := vars(arguments)[name]) is not None]
         flags += ["--video"] if arguments.video else []
         return pass_to_node(arguments, ["fake", arguments.action, *flags], words)
     paths = local_paths(arguments)
@@ -77,7 +82,7 @@ def run(arguments: Namespace) -> int:
         raise Problem("this works only on fake GPUs: install the chart with fakeGpus.count")
     match arguments.action:
         case "xid":
-            faults.raise_xid(hardware, uuid, arguments.what, arguments.instance)
+            faults.raise_xid(hardware, uuid, arguments.what, arguments.instance, arguments.pid, arguments.process or "")
         case "lose":
             faults.lose(hardware, uuid)
         case "fault":

@@ -14,12 +14,18 @@ from draplugin.logs import ChangeLogger
 log = logging.getLogger(__name__)
 
 # Priorities below 8 are the kernel's own, which user space cannot write.
-_RECORD = re.compile(r"[0-7],(\d+),(\d+),[^;]*;(NVRM: .*)")
+_RECORD = re.compile(r"[0-7],(\d+),(\d+),[^;]*;((?:NVRM: |nvidia-nvswitch).*)")
 _ADDRESS = r"([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})"
 # It ends before the process's name, which the workload chooses. The kernel escapes any newline in that.
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(\d+)(?: GPU-CI:\d+)?)?\): (\d+),")
 # The same fault as XID 79, in two wordings that can come without it.
 _FALLEN_OFF = re.compile(rf"NVRM: (?:The NVIDIA )?GPU {_ADDRESS}\.0(?:: GPU has |\\x0aNVRM: .*)fallen off the bus")
+# A name has 15 bytes at most, each of which the kernel may escape. One with a comma is cut short.
+_PROCESS = re.compile(r" pid=(\d{1,7})\b(?:, name=([^,]{0,60}))?")
+# Further lines repeat the number, with none of these words.
+_SXID = re.compile(rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\.\d\): (\d+), (Fatal|Non-fatal|Correctable)\b")
+# In place of an address, since every GPU is wired to every NVSwitch.
+NVSWITCHES = "nvswitch"
 _MODULE_LOADED = "NVRM: loading NVIDIA UNIX "
 _RECORD_BYTES = 8192
 
@@ -29,6 +35,9 @@ class LoggedXid:
     seconds_after_boot: float
     pci_bus_id: str
     event: Event
+    # The process that caused it, if the NVIDIA driver has told. Its name is the workload's choice.
+    pid: int | None = None
+    process: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,14 @@ def _xid_in(text: str) -> tuple[str, Event] | None:
         return f"{xid[1]}.0", Event(EventKind.XID, int(xid[3]), int(xid[2]) if xid[2] else None)
     if fallen := _FALLEN_OFF.match(text):
         return f"{fallen[1]}.0", Event(EventKind.XID, 79)
+    if sxid := _SXID.match(text):
+        return NVSWITCHES, Event(EventKind.FATAL_SXID if sxid[3] == "Fatal" else EventKind.SXID, int(sxid[2]))
     return None
+
+
+def _process_in(text: str) -> tuple[int, str] | None:
+    process = (xid := _XID.match(text)) and _PROCESS.match(text, xid.end())
+    return (int(process[1]), re.sub(r"[^ -~]", "?", process[2] or "")) if process else None
 
 
 class KernelLog:
@@ -66,6 +82,10 @@ class KernelLog:
         """Those that have been read and not taken, in the order in which each first came."""
         return list(self._backlog.values())
 
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
     def read(self) -> None:
         """Call this often even if nobody can take the XIDs yet, since the kernel overwrites its oldest records."""
         for record in filter(None, map(_RECORD.match, self._lines())):
@@ -76,7 +96,10 @@ class KernelLog:
                 self._backlog.clear()  # Every GPU has been started anew.
                 self.position = sequence
             elif found := _xid_in(text):
-                self._backlog[found] = LoggedXid(int(record[2]) / 1e6, *found)
+                at, earlier = int(record[2]) / 1e6, self._backlog.get(found)
+                # One error can take several lines, of which only some name the process.
+                same = (earlier.pid, earlier.process) if earlier and at - earlier.seconds_after_boot < 1 else (None, "")
+                self._backlog[found] = LoggedXid(at, *found, *(_process_in(text) or same))
                 self.position = sequence
 
     def take(self, addresses: Container[str | None], *, before: float = math.inf) -> list[LoggedXid]:

@@ -170,6 +170,15 @@ class Reading:
     fabric_failed: bool | None = None
     fabric_summary: int | None = None
     slowdown_reasons: int | None = None
+    remapped_rows: int | None = None
+    # These six are read about once a minute. The generation is the link's best, since an idle GPU lowers it.
+    pcie_lanes: int | None = None
+    pcie_generation: int | None = None
+    pcie_replays_a_minute: int | None = None
+    corrected_errors_a_minute: int | None = None
+    # Banks of memory with one spare row or none.
+    banks_short_of_rows: int | None = None
+    is_past_sram_threshold: bool | None = None
     # These two only grow, until the GPU is reset or, outside persistence mode, closed by its last user.
     uncorrected_errors: int | None = None
     energy: int | None = None
@@ -187,6 +196,9 @@ class EventKind(StrEnum):
     XID = "xid"
     DOUBLE_BIT_ERROR = "double-bit-error"
     ECC_STORM = "ecc-storm"
+    # An NVSwitch's numbered errors, which only the kernel's log has.
+    FATAL_SXID = "fatal-sxid"
+    SXID = "sxid"
     # Not a fault in itself: the reading that follows says what has changed.
     STATE_CHANGED = "state-changed"
     MIG_CHANGED = "mig-changed"
@@ -195,7 +207,7 @@ class EventKind(StrEnum):
 @dataclass(frozen=True)
 class Event:
     kind: str
-    # The XID, for an event of that kind.
+    # The XID or SXid, for an event of those kinds.
     number: int = 0
     # The MIG instance that it is attributed to.
     instance: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from draplugin.gpu.model import Event
-from draplugin.health.model import STARTING, Finding, Health
+from draplugin.health.model import REMAP_PENDING, STARTING, SUSPECT, Finding, Health
 
 _ECHO_SECONDS = 30
 _BURST = 10
@@ -52,7 +52,8 @@ class Damper:
         for key, shown in self._shown.items():
             shown.allowance = min(_BURST, shown.allowance + (now - shown.counted_at) / _SECONDS_PER_CHANGE)
             shown.counted_at, verdict = now, verdicts[key]
-            needed = 1 + _RESERVE if verdict.health == shown.verdict.health == Health.DEGRADED else 1
+            is_acted_on = not {REMAP_PENDING, SUSPECT}.isdisjoint((verdict.code, shown.verdict.code))
+            needed = 1 if is_acted_on or not verdict.health == shown.verdict.health == Health.DEGRADED else 1 + _RESERVE
             if verdict != shown.verdict and (shown.allowance >= needed or _gravity(verdict) > _gravity(shown.verdict)):
                 shown.verdict, shown.allowance = verdict, max(0, shown.allowance - 1)
         return {key: shown.verdict for key, shown in self._shown.items()}

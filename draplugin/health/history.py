@@ -5,11 +5,12 @@ A *symptom* is found by polling, and lasts for as long as the polls find it. A G
 either returns once it has had neither for the settling time.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from draplugin.gpu.model import MigState, Reading
-from draplugin.health.model import STARTING, Cure, Finding, Health, Identity, Outage, unhealthy
-from draplugin.health.rules import awaits_fabric, cure_of, symptoms
+from draplugin.health.model import REMAP_PENDING, STARTING, Cure, Finding, Health, Identity, Outage, unhealthy
+from draplugin.health.rules import LASTING, awaits_fabric, cure_of, gravity, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
 # A GPU that fails again within this time of its return is flapping. It is also the longest settling time.
@@ -22,6 +23,7 @@ FABRIC_SECONDS = 300
 @dataclass(frozen=True)
 class History:
     boot_id: str
+    # The gravest of `faults`, and of equals the first, which is likely the cause.
     fault: Finding | None = None
     # Energy and uncorrected errors, as last read. Less of either means a reset.
     counters: tuple[int | None, ...] | None = None
@@ -48,6 +50,20 @@ class History:
     mig: MigState = field(default_factory=MigState)
     # Why it should be tested. Only a test or a `gpu clear` ends this.
     suspicion: Finding | None = None
+    # By workload, when it last had XID 13 or 31 here.
+    program_errors: dict[str, float] = field(default_factory=dict)
+    # The most PCIe lanes that it has had in this slot.
+    most_lanes: int = 0
+    # Read it through `faults`: the first release does not know it, and leaves it behind when it ends a fault.
+    all_faults: tuple[Finding, ...] = ()
+    # Only a reading tells whether XID 64 means a reset or a new GPU.
+    awaits_reading: bool = False
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        if self.fault is None:
+            return ()
+        return self.all_faults if self.fault.code in (fault.code for fault in self.all_faults) else (self.fault,)
 
     @property
     def identity(self) -> Identity:
@@ -58,7 +74,8 @@ class History:
         if not (self.out_for and self.failed_at):
             return None
         cures = {cure_of(finding) for finding in (self.fault, *self.symptoms) if finding}
-        return Outage(self.failed_at, next((each for each in reversed(Cure) if each in cures), None), bool(self.fault))
+        cure = next((each for each in reversed(Cure) if each in cures), None)
+        return Outage(self.failed_at, None if self.awaits_reading and cure == Cure.RESET else cure, bool(self.fault))
 
     @property
     def needs_reset(self) -> bool:
@@ -88,25 +105,56 @@ def in_boot(history: History, boot_id: str) -> History:
 def after_event(history: History, finding: Finding, now: float, settle: float) -> History:
     if finding.health != Health.UNHEALTHY:
         return replace(history, concern=finding, concern_until=now + _MILD_EVENT_FACTOR * settle)
-    # Of a series of faults the first is kept, since it is likely the cause.
-    return _taken_out(replace(history, fault=history.fault or finding), now)
+    if finding.code not in (fault.code for fault in history.faults):
+        history = _with_faults(history, (*history.faults, finding))
+        history = replace(history, awaits_reading=history.awaits_reading or finding.code == "xid-64")
+    return _taken_out(history, now)
+
+
+def after_regrading(
+    history: History, regraded: Callable[[Finding], Finding | None], now: float, settle: float
+) -> History:
+    """Applies today's grades to the XIDs that still count. One that was ignored, or has faded, caused no verdict."""
+    concern = history.concern if now < history.concern_until else None
+    changed = [finding for finding in (*history.faults, concern) if finding and regraded(finding) != finding]
+    history = _with_faults(history, tuple(fault for fault in history.faults if fault not in changed))
+    if concern in changed:
+        history = replace(history, concern=None, concern_until=0)
+    for finding in filter(None, map(regraded, changed)):
+        history = after_event(history, finding, now, settle)
+    if history.out_for is None or regraded(history.out_for) == history.out_for:
+        return history
+    if out_for := _gravest(history):
+        return replace(history, out_for=out_for)
+    # It should never have left, so this is neither a return nor a relapse.
+    return replace(history, out_for=None, clean_since=None, failed_at=0, relapses=max(0, history.relapses - 1))
 
 
 def after_reading(
     history: History, reading: Reading, boot_id: str, now: float, settle: float, expected: Expected = _ON_ITS_OWN
 ) -> History:
     history, reading = _allowing_for_fabric(in_boot(history, boot_id), reading, now, expected.fabric_seconds)
-    found = tuple(symptoms(reading, max(history.most_nvlinks, expected.nvlinks)))
+    # A failed remap is for good, also while the GPU does not tell.
+    has_failed_remap = reading.remap_failed is None and any(each.code == "remap-failed" for each in history.symptoms)
+    reading = replace(reading, remap_failed=True) if has_failed_remap else reading
+    found = tuple(symptoms(reading, max(history.most_nvlinks, expected.nvlinks), history.most_lanes))
     if reading.failure is None:
         counters = (reading.energy, reading.uncorrected_errors) if reading.is_persistent else (None, None)
-        fault = None if _was_repaired(history, counters, reading) else history.fault
-        history = replace(history, fault=fault, counters=counters, is_persistent=reading.is_persistent)
+        history = _with_faults(history, () if _was_repaired(history, counters, reading) else history.faults)
+        history = replace(history, counters=counters, is_persistent=reading.is_persistent)
         history = replace(history, power_limit=reading.power_limit or history.power_limit)
-    history = replace(history, symptoms=found, most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0))
-    if found and found[0].health == Health.DEGRADED and history.concern_until < now + settle:
+    history = replace(
+        history,
+        symptoms=found,
+        most_nvlinks=max(history.most_nvlinks, reading.nvlinks_up or 0),
+        most_lanes=max(history.most_lanes, reading.pcie_lanes or 0),
+        awaits_reading=False,
+    )
+    may_pass = found and found[0].health == Health.DEGRADED and found[0].code not in LASTING
+    if may_pass and history.concern_until < now + settle:
         # It is kept for a while, so that a slowdown that comes and goes is reported once.
         history = replace(history, concern=found[0], concern_until=now + settle)
-    if history.fault or _gravest(found):
+    if _gravest(history):
         return _taken_out(history, now)
     history = replace(history, failed_at=0)
     if history.awaits_fabric_since is not None:
@@ -121,7 +169,7 @@ def after_reset(history: History, now: float) -> History:
 
 
 def after_test(history: History, failure: str | None, now: float) -> History:
-    history = replace(history, suspicion=None)
+    history = replace(history, suspicion=None, program_errors={})
     if failure is None:
         return history
     return after_event(history, unhealthy("failed-test", f"it failed a test ({failure})", "reset the GPU"), now, 0)
@@ -145,7 +193,7 @@ def verdict(history: History, silence: str | None, now: float, settle: float) ->
         return Finding(Health.UNKNOWN, "unknown", silence)
     if history.awaits_fabric_since is not None:
         return STARTING
-    if history.suspicion:
+    if history.suspicion and not (history.symptoms and history.symptoms[0].code == REMAP_PENDING):
         return history.suspicion
     if history.symptoms:
         return history.symptoms[0]
@@ -167,8 +215,16 @@ def _allowing_for_fabric(
     return replace(history, awaits_fabric_since=since), excused if now - since < seconds else reading
 
 
-def _gravest(found: tuple[Finding, ...]) -> Finding | None:
-    return found[0] if found and found[0].health == Health.UNHEALTHY else None
+def _with_faults(history: History, faults: tuple[Finding, ...]) -> History:
+    if faults == history.faults == history.all_faults:
+        return history
+    return replace(history, fault=max(faults, key=gravity, default=None), all_faults=faults)
+
+
+def _gravest(history: History) -> Finding | None:
+    """Of all that keeps it out of service."""
+    grave = (each for each in (history.fault, *history.symptoms) if each and each.health == Health.UNHEALTHY)
+    return max(grave, key=gravity, default=None)
 
 
 def _was_repaired(history: History, counters: tuple[int | None, ...], reading: Reading) -> bool:
@@ -191,7 +247,7 @@ def _taken_out(history: History, now: float) -> History:
         relapses += 1
     elif history.out_for is None:
         relapses = relapses + 1 if now - history.returned_at < _DAY else 0
-    out_for = history.fault or _gravest(history.symptoms)
+    out_for = _gravest(history)
     return replace(history, out_for=out_for, clean_since=None, relapses=relapses, failed_at=history.failed_at or now)
 
 

@@ -74,6 +74,10 @@ def degraded(code: str, fault: str, advice: str) -> Finding:
     return Finding(Health.DEGRADED, code, f"{fault}; {advice}", fault=fault)
 
 
+# The codes of Degraded verdicts that the driver acts on once the GPU is free.
+REMAP_PENDING = "remap-pending"
+SUSPECT = "suspect"
+
 # Not a fault: a GPU joins its fabric some time after each boot or reset, and CUDA fails until it has.
 STARTING = Finding(Health.HEALTHY, "starting", "not offered until it has joined its NVLink fabric")
 # Not a fault either: the operator has asked for the reset of a GPU that had none.

@@ -3,13 +3,14 @@
 import logging
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import filterfalse
 
 from draplugin.gpu.client import Evidence
-from draplugin.gpu.kernel_log import Bookmark, KernelLog
+from draplugin.gpu.kernel_log import NVSWITCHES, Bookmark, KernelLog, LoggedXid
 from draplugin.gpu.model import ComputeMode, Event, EventKind, Failure, Gpu, MigState, Reading
 from draplugin.gpu.reset import GpuSetUp
 from draplugin.gpu.scanner import GpuScanner, Machine, Scan, UsableGpu
@@ -20,6 +21,7 @@ from draplugin.health.history import (
     History,
     after_event,
     after_reading,
+    after_regrading,
     after_reset,
     after_silence,
     after_test,
@@ -29,9 +31,10 @@ from draplugin.health.history import (
 from draplugin.health.model import Finding, Health, Identity, Outage
 from draplugin.health.overrides import Overrides, OverrideStore
 from draplugin.health.store import HistoryStore
+from draplugin.health.suspects import after_program_error, gpus_of
 from draplugin.health.usage import UsageTracker
 from draplugin.health.watchers import Assignment, Watchers
-from draplugin.health.xids import XidPolicy
+from draplugin.health.xids import PROGRAM_ERRORS, SIDE_EFFECTS, XidPolicy
 from draplugin.logs import ChangeLogger
 from draplugin.storage import clock
 from draplugin.storage.safe_dir import SafeDir
@@ -45,6 +48,7 @@ _SILENT = "NVML has stopped answering; see whether nvidia-smi works on the node"
 _NO_ACCESS = "NVML may not open it; check its /dev/nvidia* file, and that the driver runs privileged"
 # A query fails now and then on a good GPU. So an error that names no fault counts only at this many polls in a row.
 POLLS_TO_FAIL = 3
+_MOST_SIGHTINGS = 64
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,27 @@ class HealthSettings:
     # None if a GPU is usable without joining its NVLink fabric.
     fabric_seconds: float | None = FABRIC_SECONDS
     auto_reset: bool = False
+    # Evictions and resets are only reported.
+    dry_run: bool = False
+    # None if only a suspected GPU is tested.
+    test_idle_seconds: float | None = None
 
 
 def instance_key(uuid: str, instance: int) -> str:
     """A MIG instance has a history of its own, under this, from the first event that is attributed to it."""
     return f"{uuid}/{instance}"
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """An XID that may be traced to a pod."""
+
+    uuid: str
+    event: Event
+    # On the steady clock.
+    at: float
+    pid: int | None = None
+    process: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,8 +125,14 @@ class HealthMonitor:
         # By UUID. A `gpu clear` leaves it, since the next one needs it too.
         self._addresses = {uuid: history.pci_bus_id for uuid, history in self._histories.items()}
         if self._store.bookmark(boot_id) is None:
-            self._kernel_log.read()
-            self._kernel_log.take({xid.pci_bus_id for xid in self._kernel_log.backlog})
+            self._complete_first_release_histories()
+        for key, history in self._histories.items():
+            regraded = partial(settings.xids.regraded, in_instance="/" in key)
+            current = history if history.boot_id == boot_id else replace(history, concern=None)
+            self._histories[key] = after_regrading(current, regraded, clock.now(), settings.settle_seconds)
+        # For the owner to take, after each `sighted`.
+        self.sightings: deque[Sighting] = deque(maxlen=_MOST_SIGHTINGS)
+        self.sighted = Signal()
         self._echoes, self._damper = Echoes(), Damper()
         # By UUID, as last polled.
         self.compute_modes: dict[str, int] = {}
@@ -127,6 +153,18 @@ class HealthMonitor:
             "judging the GPUs' health", self._step, longest_retry=1, wake_on=[scanner.changed, overrides.changed]
         )
         self.loops = [*self.watchers.loops, self.loop]
+
+    def _complete_first_release_histories(self) -> None:
+        """It kept only a GPU's first fault. The later ones matter if that gets a new grade, and the log has them."""
+        self._kernel_log.read()
+        uuids = {address: uuid for uuid, address in self._addresses.items()}
+        for xid in self._kernel_log.take({xid.pci_bus_id for xid in self._kernel_log.backlog}):
+            history = self._history(uuid := uuids.get(xid.pci_bus_id, ""))
+            finding = self._settings.xids.judge(xid.event) if xid.event.instance is None else None
+            # A fault is noted a moment after it is logged.
+            is_later = clock.after_boot(xid.seconds_after_boot) > history.failed_at - 1
+            if history.fault and is_later and finding and finding.health == Health.UNHEALTHY:
+                self._histories[uuid] = after_event(history, finding, clock.now(), self._settings.settle_seconds)
 
     def stop(self) -> None:
         self.loop.stop()
@@ -166,6 +204,21 @@ class HealthMonitor:
         self._update()
         self.loop.wake()
 
+    def note_program_error(self, uuid: str, workload: str) -> list[str]:
+        """Returns the UUIDs of the GPUs on which this workload has lately had one."""
+        with self._lock:
+            histories = self._histories | {uuid: self._history(uuid)}
+            self._histories = histories = after_program_error(histories, uuid, workload, clock.now())
+            gpus = gpus_of(workload, histories, clock.now())
+        self.loop.wake()
+        return gpus
+
+    def _sight(self, sighting: Sighting) -> None:
+        number = sighting.event.number if sighting.event.kind == EventKind.XID else None
+        if number in PROGRAM_ERRORS or (sighting.pid and number not in SIDE_EFFECTS):
+            self.sightings.append(sighting)
+            self.sighted.notify()
+
     def _instances_of(self, uuid: str) -> list[str]:
         return [key for key in self._histories if key.startswith(f"{uuid}/")]
 
@@ -178,6 +231,8 @@ class HealthMonitor:
             for uuid, item in evidence.items():
                 if isinstance(item, Event) and not self._is_echo("NVML", uuid, item):
                     self._apply_event(uuid, item)
+                    if not self._kernel_log.is_open:
+                        self._sight(Sighting(uuid, item, clock.now()))
             # Those with the most NVLinks first, since the others are compared with them.
             for uuid in sorted(readings, key=lambda uuid: -(readings[uuid].nvlinks_up or 0)):
                 self._on_reading(uuid, readings[uuid], next_in)
@@ -237,14 +292,27 @@ class HealthMonitor:
         uuids |= {usable.gpu.pci_bus_id: usable.gpu.uuid for usable in scan.gpus}
         is_heard = {usable.gpu.uuid for usable in self.watchers.listened_to} & self._was_read
         # The XIDs of any other address wait for a GPU to show up there, as one that stalls or is excluded may.
-        for xid in self._kernel_log.take(uuids):
-            if self._is_echo("log", uuid := uuids[xid.pci_bus_id], xid.event):
+        taken = self._kernel_log.take({*uuids, NVSWITCHES} if scan.gpus else uuids)
+        concerning = [(uuid, xid) for xid in taken for uuid in self._concerned(xid, uuids, scan)]
+        for uuid, xid in concerning:
+            # The log's clock drifts, so it is used only for what may be old.
+            at = clock.now() if uuid in is_heard else clock.after_boot(xid.seconds_after_boot)
+            self._sight(Sighting(uuid, xid.event, at, xid.pid, xid.process))
+            if self._is_echo("log", uuid, xid.event):
                 continue
             self._apply_event(uuid, xid.event)
             if uuid not in is_heard and (history := self._history(uuid)).fault:
                 # A reset since the last reading may have come before this XID, and would pass for its cure.
                 self._histories[uuid] = replace(history, counters=None)
                 self.watchers.check_now()
+
+    def _concerned(self, xid: LoggedXid, uuids: dict[str | None, str], scan: Scan) -> list[str]:
+        if xid.pci_bus_id != NVSWITCHES:
+            return [uuids[xid.pci_bus_id]]
+        at, clears = clock.after_boot(xid.seconds_after_boot), self._overrides.latest.clears
+        # In MIG mode a GPU uses no NVLinks.
+        switched = (usable.gpu.uuid for usable in scan.gpus if usable.gpu.has_nvswitch and not usable.gpu.mig.enabled)
+        return [uuid for uuid in switched if clears.get(uuid, 0) / 1000 < at]
 
     def _apply_event(self, uuid: str, event: Event) -> None:
         if finding := self._settings.xids.judge(event):
@@ -253,9 +321,10 @@ class HealthMonitor:
             self._histories[key] = after_event(history, finding, clock.now(), self._settings.settle_seconds)
         elif event.kind == EventKind.MIG_CHANGED:
             self._scanner.look_again()
-        elif event.kind == EventKind.XID:
+        elif event.kind in (EventKind.XID, EventKind.SXID):
+            kind = "XID" if event.kind == EventKind.XID else "SXid"
             state_log = self._state_logs.setdefault(f"{uuid} {event.number}", ChangeLogger(log))
-            state_log.say(f"XID {event.number} on {uuid} does not count against the GPU", logging.INFO)
+            state_log.say(f"{kind} {event.number} on {uuid} does not count against the GPU", logging.INFO)
 
     def _apply_reading(self, uuid: str, reading: Reading) -> None:
         settle = self._settings.settle_seconds
@@ -267,6 +336,7 @@ class HealthMonitor:
             history = replace(
                 history,
                 pci_bus_id=gpu.pci_bus_id,
+                most_lanes=history.most_lanes if gpu.pci_bus_id == history.pci_bus_id else 0,
                 product=gpu.product or history.product,
                 serial=gpu.serial or history.serial,
                 mig=gpu.mig if gpu.is_described else history.mig,
@@ -348,7 +418,7 @@ class HealthMonitor:
         present, passed_over = self._gpus.keys(), self._passed_over(scan)
         for uuid in passed_over:
             # A fault is kept for the day that the GPU is ours again.
-            if not in_boot(self._histories[uuid], self._boot_id).fault:
+            if not (in_boot(self._histories[uuid], self._boot_id).fault or self._histories[uuid].suspicion):
                 del self._histories[uuid]
         now, settle = clock.now(), self._settings.settle_seconds
         verdicts = {key: verdict(history, None, now, settle) for key, history in self._histories.items() if "/" in key}

@@ -1,9 +1,10 @@
 """What a polled reading says about a GPU, in words that a person can act on."""
 
+import math
 from collections.abc import Iterator
 
 from draplugin.gpu.model import Failure, Reading
-from draplugin.health.model import Cure, Finding, Health, degraded, unhealthy
+from draplugin.health.model import REMAP_PENDING, Cure, Finding, Health, degraded, unhealthy
 from draplugin.health.xids import NEED_A_REBOOT
 
 _FAILURES: dict[str, Finding] = {
@@ -39,6 +40,13 @@ _FABRIC_STARTING = (1, 2)
 _FABRIC_COMPLETE = 3
 _FABRIC_UNHEALTHY = 2
 _FABRIC_LIMITED = 3
+# By PCIe generation, in GT/s. The limits on replays and on remapped rows are DCGM's.
+_LANE_SPEEDS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
+_REPLAYS_A_MINUTE_PER_GT = 0.06
+_MANY_REMAPPED_ROWS = 512
+_FLOOD_A_MINUTE = 1000
+# These do not come and go.
+LASTING = (REMAP_PENDING, "spare-rows", "sram-threshold", "pcie-lanes")
 
 
 def cure_of(finding: Finding) -> Cure | None:
@@ -49,14 +57,20 @@ def cure_of(finding: Finding) -> Cure | None:
     return Cure.RESET if finding.needs_reset else None
 
 
+def gravity(finding: Finding) -> tuple[bool, int, bool]:
+    """Among Degraded ones a pending remap leads, since it is acted on."""
+    cure = cure_of(finding)
+    return finding.health == Health.UNHEALTHY, list(Cure).index(cure) if cure else -1, finding.code == REMAP_PENDING
+
+
 def awaits_fabric(reading: Reading) -> bool:
     # In MIG mode a GPU uses no NVLinks, and never joins.
     return reading.fabric_state in _FABRIC_STARTING and reading.mig_instances is None
 
 
-def symptoms(reading: Reading, most_nvlinks: int) -> list[Finding]:
+def symptoms(reading: Reading, most_nvlinks: int, most_lanes: int = 0) -> list[Finding]:
     """Gravest first."""
-    return sorted(_symptoms(reading, most_nvlinks), key=lambda finding: finding.health != Health.UNHEALTHY)
+    return sorted((*_symptoms(reading, most_nvlinks), *_wear(reading, most_lanes)), key=gravity, reverse=True)
 
 
 def _symptoms(reading: Reading, most_nvlinks: int) -> Iterator[Finding]:
@@ -69,13 +83,28 @@ def _symptoms(reading: Reading, most_nvlinks: int) -> Iterator[Finding]:
         yield action
     yield from _fabric(reading)
     if reading.remap_pending or reading.retirement_pending:
-        yield degraded("remap-pending", "bad memory is waiting to be retired", "cordon the GPU and reset it")
+        yield degraded(REMAP_PENDING, "bad memory is waiting to be retired", "cordon the GPU and reset it")
     if reading.uncorrected_errors:
         yield degraded("ecc", "uncorrectable memory errors since its last reset", "cordon the GPU and reset it")
     uses_nvlinks = reading.mig_instances is None and not awaits_fabric(reading)
     if uses_nvlinks and reading.nvlinks_up is not None and reading.nvlinks_up < most_nvlinks:
         yield degraded("nvlink", f"{reading.nvlinks_up} of {most_nvlinks} NVLinks are up", "see 'nvidia-smi nvlink -s'")
     yield from (finding for bit, finding in _SLOWDOWNS.items() if bit & (reading.slowdown_reasons or 0))
+
+
+def _wear(reading: Reading, most_lanes: int) -> Iterator[Finding]:
+    """No reason has a count in it, which would change the verdict at each reading."""
+    if reading.is_past_sram_threshold:
+        yield degraded("sram-threshold", "its SRAM has had more errors than NVIDIA allows", "plan to replace the GPU")
+    if reading.banks_short_of_rows or (reading.remapped_rows or 0) >= _MANY_REMAPPED_ROWS:
+        yield degraded("spare-rows", "its memory is running out of spare rows", "plan to replace the GPU")
+    if (reading.corrected_errors_a_minute or 0) > _FLOOD_A_MINUTE:
+        yield degraded("ecc-storm", "a storm of corrected memory errors", "run 'dcgmi diag' when it is idle")
+    if reading.pcie_lanes and reading.pcie_lanes < most_lanes:
+        yield degraded("pcie-lanes", f"{reading.pcie_lanes} of {most_lanes} PCIe lanes are up", "reseat the card")
+    speed = (reading.pcie_lanes or 16) * _LANE_SPEEDS.get(reading.pcie_generation or 0, max(_LANE_SPEEDS.values()))
+    if (reading.pcie_replays_a_minute or 0) > math.ceil(speed * _REPLAYS_A_MINUTE_PER_GT):
+        yield degraded("pcie-replays", "its PCIe link has to resend too much", "reseat the card, and check its riser")
 
 
 def _fabric(reading: Reading) -> Iterator[Finding]:

@@ -70,5 +70,6 @@ def _encode(history: History) -> dict[str, Any]:
     return entry | {
         "concern_until": -(-history.concern_until // 60) * 60,
         "symptoms": list(entry["symptoms"]),
+        "all_faults": list(entry["all_faults"]),
         "counters": counters,
     }

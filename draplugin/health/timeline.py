@@ -21,13 +21,19 @@ class Happening(StrEnum):
     UNHEALTHY = "Unhealthy"
     DEGRADED = "Degraded"
     HEALTHY = "Healthy"
+    XID = "XID"
     EVICTED = "Evicted"
+    BRAKED = "Braked"
+    DRY_RUN = "DryRun"
     RESET_STARTED = "ResetStarted"
     RESET_DONE = "ResetDone"
     RESET_FAILED = "ResetFailed"
     CORDONED = "Cordoned"
     UNCORDONED = "Uncordoned"
     CLEARED = "Cleared"
+    DIRTY = "Dirty"
+    CLEAN = "Clean"
+    TESTED = "Tested"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from draplugin.errors import Problem
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, place, powered_on
-from draplugin.gpu.fake.kernel import show_kernel_state, write_log
+from draplugin.gpu.fake.kernel import NVSWITCH, show_kernel_state, write_log
 from draplugin.gpu.fake.models import MODELS, Shape
 from draplugin.storage.flock import try_lock
 from draplugin.timing import wait_until
@@ -28,6 +28,16 @@ FAULTS = (
     "remap-pending",
     "remap-failed",
     "retirement-pending",
+    # These five are read only at every twelfth poll.
+    "few-spare-rows",
+    "sram-threshold",
+    "ecc-flood",
+    "pcie-lanes",
+    "pcie-replays",
+    # These three are lines in the kernel's log. An NVSwitch's concern every GPU.
+    "off-the-bus",
+    "nvswitch-link",
+    "nvswitch-failed",
     "nvlink-down",
     "nvlinks-down",
     # Fabric Manager has not answered yet, or has answered with an error.
@@ -58,6 +68,13 @@ FAULTS = (
     "reset-hangs",
     "nvlink-peers",
     "wrong-results",
+    # These four show only in the thorough test.
+    "bad-memory",
+    "slow-copies",
+    "test-hangs",
+    "test-cannot-run",
+    # Most of its memory is in use, in MIG mode that of its first instance.
+    "leaked-memory",
     # These three show only in `top`.
     "usage-fails",
     "usage-hangs",
@@ -65,20 +82,39 @@ FAULTS = (
     # Not a fault, but a setting: a fake GPU is otherwise in persistence mode.
     "persistence-off",
 )
-OUTLAST_A_RESET = ("remap-failed", "fabric-down", "thermal", "power-brake", "wrong-results", "persistence-off")
+OUTLAST_A_RESET: tuple[str, ...] = (
+    "remap-failed",
+    "fabric-down",
+    "thermal",
+    "power-brake",
+    "wrong-results",
+    "persistence-off",
+)
+OUTLAST_A_RESET += ("few-spare-rows", "sram-threshold", "pcie-lanes", "pcie-replays")
+_LOGGED = {
+    "off-the-bus": "NVRM: GPU {address}: GPU has fallen off the bus.",
+    "nvswitch-link": f"nvidia-nvswitch0: SXid (PCI:{NVSWITCH}): 20034, Fatal, Link 17 raised by draplugin fake",
+    "nvswitch-failed": f"nvidia-nvswitch0: SXid (PCI:{NVSWITCH}): 22003, Fatal, raised by draplugin fake",
+}
 _EVENTS_KEPT = 100
 _FELL_OFF_THE_BUS = 79
 _RESET_SECONDS = 3
 
 
-def raise_xid(hardware: FakeHardware, uuid: str, xid: int, instance: int | None = None) -> None:
+def raise_xid(
+    hardware: FakeHardware, uuid: str, xid: int, instance: int | None = None, pid: int | None = None, name: str = ""
+) -> None:
+    # The kernel keeps 15 bytes of a name, and escapes what is not plain text.
+    name = "".join(chr(b) if 32 <= b < 127 and b != ord("\\") else f"\\x{b:02x}" for b in os.fsencode(name)[:15])
+    process = f"pid={pid}, name={name or 'python3'}" if pid else "pid='<unknown>', name=<unknown>"
+
     def happen(gpu: FakeGpu) -> dict[str, Any]:
         xids = [*gpu.xids, (time.time(), xid, instance)][-_EVENTS_KEPT:]
         return {"xids": xids, "lost": gpu.lost or xid == _FELL_OFF_THE_BUS}
 
     for gpu in (gpu for gpu in hardware.read().gpus if gpu.uuid == uuid):
         place = f"PCI:{gpu.address.removesuffix('.0')}" + ("" if instance is None else f" GPU-I:{instance:02}")
-        write_log(hardware, f"NVRM: Xid ({place}): {xid}, pid='<unknown>', name=<unknown>, raised by draplugin fake")
+        write_log(hardware, f"NVRM: Xid ({place}): {xid}, {process}, raised by draplugin fake")
     hardware.change_gpu(uuid, happen)
 
 
@@ -87,6 +123,13 @@ def lose(hardware: FakeHardware, uuid: str) -> None:
 
 
 def add_fault(hardware: FakeHardware, uuid: str, fault: str) -> None:
+    if fault in _LOGGED:
+        (gpu,) = (gpu for gpu in hardware.read().gpus if gpu.uuid == uuid)
+        if fault != "off-the-bus" and not MODELS[gpu.model].has_nvswitch:
+            raise Problem(f"a machine with the model {gpu.model} has no NVSwitch")
+        write_log(hardware, _LOGGED[fault].format(address=gpu.address))
+        hardware.change_gpu(uuid, lambda gpu: {"lost": gpu.lost or fault == "off-the-bus"})
+        return
     hardware.change_gpu(uuid, lambda gpu: {"faults": [*gpu.faults, fault]})
     show_kernel_state(hardware)
 

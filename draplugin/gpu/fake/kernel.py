@@ -15,7 +15,7 @@ from draplugin.storage.safe_dir import SafeDir
 # These are set aside for experiments, so no real device has them.
 _MAJORS = {"nvidia-caps": 60, "nvidia": 61, UVM: 62, "drm": 63}
 _MEMORY_KIB = 125_513_944
-_NVSWITCH = "0000:05:00.0"
+NVSWITCH = "0000:05:00.0"
 
 
 def boot(hardware: FakeHardware) -> None:
@@ -59,7 +59,7 @@ def show_kernel_state(hardware: FakeHardware) -> None:
         addresses = {gpu.address for gpu in state.gpus}
         if any(MODELS[gpu.model].has_nvswitch for gpu in state.gpus):
             _plug_nvswitch(root)
-            addresses.add(_NVSWITCH)
+            addresses.add(NVSWITCH)
         for device in (root / "sys/bus/pci/devices").glob("*"):
             if device.name not in addresses:
                 device.unlink()
@@ -70,10 +70,10 @@ def show_kernel_state(hardware: FakeHardware) -> None:
 
 
 def _plug_nvswitch(root: Path) -> None:
-    path = f"devices/pci0000:04/{_NVSWITCH}"
+    path = f"devices/pci0000:04/{NVSWITCH}"
     for name, text in {"vendor": "0x10de", "class": "0x068000"}.items():
         put_file(root / "sys" / path / name, f"{text}\n")
-    put_link(root / "sys/bus/pci/devices" / _NVSWITCH, f"../../../{path}")
+    put_link(root / "sys/bus/pci/devices" / NVSWITCH, f"../../../{path}")
 
 
 def _plug(root: Path, gpu: FakeGpu, root_bus: int, numa_node: int) -> None:

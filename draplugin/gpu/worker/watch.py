@@ -15,6 +15,7 @@ from draplugin.gpu.worker import mig
 from draplugin.gpu.worker.calls import SET_UP_ERRORS, field_value, if_it_answers, initialised_for, open_gpu, optional
 from draplugin.gpu.worker.nvlink import Fabric, FabricByCuda, Links, read_fabric
 from draplugin.gpu.worker.usage import OpenGpu, UsageReader
+from draplugin.gpu.worker.wear import Wear
 
 _EVENTS = {
     pynvml.nvmlEventTypeXidCriticalError: EventKind.XID,
@@ -79,7 +80,7 @@ def watch(
     `switched` are the UUIDs of those that have NVSwitches.
     """
     with initialised_for(nvml, bus_ids, mask or nullcontext()):
-        gpus = _Gpus(nvml, bus_ids, switched, FabricByCuda(start_cuda), listens=bool(seconds))
+        gpus = _Gpus(nvml, bus_ids, switched, FabricByCuda(start_cuda), poll_seconds=seconds)
         wait_seconds = min(_LISTENERS_READING_SECONDS, stall_seconds) if seconds else stall_seconds
         poller = Poller(gpus.read, wait_seconds=wait_seconds, stall_seconds=stall_seconds)
         backlog = backlog or Backlog()
@@ -107,16 +108,18 @@ class _Gpus:
         switched: Collection[str],
         fabric_by_cuda: FabricByCuda,
         *,
-        listens: bool,
+        poll_seconds: float,
     ) -> None:
         self._nvml = nvml
         self._bus_ids = bus_ids
         self._switched = switched
         self._fabric_by_cuda = fabric_by_cuda
-        self._listens = listens
+        self._poll_seconds = poll_seconds
+        self._listens = bool(poll_seconds)
         self._event_set: object = None
         self._handles: dict[str, Any] = {}
         self._links: dict[str, Links] = {}
+        self._wear: dict[str, Wear] = {}
         self._is_in_mig_mode: dict[str, bool] = {}
         # By UUID, whether its XIDs are among the events. One whose registration has failed is not here.
         self._registered: dict[str, bool] = {}
@@ -134,16 +137,22 @@ class _Gpus:
         usage = usage_reader.read(answering) if usage_reader else {}
         return {uuid: vars(reading) | {"usage": usage.get(uuid)} for uuid, reading in readings.items()}
 
+    def opened(self) -> tuple[Any, dict[str, OpenGpu]]:
+        """NVML, and the GPUs that have been read."""
+        modes = dict(self._is_in_mig_mode)
+        return self._nvml, {uuid: OpenGpu(self._handles[uuid], mode) for uuid, mode in modes.items()}
+
     def read(self, uuid: str) -> Reading:
         began = time.monotonic()
         try:
             if uuid not in self._handles:
                 self._handles[uuid] = handle = open_gpu(self._nvml, uuid, self._bus_ids[uuid])
+                self._wear[uuid] = Wear(self._nvml, handle, self._poll_seconds)
                 self._links[uuid] = Links(self._nvml, handle)
             if self._listens and uuid not in self._registered:
                 if_it_answers(self._register, uuid)
             has_events = self._registered.get(uuid, False) if self._listens else None
-            reading = _read(self._nvml, self._handles[uuid], self._links[uuid], has_events)
+            reading = _read(self._nvml, self._handles[uuid], self._links[uuid], self._wear[uuid], has_events)
             self._is_in_mig_mode[uuid] = reading.mig_instances is not None
         except pynvml.NVMLError as error:
             reading = Reading(failure=_FAILURES.get(error.value) or str(error))
@@ -192,10 +201,10 @@ class _Gpus:
         return None
 
 
-def _read(nvml: Any, handle: object, links: Links, has_events: bool | None) -> Reading:
+def _read(nvml: Any, handle: object, links: Links, wear: Wear, has_events: bool | None) -> Reading:
     # Every GPU has a power state, so one that supports none of the rest still shows that it answers.
     optional(nvml.nvmlDeviceGetPerformanceState, handle)
-    *_, remap_pending, remap_failed = if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None, None)
+    _, rows, remap_pending, remap_failed = if_it_answers(nvml.nvmlDeviceGetRemappedRows, handle) or (None,) * 4
     fabric, is_in_mig_mode = if_it_answers(read_fabric, nvml, handle) or Fabric(), mig.is_enabled(nvml, handle)
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
     return Reading(
@@ -203,6 +212,7 @@ def _read(nvml: Any, handle: object, links: Links, has_events: bool | None) -> R
         recovery_action=if_it_answers(field_value, nvml, handle, pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
         remap_pending=remap_pending,
         remap_failed=remap_failed,
+        remapped_rows=rows,
         retirement_pending=if_it_answers(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle),
         nvlinks_up=if_it_answers(links.count_up, (is_in_mig_mode, fabric.state)),
         fabric_state=fabric.state,
@@ -217,6 +227,7 @@ def _read(nvml: Any, handle: object, links: Links, has_events: bool | None) -> R
         compute_mode=if_it_answers(nvml.nvmlDeviceGetComputeMode, handle),
         power_limit=if_it_answers(nvml.nvmlDeviceGetPowerManagementLimit, handle),
         mig_instances=[number for number, _ in mig.devices(nvml, handle)] if is_in_mig_mode else None,
+        **wear.fields(),
     )
 
 

@@ -24,6 +24,8 @@ class Code(StrEnum):
     NO_MATCHING_DEVICE = "no-matching-device"
     NO_FREE_DEVICE = "no-free-device"
     GPU_UNHEALTHY = "gpu-unhealthy"
+    # Its workload has caused XID 13 or 31 on several GPUs.
+    FAULTY_WORKLOAD = "faulty-workload"
     GPU_CORDONED = "gpu-cordoned"
     DEVICE_TAINTED = "device-tainted"
     # The scheduler gives up on the pod, as it does when a selector fails on a device.

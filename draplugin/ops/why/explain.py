@@ -15,7 +15,7 @@ from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext
 from draplugin.ops.why.pending import why_pending
 from draplugin.ops.why.requests import requests_of
-from draplugin.ops.why.running import trouble_while_running
+from draplugin.ops.why.running import faulty_workload, trouble_while_running
 from draplugin.ops.why.starting import why_not_starting
 from draplugin.ops.why.targets import Found, ended_at, missing_pods
 from draplugin.ops.why.terminating import why_terminating
@@ -37,7 +37,7 @@ def explain(context: PodContext, availability: Availability) -> Answer:
         case State.TERMINATING | State.FINISHING:
             causes = why_terminating(context, since)
         case State.FINISHED:
-            causes = []
+            causes = list(faulty_workload(context))
     answer = _answer("Pod", context.pod, state, since, context.snapshot.now, list(dict.fromkeys(causes)))
     return replace(answer, node=context.node or None, claims=context.claim_names)
 
@@ -98,6 +98,8 @@ def state_of(pod: Pod) -> tuple[State, float]:
 
 
 def _is_stuck(answer: Answer, context: PodContext) -> bool:
+    if answer.state == State.FINISHED:
+        return False
     codes = {cause.code for cause in answer.causes} - {Code.IN_PROGRESS}
     if answer.state == State.PENDING and not context.pod["spec"].get("schedulingGates"):
         # Whatever keeps it from a node keeps it from its devices. A scheduling gate is a queue, and so is meant.

@@ -1,9 +1,16 @@
 """What is wrong with the claims of a pod that runs."""
 
+import re
 from collections.abc import Iterator
 
 from draplugin.cluster.claims import results_of
-from draplugin.names import DEFAULT_DRIVER_NAME, NO_EXTENDED_RESOURCES, NoExtendedResources
+from draplugin.names import (
+    DEFAULT_DRIVER_NAME,
+    FAULTY_WORKLOAD,
+    NO_EXTENDED_RESOURCES,
+    PROGRAM_ERROR,
+    NoExtendedResources,
+)
 from draplugin.ops.text import some
 from draplugin.ops.view.devices import key_of
 from draplugin.ops.view.objects import status_of
@@ -12,11 +19,26 @@ from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
 from draplugin.ops.why.extended import added_by_init_containers, with_versions
 from draplugin.ops.why.starting import failing_containers
 
+_PROGRAM_ERROR = re.compile(r"Workload (\S+): XID \d+ on \S+ \((\S+)\)")
+
 
 def trouble_while_running(context: PodContext) -> list[Cause]:
     failing = list(failing_containers(context))
     unused = [*unused_claims(context), *_of_extended_resources(context)]
-    return [*node_down(context, context.node), *failing, *unhealthy_gpus(context), *unused]
+    return [*node_down(context, context.node), *faulty_workload(context), *failing, *unhealthy_gpus(context), *unused]
+
+
+def faulty_workload(context: PodContext) -> Iterator[Cause]:
+    """A driver sees only its own node, so what a workload has done on several is joined here."""
+    own = _PROGRAM_ERROR.match((context.event(PROGRAM_ERROR) or {}).get("message", ""))
+    messages = (event.get("message", "") for event in context.snapshot.events if event.get("reason") == PROGRAM_ERROR)
+    uuids = {error[2] for error in map(_PROGRAM_ERROR.match, messages) if error and error[1] == own[1]} if own else ()
+    if len(uuids) > 1 or context.event(FAULTY_WORKLOAD):
+        detail = (
+            "Its workload has caused XID 13 or 31 on several GPUs, so the fault is in its program, most often a bad "
+            "memory access. Run it under compute-sanitizer, or look for the CUDA error in:"
+        )
+        yield Cause(Code.FAULTY_WORKLOAD, detail, context.kubectl("logs"))
 
 
 def _of_extended_resources(context: PodContext) -> Iterator[Cause]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from draplugin.gpu.kernel_log import KernelLog
+from draplugin.gpu.kernel_log import NVSWITCHES, KernelLog
 
 ADDRESS = "0000:3b:00.0"
 
@@ -41,11 +41,39 @@ def test_an_xid_is_what_the_start_of_its_line_says(tmp_path, text, expected):
         "12,1,1,-;NVRM: Xid (PCI:0000:3b:00): 79, written from user space",
         "6,1,1,-;NVRM: Xid (PCI:[4242]: segfault at 0",
         "6,1,1,-;Killed process 4242 (x;NVRM: Xid (PCI:0000:3b:00): 79, )",
+        "6,1,1,-;nvidia-nvswitch[4242]: segfault at 0 SXid (PCI:0000:c5:00.0): 22003, Fatal",
         " DEVICE=4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 79, x",
     ],
 )
 def test_what_a_workload_can_write_is_no_xid(tmp_path, record):
     assert taken(tmp_path, record) == []
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("pid=4242, name=python3, Ch 8", (4242, "python3")),
+        ("pid=4242, Ch 8", (4242, "")),
+        ("pid='<unknown>', name=<unknown>, pid=7, name=x,", (None, "")),
+        ("pid=1, name=a, pid=7, name=b, Ch 8", (1, "a")),
+        ("pid=1, name=\x1b[2J\\x0a, Ch 8", (1, r"?[2J\x0a")),
+    ],
+)
+def test_the_process_is_the_one_that_follows_the_number_and_its_name_stays_text(tmp_path, rest, expected):
+    lines = [rest, "Graphics Exception"]
+    (log := tmp_path / "kmsg").write_text(
+        "".join(f"4,{n},1,-;NVRM: Xid (PCI:0000:3b:00): 13, {lines[n]}\n" for n in (0, 1))
+    )
+    assert [(xid.pid, xid.process) for xid in KernelLog(log, -1).take([ADDRESS])] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("rest", "kinds"),
+    [("Fatal, Link 17 LTSSM Fault Up", ["fatal-sxid"]), ("Non-fatal, Link 3", ["sxid"]), ("Severity 1 Engine 0", [])],
+)
+def test_an_nvswitchs_error_is_read_by_its_word(tmp_path, rest, kinds):
+    (log := tmp_path / "kmsg").write_text(f"4,1,1,-;nvidia-nvswitch2: SXid (PCI:0000:c5:00.0): 20034, {rest}\n")
+    assert [xid.event.kind for xid in KernelLog(log, -1).take([NVSWITCHES])] == kinds
 
 
 def test_what_was_dealt_with_or_came_before_a_reload_of_the_module_is_left_out(tmp_path):

@@ -140,6 +140,30 @@ class FakeNvml(FakeUsage):
         pending = self._has(device, "remap-pending", supported=self._model(device).compute_capability >= (8, 0))
         return 0, int(pending), int(pending), int(self._has(device, "remap-failed"))
 
+    def nvmlDeviceGetRowRemapperHistogram(self, device: int) -> Any:
+        is_worn = self._has(device, "few-spare-rows", supported=self._model(device).compute_capability >= (8, 0))
+        return pynvml.c_nvmlRowRemapperHistogramValues(max=2560 - is_worn, none=int(is_worn))
+
+    def nvmlDeviceGetSramEccErrorStatus(self, device: int, status: Any) -> Any:
+        self._since(550)
+        has_it = self._model(device).compute_capability >= (8, 0)
+        status._obj.bThresholdExceeded = self._has(device, "sram-threshold", supported=has_it)
+        return pynvml.NVML_SUCCESS
+
+    def nvmlDeviceGetCurrPcieLinkWidth(self, handle: int) -> int:
+        self._described(handle)
+        return 8 if self._has(handle, "pcie-lanes") else 16
+
+    def nvmlDeviceGetMaxPcieLinkGeneration(self, handle: int) -> int:
+        return {7: 3, 8: 4}.get(self._described(handle).compute_capability[0], 5)
+
+    def nvmlDeviceGetPcieReplayCounter(self, handle: int) -> int:
+        return self._count(handle, "pcie-replays", 20)
+
+    def _count(self, handle: int, fault: str, each_second: int) -> int:
+        """A counter that grows for as long as the GPU has this fault."""
+        return int(time.monotonic() * each_second) if self._has(handle, fault) else 0
+
     def nvmlDeviceGetRetiredPagesPendingStatus(self, device: int) -> int:
         return int(self._has(device, "retirement-pending", supported=self._model(device).compute_capability < (8, 0)))
 
@@ -190,6 +214,8 @@ class FakeNvml(FakeUsage):
         return self.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
 
     def nvmlDeviceGetTotalEccErrors(self, handle: int, errorType: int, counterType: int) -> int:
+        if errorType == pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED:
+            return self._count(handle, "ecc-flood", 500)
         return sum(xid == 48 for _, xid, _ in self._gpu(handle).xids)
 
     def nvmlDeviceGetTotalEnergyConsumption(self, handle: int) -> int:
