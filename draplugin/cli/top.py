@@ -187,16 +187,10 @@ def _rows(devices: Sequence[Device], *, wide: bool) -> Iterator[Row]:
         usage = device.usage
         is_partitioned = (device.node, usage.name) in partitioned
         nobody = "(its MIG instances)" if is_partitioned else None
-        for holder in _holders_shown(device, wide, is_partitioned) or (None,):
+        for holder in device.holders or (None,):
             held = (_who(holder, wide), duration(holder.usage.held_seconds), _idle(holder)) if holder else None
             more = (holder and holder.claim, usage.health, usage.product, usage.uuid, usage.note) if wide else ()
             yield device.node, usage.name, *_figures(usage), *(held or (nobody, None, None)), *more
-
-
-def _holders_shown(device: Device, wide: bool, is_partitioned: bool) -> Sequence[Holder]:
-    """A monitor has admin access to every GPU, and would double the table."""
-    users = [each for each in device.holders if each.usage.access != "admin"]
-    return users if (users or is_partitioned) and not wide else device.holders
 
 
 def _figures(usage: DeviceUsage) -> Row:
@@ -223,8 +217,6 @@ def _who(holder: Holder, wide: bool) -> str:
 
 def _idle(holder: Holder) -> str | None:
     usage = holder.usage
-    if usage.access == "admin":
-        return None
     if usage.idle_seconds is None:
         return _NOT_AVAILABLE
     if usage.idle_is_lower_bound:

@@ -42,7 +42,7 @@ class Holder:
     def is_idle_for(self, seconds: float) -> bool | None:
         """None if that cannot be told: NVML has no figure, or nobody has watched for that long."""
         usage = self.usage
-        if usage.access == "admin" or usage.held_seconds < seconds:
+        if usage.held_seconds < seconds:
             return False
         if usage.idle_seconds is None:
             return None
@@ -103,7 +103,10 @@ def _join(
         if isinstance(answer := answers[node], Silence):
             top.unanswered[node] = answer
         else:
-            top.devices.extend(Device(node, usage, tuple(map(named, usage.holders))) for usage in answer.devices)
+            for usage in answer.devices:
+                # A monitor has admin access to every GPU, and takes nothing from anyone.
+                holders = (named(holder) for holder in usage.holders if holder.access != "admin")
+                top.devices.append(Device(node, usage, tuple(holders)))
     return top
 
 

@@ -142,8 +142,8 @@ def test_the_table(office):
         ["b", "gpu-0-mig-1g10gb-19-0", *lacking * 4, "lab/small", "5h", *lacking],
     ]
     assert "ml/train-0,ml/train-1" in office.top("-o", "wide")[1]
-    assert "ops/monitor (admin)" in office.top("-o", "wide")[1]
-    assert "ops/monitor (admin)" in office.top("-n", "ops")[1]
+    assert "monitor" not in office.top("-o", "wide")[1] + office.top("-o", "json")[1]
+    assert "Namespace ops holds no GPU" in office.top("-n", "ops")[1]
     assert "Namespace ml has no driver" in office.top("--driver-namespace", "ml")[1]
     assert yaml.safe_load(office.top("-o", "yaml")[1]) == json.loads(office.top("-o", "json")[1])
     assert {method for method, _ in office.requests} == {"GET"}
@@ -162,14 +162,8 @@ def test_nodes_and_namespaces_can_be_chosen_and_no_other_node_is_asked(office):
     assert office.pods_shown("-n", "ml") == ["train-0", "train-1", "old", "new", "unwatched"]
     assert office.pods_shown("--node=A", "-n", "lab") == ["notebook"]
     assert not any("driver-b" in path for _, path in office.requests)
-    assert office.pods_shown("-l", "mig=yes") == ["monitor-b", "small"]
-    assert office.pods_shown("-n", "ml", "-A", "--sort-by=held")[:5] == [
-        "train-0",
-        "train-1",
-        "notebook",
-        "monitor",
-        "small",
-    ]
+    assert office.pods_shown("-l", "mig=yes") == ["small"]
+    assert office.pods_shown("-n", "ml", "-A", "--sort-by=held")[:4] == ["train-0", "train-1", "notebook", "small"]
     assert office.top("-n", "nobody")[:2] == (0, "Namespace nobody holds no GPU.\n")
     assert office.top("-l", "mig=no")[0] == 3
     assert office.top("--node=c")[::2] == (
