@@ -1,10 +1,13 @@
 """See and steer a node's GPUs: on the node as root, or from anywhere with --node.
 
-A GPU is named by its device name, UUID, index or PCI address.
+A GPU is named by its device name, UUID, index or PCI address. list, cordon, uncordon, clear and reset also take many
+GPUs, with --all, -l, --xid or --code. A change to many shows them and asks first, and exits with 1 if it fails for any.
 
   draplugin gpu list --node gpu-node-1
   draplugin gpu cordon gpu-3 --reason "fan noise" --node gpu-node-1
   draplugin gpu drain gpu-3 --node gpu-node-1 && draplugin gpu reset gpu-3 --node gpu-node-1
+  draplugin gpu clear --xid 48 -l pool=training
+  draplugin gpu cordon --code thermal --reason "ticket 12" --yes && draplugin gpu uncordon --reason "ticket 12"
   draplugin gpu pause && upgrade-the-nvidia-driver && draplugin gpu resume
 """
 
@@ -15,6 +18,7 @@ from dataclasses import asdict, replace
 
 import msgspec
 
+from draplugin.cli.common.many_gpus import add_choice_arguments, is_for_many, run_for_many
 from draplugin.cli.common.node_output import say_gpus, say_history
 from draplugin.cli.common.on_node import add_where_arguments, ask_node, local_paths, pass_to_node
 from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
@@ -41,6 +45,7 @@ _ACTIONS = {
 }
 _MOST_REASON_BYTES = 4096
 _FOR_THE_NODE = ("list", "pause", "resume")
+_FOR_MANY = ("list", "cordon", "uncordon", "clear", "reset")
 _HAPPENINGS = {"cordon": Happening.CORDONED, "uncordon": Happening.UNCORDONED, "clear": Happening.CLEARED}
 
 
@@ -55,15 +60,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, summary in _ACTIONS.items():
         action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name not in _FOR_THE_NODE:
-            action.add_argument("gpu")
+            action.add_argument("gpu", nargs="?" if name in _FOR_MANY else None)
         if name in ("cordon", "drain"):
             action.add_argument("--reason", type=reason, default="", help="shown by 'gpu list' and 'gpu history'")
         if name in ("list", "history"):
             add_output_argument(action)
         add_where_arguments(action)
+        if name in _FOR_MANY:
+            add_choice_arguments(action, name)
+        action.set_defaults(refuse=action.error)
 
 
 def run(arguments: Namespace) -> int:
+    if vars(arguments).get("selector") == "":
+        arguments.refuse("-l is empty: for every node, give --all")
+    if arguments.action not in _FOR_THE_NODE and arguments.gpu is None and not is_for_many(arguments):
+        arguments.refuse("name a gpu, or choose many with --all, -l, --xid or --code")
+    if is_for_many(arguments):
+        return run_for_many(arguments, ["draplugin", "gpu", arguments.action, *_flags(arguments)])
+    if vars(arguments).get("dry_run"):
+        arguments.refuse("--dry-run looks at the cluster: give --node, --all, -l, --xid or --code")
     if arguments.action == "drain":
         return _drain(arguments)
     if arguments.node:
@@ -83,10 +99,13 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
+def _flags(arguments: Namespace) -> list[str]:
+    return [f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "timeout")]
+
+
 def _on_node(arguments: Namespace, action: str) -> int:
-    flags = [f"--{name}={value}" for name, value in vars(arguments).items() if name in ("reason", "timeout")]
     gpu = [] if action in _FOR_THE_NODE else [arguments.gpu]
-    return pass_to_node(arguments, ["gpu", action, *flags], gpu)
+    return pass_to_node(arguments, ["gpu", action, *_flags(arguments)], gpu)
 
 
 def _override(node: NodeGpus, arguments: Namespace) -> None:

@@ -32,6 +32,8 @@ class GpuNote(TypedDict, total=False):
     uuid: str
     health: str
     reason: str
+    # The verdict's, such as xid-48, if it has one.
+    code: str
     cordon: str | None
     notOffered: str
     # Its devices that are in no slice at present, each with its MIG profile if it has one.
@@ -53,6 +55,10 @@ class NodeNote(TypedDict, total=False):
     whyNoCdiHook: str
     nodeGroup: str
     mpsTroubles: list[str]
+    # As NodeSnapshot.unusable.
+    unusable: list[str]
+    # How many GPUs are excluded or passed through, at most.
+    passedOver: int
 
 
 _Note = TypeVar("_Note", GpuNote, NodeNote)
@@ -79,6 +85,8 @@ class GpuRow:
     reason: str
     cordon: str | None
     serial: str | None = None
+    # The verdict's, such as xid-48.
+    code: str = ""
 
 
 @dataclass(frozen=True)

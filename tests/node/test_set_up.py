@@ -79,19 +79,33 @@ def test_a_set_up_fault_is_named_and_is_no_hardware_verdict(node, command, names
 def test_a_gpu_on_the_bus_that_nvml_does_not_list_is_missed_on_a_new_node(node):
     with_fault(node, 4, "init-failed")
     # A chart's list has the GPUs of other nodes too.
-    node.driver("--exclude-gpus=GPU-00000000-0000-0000-0000-000000000000", devices=3)
+    node.driver("--node-condition=true", "--exclude-gpus=GPU-00000000-0000-0000-0000-000000000000", devices=3)
     missing = "the GPU at 0000:1c:00.0 is on the PCI bus, and NVML does not list it"
     assert missing in mode_becomes(node, "Partial").why
     assert [missing in text for text in told(node)] == [True, True]
+    assert "only 3 of 4 GPUs usable" in told(node)[0]
+    eventually(lambda: condition(node)["reason"] == "GPUsMissing", "the node's condition")
 
 
 @pytest.mark.parametrize("how", ["vfio", "address", "uuid"])
 def test_one_that_is_excluded_or_bound_to_vfio_is_not_missed_even_if_it_was_known(node, how):
     node.driver(*QUICK).kill()
     gpu = with_fault(node, 4, "vfio" if how == "vfio" else "init-failed")
-    node.driver(*QUICK, f"--exclude-gpus={ {'address': gpu.address, 'uuid': gpu.uuid}.get(how, '') }", devices=3)
+    node.driver(*WATCHFUL, f"--exclude-gpus={ {'address': gpu.address, 'uuid': gpu.uuid}.get(how, '') }", devices=3)
     eventually(lambda: len(node.report().gpus) == 3, "the GPU to be forgotten")
-    assert node.report().mode == "Normal"
+    assert (node.report().mode, condition(node)["status"]) == ("Normal", "False")
+
+
+def test_a_node_with_no_gpu_says_so_unless_all_are_passed_through(node):
+    def told_of_no_gpus(status):
+        eventually(lambda: condition(node).items() >= {"reason": "NoGPUs", "status": status}.items(), "the condition")
+
+    faults.add_fault(node.hardware, uuid := node.plug_in(1).gpus[0].uuid, "unbound")
+    node.start("serve", "--fake-gpus=1", *WATCHFUL)
+    told_of_no_gpus("True")
+    faults.repair(node.hardware, [uuid])
+    faults.add_fault(node.hardware, uuid, "vfio")
+    told_of_no_gpus("Unknown")
 
 
 def test_a_gpu_that_nvml_may_not_open_does_not_hide_the_loss_of_another(node):

@@ -2,7 +2,8 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from draplugin.cli.common.options import add_cluster_arguments, driver_name, node_name, option, path
 from draplugin.cli.common.output import is_for_program, say, say_aside, say_body
@@ -37,17 +38,24 @@ def ask_node(
     api: Api, arguments: Namespace, command: Sequence[str], parts: Sequence[str], operands: Sequence[str] = ()
 ) -> tuple[int, str, str]:
     """The command's status, output and errors, from the first of these parts that runs on the node."""
-    node, namespace, driver = arguments.node, arguments.namespace, arguments.driver_name
     output = vars(arguments).get("output")
     # The node's draplugin may be older, and know only these two formats.
     flags = [f"--output={'json' if is_for_program(output) else 'table'}"] if output else []
     words = ["draplugin", *command, *flags, *(["--", *operands] if operands else [])]
+    return executor(api, arguments, parts, arguments.node)(words)
+
+
+def executor(
+    api: Api, arguments: Namespace, parts: Sequence[str], node: str
+) -> Callable[[list[str]], tuple[int, str, str]]:
+    """Runs programs in the first of these parts that runs on the node."""
+    namespace, driver = arguments.namespace, arguments.driver_name
     for part in parts:
         query = only_part(part) | {"fieldSelector": f"spec.nodeName={node}"}
         pods = api.items(collection("api/v1", "pods", namespace), query)
         if running := [pod for pod in pods if driver_name_of([pod]) == driver and Component(pod).is_running]:
             newest = max(running, key=lambda pod: str(pod["metadata"]["creationTimestamp"]))
-            return api.execute(newest["metadata"]["namespace"], name_of(newest), part, words)
+            return partial(api.execute, newest["metadata"]["namespace"], name_of(newest), part)
     where = f"on node {node}" + (f" in namespace {namespace}: check -n and --node" if namespace else ": check --node")
     raise Problem(f"no {driver} {' or '.join(parts)} is running {where}, or run this on the node")
 

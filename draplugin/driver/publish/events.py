@@ -26,7 +26,7 @@ from draplugin.timing import Signal
 # Gravest first.
 _REPAIR_REASONS = {Cure.REPLACE: "GPUNeedsReplacement", Cure.REBOOT: "GPUNeedsReboot"}
 _UNKNOWING_MODES = (Mode.PAUSED, Mode.NO_GPUS, Mode.BLIND)
-_OUR_REASONS = ("GPUUnhealthy", "GPUsHealthy", *_REPAIR_REASONS.values(), *_UNKNOWING_MODES)
+_OUR_REASONS = ("GPUUnhealthy", "GPUsHealthy", "GPUsMissing", *_REPAIR_REASONS.values(), *_UNKNOWING_MODES)
 _ROUND_SECONDS = 2
 _BURST = 5
 _MOST_WARNINGS = 256
@@ -160,10 +160,20 @@ def _node_condition(snapshot: NodeSnapshot) -> Condition:
     def condition(status: str, reason: str, message: str) -> Condition:
         return {"type": NODE_CONDITION, "status": status, "reason": reason, "message": message}
 
+    scan, unusable = snapshot.scan, snapshot.unusable()
+    wanted = {gpu.name for gpu in snapshot.gpus if gpu.cordon is None} | set(unusable)
+    usable = wanted - {*unusable, *(gpu.name for gpu in snapshot.gpus if gpu.verdict.health == Health.UNHEALTHY)}
+    count = f"only {len(usable)} of {len(wanted)} GPUs usable" if usable else "no usable GPU"
     if bad := unhealthy_ones([*snapshot.gpus, *snapshot.instances.values()]):
         needs = {gpu.needs for gpu in snapshot.gpus}
         reason = next((reason for cure, reason in _REPAIR_REASONS.items() if cure in needs), "GPUUnhealthy")
-        return condition("True", reason, "; ".join(bad))
+        return condition("True", reason, "; ".join([count, *bad] if usable != wanted and not scan.paused else bad))
+    is_all_passed_over = scan.passed_over_count and not scan.on_bus
+    if snapshot.mode == Mode.NO_GPUS and not is_all_passed_over:
+        return condition("True", str(snapshot.mode), f"no usable GPU: {snapshot.why}")
+    if unusable and scan.gpus:
+        reasons = (f"{gpu.name}: {gpu.reason}" for gpu in snapshot.gpus if gpu.name in unusable and gpu.usable)
+        return condition("True", "GPUsMissing", "; ".join([count, *scan.troubles, *reasons]))
     if snapshot.mode in _UNKNOWING_MODES:
         return condition("Unknown", str(snapshot.mode), snapshot.why)
     return condition("False", "GPUsHealthy", "no GPU is unhealthy")

@@ -19,6 +19,7 @@ _MOST_TROUBLES = 32
 def node_note(snapshot: NodeSnapshot) -> str:
     scan = snapshot.scan
     note = NodeNote(troubles=list(scan.troubles), cdiHook=scan.hook, whyNoCdiHook=scan.why_no_hook)
+    note["unusable"], note["passedOver"] = snapshot.unusable(), scan.passed_over_count
     if snapshot.node_group:
         note["nodeGroup"] = snapshot.node_group
     if snapshot.mps_troubles:

@@ -26,13 +26,14 @@ _CHECKS = (
     ("cluster-autoscaler", neighbours.cluster_autoscaler, ("nodes",)),
     ("karpenter", neighbours.karpenter, ("nodes",)),
     ("argo-cd", neighbours.argo_cd, ("daemonsets", "deviceclasses")),
+    ("usable-gpus", nodes.usable_gpus, ()),
     ("gpus", nodes.left_out, ()),
     ("cdi-hook", nodes.cdi_hook, ()),
     ("extended-resource", classes.extended_resources, ()),
     ("scheduler", features.scheduler_version, ()),
 )
 # These have nothing to say of some clusters, such as one in which no driver has published its GPUs.
-_MAY_BE_SILENT = ("gpus", "cdi-hook", "extended-resource", "scheduler")
+_MAY_BE_SILENT = ("usable-gpus", "gpus", "cdi-hook", "extended-resource", "scheduler")
 
 
 def run_checks(facts: Facts) -> list[Check]:

@@ -4,12 +4,16 @@ No API shows a node's files. Before an install we can only go by signs such as l
 """
 
 import posixpath
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from draplugin.cluster.features import version
 from draplugin.cluster.types import CoreEvent, Node
 from draplugin.ops.doctor.model import Check, Facts, by_node, fail, ok, unknown, warn
 from draplugin.ops.doctor.releases import InstalledRelease
+from draplugin.ops.status.shortfall import shortfalls
 from draplugin.ops.text import draplugin, some
 from draplugin.ops.uninstall.helm import setting_of
 from draplugin.ops.view.components import ComponentState, is_from_chart
@@ -169,6 +173,31 @@ def _driver_root_by_labels(node: Node) -> tuple[str, str]:
     if operator == "true":
         return "/run/nvidia/driver", "GPU Operator has labelled the node for its driver container"
     return "", ""
+
+
+def usable_gpus(facts: Facts) -> Iterator[Check]:
+    """One finding for each cause, however many nodes it has struck. A node with no slice fails `install`."""
+    driver, everywhere = facts.plan.driver_name, shortfalls(facts.snapshot, facts.plan.driver_name)
+    short = {name: everywhere[name] for name in map(name_of, facts.own_nodes) if name in everywhere}
+    # By what is wrong and what to do, then by node, the GPUs.
+    causes: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for node, shortfall in short.items() if facts.is_installed else ():
+        for gpu, code in shortfall.failed.items():
+            command = f"gpu list -o wide --code {shlex.quote(code)}" if code else "status --trouble"
+            causes[f"failed ({code})" if code else "failed", draplugin(command, driver)][node].append(gpu)
+        for gpu in shortfall.unusable:
+            causes["cannot be offered", draplugin("status --trouble", driver)][node].append(gpu)
+        if shortfall.unseen:
+            what = f"missing, by other {shortfall.instance_type} nodes"
+            causes[what, "on the node, see 'lspci -d 10de:' and dmesg"][node] += ["a GPU"] * shortfall.unseen
+    for (what, fix), on_nodes in causes.items():
+        gpus = [gpu for names in on_nodes.values() for gpu in names]
+        detail = f"{some(on_nodes)}: {gpus[0] if len(gpus) == 1 else f'{len(gpus)} GPUs'} {what}"
+        if empty := [node for node in on_nodes if not short[node].usable]:
+            detail += f"; no usable GPU is left on {some(empty)}"
+        yield replace(fail(detail, fix), nodes=tuple(on_nodes))
+    if facts.is_installed and not causes and _reporting(facts):
+        yield ok("each node that publishes GPUs has as many usable ones as it should")
 
 
 def left_out(facts: Facts) -> Iterator[Check]:

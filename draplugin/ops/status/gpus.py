@@ -86,6 +86,7 @@ def _status(
         parent=device.parent,
         health=device.health,
         reason=device.reason,
+        code=device.note.get("code", ""),
         cordon=device.cordon,
         offered=_is_offered(device),
         holders=[*map(_holder, device.holders), *(HolderStatus("", [pod], False, None) for pod in device.plugin_pods)],

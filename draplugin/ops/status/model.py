@@ -82,6 +82,8 @@ class GpuStatus:
     # None while it is Healthy.
     health_since: str | None = None
     shares: Shares | None = None
+    # The verdict's, such as xid-48.
+    code: str = ""
 
 
 @dataclass(frozen=True)

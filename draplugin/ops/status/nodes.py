@@ -13,6 +13,7 @@ from draplugin.errors import Problem
 from draplugin.health.model import Health
 from draplugin.ops.status.gpus import NodeLimits, Standing, gpu_statuses
 from draplugin.ops.status.model import GpuStatus, HealthTrouble, NodeStatus, State, Trouble
+from draplugin.ops.status.shortfall import Shortfall, shortfalls
 from draplugin.ops.status.since import allocated_at, component_since, earliest, not_ready_since
 from draplugin.ops.text import group_by, naturally
 from draplugin.ops.uninstall.helm import driver_name_of
@@ -94,7 +95,8 @@ def node_statuses(snapshot: ClusterSnapshot, driver_name: str) -> list[NodeStatu
     names = {device.node or device.pool for device in snapshot.devices.values() if device.driver == driver_name}
     names |= {node for driver, node, _ in snapshot.components if driver == driver_name}
     has_shims = any(driver == driver_name and role == "shim" for driver, _, role in snapshot.components)
-    return [_node(snapshot, driver_name, name, has_shims) for name in sorted(names, key=naturally)]
+    short = shortfalls(snapshot, driver_name)
+    return [_node(snapshot, driver_name, name, has_shims, short.get(name)) for name in sorted(names, key=naturally)]
 
 
 def only_trouble(nodes: Iterable[NodeStatus]) -> list[NodeStatus]:
@@ -107,15 +109,18 @@ def only_trouble(nodes: Iterable[NodeStatus]) -> list[NodeStatus]:
     return [replace(node, gpus=troubled(node)) for node in nodes if node.troubles]
 
 
-def _node(snapshot: ClusterSnapshot, driver_name: str, name: str, has_shims: bool) -> NodeStatus:
+def _node(
+    snapshot: ClusterSnapshot, driver_name: str, name: str, has_shims: bool, short: Shortfall | None
+) -> NodeStatus:
     node, note = snapshot.node.get(name), snapshot.node_note(driver_name, name)
     driver, shim, mps = (snapshot.component(driver_name, name, role) for role in ("driver", "shim", "mps"))
-    devices = snapshot.devices_on(driver_name, name)
+    devices, has_slices = snapshot.devices_on(driver_name, name), bool(snapshot.slices_on(driver_name, name))
     gpus = list(_gpus(devices, _limits(node, driver)))
     # An install may do without shims, and without MPS.
     expected = {"driver": driver} | ({"shim": shim} if has_shims or not driver.is_running else {})
     troubles = [
         *_node_troubles(node, expected | ({"MPS pod": mps} if mps.pod else {})),
+        *_count_troubles(short, offers_none=driver.state == ComponentState.NOT_READY and not has_slices),
         *_health_troubles(devices, gpus),
         *map(Trouble, snapshot.troubles_on(driver_name, name)),
         *(Trouble(f"{d.name} is not offered: {d.not_offered}", gpu=d.name) for d in devices if d.not_offered),
@@ -162,6 +167,14 @@ def _node_troubles(node: Node | None, components: dict[str, Component]) -> Itera
     for role, component in components.items():
         if component.state != ComponentState.READY:
             yield Trouble(f"the {role} is {component.label}", component_since(component))
+
+
+def _count_troubles(short: Shortfall | None, *, offers_none: bool) -> Iterator[Trouble]:
+    if offers_none:
+        yield Trouble("it offers no GPU")
+    # A few failed GPUs speak for themselves.
+    elif short and (short.unusable or short.unseen or not short.usable):
+        yield Trouble(str(short))
 
 
 def _health_troubles(devices: Sequence[Device], gpus: Sequence[GpuStatus]) -> Iterator[Trouble]:

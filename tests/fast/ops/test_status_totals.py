@@ -178,7 +178,12 @@ def test_times_come_from_nodes_pods_taints_claims_and_notes():
         claims=[claim],
         our_pods=[o.our_pod("driver"), shim],
     )
-    assert [each.since for each in node.trouble_details] == [*map(since, (600, 40, 10, 20, 30)), None]
+    assert [each.since for each in node.trouble_details] == [
+        *map(since, (600, 40)),
+        None,
+        *map(since, (10, 20, 30)),
+        None,
+    ]
 
 
 def test_a_holder_is_dated_by_the_schedulers_write():
