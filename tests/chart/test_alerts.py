@@ -65,9 +65,14 @@ class Case:
     # The alerts that fire, with their labels other than node and severity, and the minute at which they start to.
     alerts: dict = field(default_factory=dict)
     minute: int = MINUTES
+    # How many nodes have the changes.
+    nodes: int = 1
 
 
 FAILED = health("Unhealthy", "xid-79") | mode("Partial")
+HELD = {series("gpu_holder", gpu="gpu-0", device="gpu-0", claim="c", **POD): 1}
+FOR_THE_CLUSTER = {f"Draplugin{name}" for name in ("ManyGPUsUnhealthy", "ManyGPUsDegraded", "ManyNodesInTrouble")}
+FOR_THE_CLUSTER.add("DrapluginBrakeEngaged")
 INSTANCE = GPU | {"gpu": "gpu-0-mig-1g10gb-19-0"}
 TWO_TENANTS = {
     series("gpu_holder", gpu="gpu-0", device=INSTANCE["gpu"], claim="c", **POD): 1,
@@ -75,6 +80,22 @@ TWO_TENANTS = {
 }
 CASES = {
     "all is well": Case({}),
+    "one XID on many nodes": Case(
+        FAILED
+        | HELD
+        | {series("gpu_needs_repair", **GPU, repair="reboot"): 1, series("gpu_recent_failures", **GPU): 3}
+        | {series("evictions_total", gpu="gpu-0"): f"0+1x{MINUTES}"},
+        {"ManyGPUsUnhealthy": {"reason": "xid-79"}},
+        2,
+        nodes=10,
+    ),
+    "many GPUs are hot": Case(health("Degraded", "thermal"), {"ManyGPUsDegraded": {"reason": "thermal"}}, 15, nodes=4),
+    "no NVIDIA driver on many nodes": Case(mode("NoGPUs"), {"ManyNodesInTrouble": {"mode": "NoGPUs"}}, 15, nodes=4),
+    "NVML hangs on many nodes": Case(
+        health("Unknown") | mode("Blind"), {"ManyNodesInTrouble": {"mode": "Blind"}}, 15, nodes=4
+    ),
+    "the brake holds": Case({series("gpu_braked", **GPU): 1}, {"BrakeEngaged": {}}, 2, nodes=3),
+    "the brake is off": Case({series("gpu_braked", **GPU): 0}),
     "no reset cures a GPU": Case(
         {series("gpu_needs_repair", **GPU, repair="reboot"): 1}, {"GPUNeedsRepair": GPU | {"repair": "reboot"}}, 2
     ),
@@ -147,7 +168,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def alerts(rules):
-    return {rule["alert"]: rule for group in rules["groups"] for rule in group["rules"]}
+    return {rule["alert"]: rule for group in rules["groups"] for rule in group["rules"] if "alert" in rule}
 
 
 def selector(name, labels):
@@ -165,11 +186,11 @@ def inputs(node, values):
     ]
 
 
-def expected(rule, labels):
+def expected(rule, labels, value=1):
     """The alert as it should be sent. An annotation that uses a label which the alert lacks is a KeyError."""
-    labels = {"node": "node-a"} | labels | rule["labels"]
+    labels = ({} if rule["alert"] in FOR_THE_CLUSTER else {"node": "node-a"}) | labels | rule["labels"]
     annotations = {
-        key: re.sub(r"{{ \$labels\.(\w+) }}", lambda match: labels[match[1]], text)
+        key: re.sub(r"{{ \$labels\.(\w+) }}", lambda match: labels[match[1]], text).replace("{{ $value }}", str(value))
         for key, text in rule["annotations"].items()
     }
     return {"exp_labels": labels, "exp_annotations": annotations}
@@ -186,11 +207,17 @@ def unit_test(case, alerts):
             "exp_samples": [{"labels": selector("", {"alertname": name}), "value": 1} for name in names],
         }
 
+    changed = ["node-a", *(f"node-{number}" for number in range(1, case.nodes))]
     return {
-        "input_series": inputs("node-a", HEALTHY | case.changes) + inputs("node-b", HEALTHY),
+        "input_series": [line for node in changed for line in inputs(node, HEALTHY | case.changes)]
+        + inputs("node-b", HEALTHY),
         "promql_expr_test": [ever_fired(case.minute - 1, []), ever_fired(MINUTES, firing)],
         "alert_rule_test": [
-            {"alertname": name, "eval_time": f"{case.minute}m", "exp_alerts": [expected(alerts[name], labels)]}
+            {
+                "alertname": name,
+                "eval_time": f"{case.minute}m",
+                "exp_alerts": [expected(alerts[name], labels, case.nodes)],
+            }
             for name, labels in firing.items()
         ],
     }
@@ -198,11 +225,29 @@ def unit_test(case, alerts):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_which_alerts_fire_and_when(prometheus_programs, rules, alerts, tmp_path, case):
-    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
-    (tmp_path / "test.yaml").write_text(
-        yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [unit_test(case, alerts)]})
-    )
-    assert "SUCCESS" in tools.run(prometheus_programs / "promtool", "test", "rules", tmp_path / "test.yaml")
+    assert "SUCCESS" in promtool(prometheus_programs, rules, unit_test(case, alerts), tmp_path)
+
+
+def promtool(programs, rules, test, folder):
+    (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
+    (folder / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [test]}))
+    return tools.run(programs / "promtool", "test", "rules", folder / "test.yaml")
+
+
+def test_gpus_that_fail_one_by_one_or_beside_a_storm_are_named(prometheus_programs, rules, tmp_path):
+    def fails(node, reason, minute):
+        return inputs(node, {series("gpu_health", **GPU, health="Unhealthy", reason=reason): f"_x{minute} 1x{MINUTES}"})
+
+    one_by_one = [line for n in range(5) for line in fails(f"old-{n}", "lost", 1 + 20 * n)]
+    storm = [line for n in range(5) for line in fails(f"new-{n}", "xid-48", 30)]
+    counts = {"DrapluginGPUUnhealthy": 5, "DrapluginManyGPUsUnhealthy": 1}
+    firing = {
+        "expr": 'count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1d]))',
+        "eval_time": f"{MINUTES}m",
+        "exp_samples": [{"labels": selector("", {"alertname": name}), "value": n} for name, n in counts.items()],
+    }
+    test = {"input_series": one_by_one + storm, "promql_expr_test": [firing]}
+    assert "SUCCESS" in promtool(prometheus_programs, rules, test, tmp_path)
 
 
 def test_each_alert_has_a_case_and_a_place_in_the_docs(alerts):
@@ -217,7 +262,7 @@ def test_each_alert_names_the_node_the_gpu_the_cause_and_the_action(alerts):
         for name, labels in case.alerts.items():
             said = expected(alerts[f"Draplugin{name}"], labels)["exp_annotations"]
             assert list(said) == ["summary", "description", "action", "runbook"]
-            assert "node-a" in said["summary"]
+            assert "node-a" in said["summary"] or f"Draplugin{name}" in FOR_THE_CLUSTER
             assert labels.get("gpu", "") in said["summary"]
             assert labels.get("reason", "") in said["description"]
             assert said["runbook"] == f"docs/runbook.md#draplugin{name.lower()}"

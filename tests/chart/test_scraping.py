@@ -115,6 +115,8 @@ def test_each_panel_shows_what_happened(prometheus, dashboard):
         "Resets": {"ok": 0, "error": 0},
         "GPUs beyond a reset": {"reboot": 0, "replace": 0},
         "MPS claims": {"up": 0, "down": 0},
+        "GPUs behind the brake": {"GPUs": 0},
+        "Dry run": {"evict": 0, "reset": 0},
     }
 
 

@@ -3,6 +3,55 @@
 groups:
   - name: draplugin.gpus
     rules:
+      - record: draplugin:faulty_gpu
+        expr: |
+          group by (node, uuid, health, reason) (draplugin_gpu_health{health=~"Unhealthy|Degraded"})
+          unless on (node, uuid) draplugin_gpu_cordoned == 1
+
+      # A fault is common once four GPUs have got it within 15 minutes, and for as long as four have it.
+      # A large fleet always has a few failed GPUs, and those must not hide the next.
+      - record: draplugin:common_fault
+        expr: |
+          count by (health, reason) (draplugin:faulty_gpu) >= 4
+          and (
+            count by (health, reason) (draplugin:faulty_gpu unless draplugin:faulty_gpu offset 15m) >= 4
+            or draplugin:common_fault
+          )
+
+      # These get no alerts of their own.
+      - record: draplugin:gpu_with_common_fault
+        expr: group by (node, gpu) (draplugin_gpu_health and on (health, reason) draplugin:common_fault)
+
+      - alert: DrapluginManyGPUsUnhealthy
+        expr: max by (reason) (draplugin:common_fault{health="Unhealthy"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Many GPUs are unhealthy for one reason
+          description: '{{ $value }} GPUs have failed ({{ $labels.reason }}). Suspect what they share, such as the NVIDIA driver or a grade.'
+          action: Run 'draplugin gpu list --code {{ $labels.reason }}' for the GPUs and their pods.
+          runbook: docs/runbook.md#drapluginmanygpusunhealthy
+
+      - alert: DrapluginManyGPUsDegraded
+        expr: max by (reason) (draplugin:common_fault{health="Degraded"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Many GPUs are degraded for one reason
+          description: '{{ $value }} GPUs have a fault ({{ $labels.reason }}), but work and are still given to claims.'
+          action: Run 'draplugin gpu list --code {{ $labels.reason }} -o wide' for the GPUs and the cure.
+          runbook: docs/runbook.md#drapluginmanygpusdegraded
+
+      - alert: DrapluginBrakeEngaged
+        expr: count(max by (node, gpu) (draplugin_gpu_braked) == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Evictions and resets wait for the fleet's brake
+          description: Too many GPUs have failed in a short time, or the brake does not answer. Pods stay on failed GPUs.
+          action: Run 'draplugin brake' to see why, and 'draplugin brake release' to go on.
+          runbook: docs/runbook.md#drapluginbrakeengaged
+
       # A MIG instance can fail with its GPU, or alone; then its health has the instance's name as `gpu`.
       - alert: DrapluginPodOnUnhealthyGPU
         expr: |
@@ -12,6 +61,7 @@ groups:
           )
           * on (node, gpu) group_left (reason)
           topk by (node, gpu) (1, draplugin_gpu_health{health="Unhealthy"})
+          unless on (node, gpu) draplugin:gpu_with_common_fault
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -21,7 +71,9 @@ groups:
           runbook: docs/runbook.md#drapluginpodonunhealthygpu
 
       - alert: DrapluginGPUUnhealthy
-        expr: max by (node, gpu, uuid, reason) (draplugin_gpu_health{health="Unhealthy"})
+        expr: |
+          max by (node, gpu, uuid, reason) (draplugin_gpu_health{health="Unhealthy"})
+          unless on (node, gpu) draplugin:gpu_with_common_fault
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -31,7 +83,9 @@ groups:
           runbook: docs/runbook.md#draplugingpuunhealthy
 
       - alert: DrapluginGPUNeedsRepair
-        expr: max by (node, gpu, uuid, repair) (draplugin_gpu_needs_repair) == 1
+        expr: |
+          max by (node, gpu, uuid, repair) (draplugin_gpu_needs_repair) == 1
+          unless on (node, gpu) draplugin:gpu_with_common_fault
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -41,7 +95,9 @@ groups:
           runbook: docs/runbook.md#draplugingpuneedsrepair
 
       - alert: DrapluginGPUKeepsFailing
-        expr: max by (node, gpu, uuid) (draplugin_gpu_recent_failures) >= 3
+        expr: |
+          max by (node, gpu, uuid) (draplugin_gpu_recent_failures) >= 3
+          unless on (node, gpu) last_over_time(draplugin:gpu_with_common_fault[15m])
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -51,7 +107,9 @@ groups:
           runbook: docs/runbook.md#draplugingpukeepsfailing
 
       - alert: DrapluginGPUResetFailed
-        expr: sum by (node, gpu) (increase(draplugin_gpu_resets_total{outcome="error"}[15m])) > 0
+        expr: |
+          sum by (node, gpu) (increase(draplugin_gpu_resets_total{outcome="error"}[15m])) > 0
+          unless on (node, gpu) last_over_time(draplugin:gpu_with_common_fault[15m])
         for: 1m
         labels: {severity: info}
         annotations:
@@ -61,7 +119,9 @@ groups:
           runbook: docs/runbook.md#draplugingpuresetfailed
 
       - alert: DrapluginPodsEvicted
-        expr: sum by (node, gpu) (increase(draplugin_evictions_total[15m])) > 0
+        expr: |
+          sum by (node, gpu) (increase(draplugin_evictions_total[15m])) > 0
+          unless on (node, gpu) last_over_time(draplugin:gpu_with_common_fault[15m])
         for: 1m
         labels: {severity: info}
         annotations:
@@ -74,6 +134,7 @@ groups:
         expr: |
           max by (node, gpu, uuid, reason) (draplugin_gpu_health{health="Degraded"})
           unless on (node, uuid) draplugin_gpu_cordoned == 1
+          unless on (node, gpu) draplugin:gpu_with_common_fault
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -85,7 +146,7 @@ groups:
       - alert: DrapluginGPUHealthUnknown
         expr: |
           max by (node, gpu, uuid) (draplugin_gpu_health{health="Unknown"})
-          and on (node) draplugin_mode{mode="Blind"} == 1
+          and on (node) (draplugin_mode{mode="Blind"} == 1 unless on (mode) draplugin:common_mode)
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -119,8 +180,26 @@ groups:
 
   - name: draplugin.nodes
     rules:
+      # The offset leaves out nodes that are only starting, of which a large fleet always has some.
+      - record: draplugin:common_mode
+        expr: |
+          count by (mode) (
+            max by (node, mode) (draplugin_mode{mode=~"NoGPUs|NoDisk|Blind|Yielding"}) == 1
+            and max by (node, mode) (draplugin_mode offset 5m) == 1
+          ) >= 4
+
+      - alert: DrapluginManyNodesInTrouble
+        expr: draplugin:common_mode
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Many nodes are in the mode {{ $labels.mode }}
+          description: '{{ $value }} nodes offer no GPUs, or cannot watch them. Suspect what was last changed on all of them.'
+          action: Run 'draplugin doctor' for the nodes and the cause.
+          runbook: docs/runbook.md#drapluginmanynodesintrouble
+
       - alert: DrapluginNoGPUs
-        expr: max by (node) (draplugin_mode{mode=~"NoGPUs|NoDisk"}) == 1
+        expr: max by (node) (draplugin_mode{mode=~"NoGPUs|NoDisk"} unless on (mode) draplugin:common_mode) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -130,7 +209,7 @@ groups:
           runbook: docs/runbook.md#drapluginnogpus
 
       - alert: DrapluginYielding
-        expr: max by (node) (draplugin_mode{mode="Yielding"}) == 1
+        expr: max by (node) (draplugin_mode{mode="Yielding"} unless on (mode) draplugin:common_mode) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
