@@ -77,8 +77,18 @@ health:
   evict: false
   # Reset a failed GPU once no container has it, if a reset can cure its fault.
   autoReset: false
+  # Only say what those two would do. With neither of them on, say what both would.
+  dryRun: false
   # Keep the condition GPUUnhealthy on each Node, for node auto-repair.
   nodeCondition: false
+  # How often to test a GPU that nobody has, such as 24h. Empty for never; a suspected GPU is tested in any case.
+  testIdle: ""
+
+# Evictions and resets stop, until `draplugin brake release`, once more than this part of the fleet's GPUs has failed
+# within this time. One failure is always handled. With 100 they never stop.
+brake:
+  percent: 10
+  seconds: 600
 
 # Offer every MIG profile, and make each instance when a claim needs it. Needs the DRAPartitionableDevices gate.
 dynamicMig: false
@@ -200,7 +210,7 @@ shim:
       memory: 48Mi
 
 # The retirer is one Deployment for the cluster. After an uninstall it removes the shim, and then itself, once no
-# node needs them.
+# node needs them. It also keeps the brake.
 retirer:
   nodeSelector: {}
   # Not every taint: it would then come straight back to a node that is being drained.

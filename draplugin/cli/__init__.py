@@ -18,6 +18,7 @@ FOR_PEOPLE = {
     "selftest": "run a small CUDA kernel on each free GPU, in a pod",
     "switch": "move nodes from NVIDIA's device plugin or DRA driver, or back",
     "gpu": "list, cordon, drain and reset a node's GPUs, or pause NVML",
+    "brake": "show or release the brake that stops healing when too many GPUs fail",
     "bundle": "collect what a bug report needs, in one archive",
     "rescue": "free pods that are stuck behind a vanished DRA driver",
     "uninstall": "finish an uninstall: show what keeps the shim, and remove leftovers",

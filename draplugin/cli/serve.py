@@ -19,11 +19,20 @@ from draplugin.cli.common.host import (
     read_boot_id,
     the_machine,
 )
-from draplugin.cli.common.options import add_node_arguments, between, node_settings, option, stop_signal, switch
+from draplugin.cli.common.options import (
+    add_node_arguments,
+    between,
+    node_settings,
+    object_name,
+    option,
+    stop_signal,
+    switch,
+)
 from draplugin.driver.devices import Sharing
 from draplugin.driver.main import Driver
 from draplugin.driver.mps.config import MpsSettings
 from draplugin.driver.node_groups import GpuChoice, LabelSettings, NodeGroup
+from draplugin.durations import parse_duration
 from draplugin.errors import Problem
 from draplugin.gpu.client import DEADLINE_SECONDS
 from draplugin.gpu.direct import KINDS
@@ -77,6 +86,11 @@ def auto_switch(text: str) -> bool | None:
         raise ArgumentTypeError(f"{text!r} is not auto, true or false") from None
 
 
+def namespace_and_name(text: str) -> tuple[str, str]:
+    namespace, _, name = text.partition("/")
+    return object_name(namespace), object_name(name)
+
+
 def gpu_list(text: str) -> frozenset[str]:
     found = {item: canonical(item) for item in re.split(r"[\s,;]+", text) if item}
     for item in (item for item, identifier in found.items() if identifier is None):
@@ -106,6 +120,15 @@ def shares(text: str) -> int | str | None:
     return between(1, 1000)(text)
 
 
+def interval(text: str) -> float | None:
+    if text.strip().lower() in ("", "never", "off", "false", "0"):
+        return None
+    try:
+        return parse_duration(text, least=0, most=float("inf"), needs_unit=True) or None
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
 def node_groups(text: str) -> list[GroupFlags]:
     try:
         groups = msgspec.json.decode(text or "[]", type=list[GroupFlags])
@@ -131,6 +154,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         option(
             parser, f"--{kind}", auto_switch, "false", "give its devices to pods that ask for nvidia.com/gpu, or auto"
         )
+    option(parser, "--brake", namespace_and_name, None, "the fleet's brake, to ask before evicting or resetting")
     option(parser, "--node-groups", node_groups, "", "JSON: [{name, nodeSelector, flags}], to override the flags below")
     _add_group_arguments(parser)
 
@@ -147,7 +171,9 @@ def _add_group_arguments(parser: ArgumentParser) -> None:
     option(parser, "--require-fabric", switch, "true", "false for FABRIC_MODE=1, where GPUs join only when in use")
     option(parser, "--evict", switch, "false", "evict the pods of a GPU that has failed")
     option(parser, "--auto-reset", switch, "false", "reset a failed GPU once no container has it, if that can cure it")
+    option(parser, "--dry-run", switch, "false", "only say what those two would do; with neither, what both would")
     option(parser, "--node-condition", switch, "false", "keep the condition GPUUnhealthy on the Node")
+    option(parser, "--test-idle", interval, "", "how often to test a GPU that nobody has, such as 24h; empty for never")
     option(parser, "--dynamic-mig", switch, "false", "offer every MIG profile, and make instances on demand")
     option(parser, "--consumable-shares", shares, "disabled", "let claims share a device: a count, memory or unlimited")
     option(parser, "--mps", switch, "false", "accept MPS configs; 'draplugin mps' must run on the node")
@@ -167,6 +193,7 @@ def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
         raise Problem(f"in node group {given.name}, {error}") from None
     if unknown:
         raise Problem(f"in node group {given.name}, {unknown[0].partition('=')[0]} is not a flag that a group can set")
+    rehearses_both = flags.dry_run and not (flags.evict or flags.auto_reset)
     return NodeGroup(
         name=given.name,
         node_selector=given.node_selector,
@@ -174,10 +201,12 @@ def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
             XidPolicy(flags.xids, flags.unknown_xids),
             flags.poll_seconds,
             flags.settle_seconds,
-            flags.evict,
+            flags.evict or rehearses_both,
             flags.node_condition,
             flags.fabric_seconds if flags.require_fabric else None,
-            flags.auto_reset,
+            flags.auto_reset or rehearses_both,
+            dry_run=flags.dry_run,
+            test_idle_seconds=flags.test_idle,
         ),
         sharing=Sharing(flags.dynamic_mig, flags.consumable_shares),
         mps=MpsSettings(flags.mps, flags.mps_enforce_shares, mps_shm_dir(arguments)),
@@ -189,7 +218,7 @@ def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
 
 def run(arguments: Namespace) -> None:
     stop = stop_signal()
-    settings, boot_id = node_settings(arguments), read_boot_id(arguments)
+    settings, boot_id = replace(node_settings(arguments), brake=arguments.brake), read_boot_id(arguments)
 
     def machine_for(gpus: GpuChoice) -> Machine:
         if gpus.fake_count:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
-from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.api import Api, ApiError, Query
 from draplugin.cluster.pods import NodePod, ReadOnlyMounts
 from draplugin.cluster.types import Metadata, Node, ResourceSlice
 from draplugin.timing import UNTIL_WOKEN, Loop, Signal
@@ -24,18 +24,18 @@ class Informer(Generic[_Kind]):
         api: Api,
         what: str,
         path: Callable[[], str],
-        fields: str,
+        query: Query,
         changed: Signal,
         keep: Callable[[Any], _Kind] = lambda whole: whole,
     ) -> None:
-        """`path` is asked before each list, since it may depend on the API version. `fields` is a field selector.
+        """`path` is asked before each list, since it may depend on the API version. `query` has the selectors.
 
         `keep` gives the part of an object that is needed.
         """
         self._keep = keep
         self._api = api
         self._path = path
-        self._query = {"fieldSelector": fields}
+        self._query = dict(query)
         self._changed = changed
         # By `_key`; None until the first list. It is replaced and never modified, so any thread may read it.
         self.objects: dict[str, _Kind] | None = None
@@ -110,14 +110,14 @@ class NodeCache:
             api=api,
             what="the node",
             path=lambda: "/api/v1/nodes",
-            fields=f"metadata.name={node_name}",
+            query={"fieldSelector": f"metadata.name={node_name}"},
             changed=self.changed,
         )
         self._slices: Informer[ResourceSlice] = Informer(
             api=api,
             what="the node's slices",
             path=lambda: f"/apis/{api.resource_api()}/resourceslices",
-            fields=f"spec.nodeName={node_name}",
+            query={"fieldSelector": f"spec.nodeName={node_name}"},
             changed=self.changed,
         )
         self.pods_changed = Signal()
@@ -125,7 +125,7 @@ class NodeCache:
             api=api,
             what="the node's pods",
             path=lambda: "/api/v1/pods",
-            fields=f"spec.nodeName={node_name}",
+            query={"fieldSelector": f"spec.nodeName={node_name}"},
             changed=self.pods_changed,
             keep=NodePod.of,
         )

@@ -62,11 +62,21 @@ class NodePod:
     has_ended: bool = False
     is_nvidias_device_plugin: bool = False
     is_feature_discovery: bool = False
+    is_terminating: bool = False
+    # Of its controller; empty if it has none.
+    owner_uid: str = ""
+    # Whether it is meant to run for good, and its controller makes another when it is deleted.
+    is_replaced: bool = False
+    # The keys of its nodeSelector.
+    selects_on: frozenset[str] = frozenset()
     read_only: ReadOnlyMounts = ReadOnlyMounts(frozenset(), frozenset())
 
     @classmethod
     def of(cls, pod: JsonObject) -> Self:
         metadata, status = pod["metadata"], pod.get("status") or {}
+        owner_uid = next(
+            (owner["uid"] for owner in metadata.get("ownerReferences") or [] if owner.get("controller")), ""
+        )
         return cls(
             uid=metadata["uid"],
             namespace=metadata["namespace"],
@@ -76,6 +86,10 @@ class NodePod:
             has_ended=status.get("phase") in ("Succeeded", "Failed"),
             is_nvidias_device_plugin=_is_nvidias_device_plugin(pod),
             is_feature_discovery=_is_feature_discovery(pod),
+            is_terminating="deletionTimestamp" in metadata,
+            owner_uid=owner_uid,
+            is_replaced=bool(owner_uid) and pod["spec"].get("restartPolicy", "Always") == "Always",
+            selects_on=frozenset(pod["spec"].get("nodeSelector") or ()),
             read_only=ReadOnlyMounts.of(pod),
         )
 

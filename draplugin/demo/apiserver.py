@@ -16,7 +16,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 from draplugin.cluster.types import JsonObject
 
-_PATH = re.compile(r"/(?:api/v1|apis/resource\.k8s\.io/(\w+))(?:/namespaces/([^/]+))?/(\w+)(?:/([^/]+))?(?:/status)?")
+_PATH = re.compile(
+    r"/(?:api/v1|apis/resource\.k8s\.io/(\w+))(?:/namespaces/([^/]+))?/(\w+)(?:/([^/]+))?(?:/status|/eviction)?"
+)
 Answer = tuple[int, JsonObject]
 
 
@@ -118,6 +120,8 @@ class StandInApiServer:
         if "dryRun" in query:
             return 200, body
         with self._changed:
+            if path.endswith("/eviction"):
+                method = "DELETE"
             if method == "POST":
                 taken = _key(resource, body) in self._objects
                 return _failure(409, "already exists") if taken else (201, self.put(resource, body))

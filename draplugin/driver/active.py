@@ -12,9 +12,11 @@ from contextlib import suppress
 from draplugin.claims.cdi import remove_hooks
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.cluster.events import Event
+from draplugin.driver.culprits import Culprits
 from draplugin.driver.device_state import for_the_kubelet
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.gpu_seconds import GpuSeconds
+from draplugin.driver.idle_tests import IdleTests
 from draplugin.driver.mps.monitor import MpsMonitor
 from draplugin.driver.node_groups import Membership
 from draplugin.driver.observer import NodeObserver
@@ -57,10 +59,14 @@ class ActiveDriver:
         self.observer = observer = NodeObserver(state, mps_monitor)
         self.usage = UsageReporter(state, observer)
         self.gpu_seconds = GpuSeconds(state, observer)
+        self.idle_tests = IdleTests(state, observer)
         self.history = HistoryWriter(state, observer)
+        self.culprits = Culprits(state, observer)
         self.evictor = Evictor(state, observer)
         self.resets = ResetController(state, observer)
-        taints = Taints(state.paths.driver_name, context.health.evict, self.evictor.only_we_evict)
+        taints = Taints(
+            state.paths.driver_name, context.health.evict and not context.health.dry_run, self.evictor.only_we_evict
+        )
         self.publisher = Publisher(state, observer, taints)
         health_reporter = HealthReporter(state, observer)
         self._preparer = _preparer(state, HealthCheck(observer=observer, taints=taints), health_reporter.warn)
@@ -71,21 +77,35 @@ class ActiveDriver:
 
         # Each of these means that the snapshot may have changed, which wakes the loops below.
         parts = (context.scanner, context.cache, context.overrides, state.monitor, state.hardware, state.resets)
-        self._signals = [part.changed for part in (*parts, self.evictor, mps_monitor)]
+        self._signals = [part.changed for part in (*parts, state.restraint, self.evictor, mps_monitor)]
         self._signals.append(context.runtime.election.other_plugin_changed)
+        self._signals.append(state.dirty.changed)
         changed, with_pods = [observer.changed], [observer.changed, context.cache.pods_changed]
-        follow_claims = (self.publisher.order.step, self.gpu_seconds.step)
+        follow_claims = (self.publisher.order.step, self.gpu_seconds.step, state.dirty.step, self.idle_tests.step)
         on_the_node = in_turn(observer.look, *follow_claims, ReportWriter(state, observer).step, self.history.step)
         stale_resources = StaleResources(state, lambda: self.publisher.minds_stale_resources)
         labeller = NodeLabeller(state, observer)
         in_the_cluster = in_turn(health_reporter.step, AbandonedDrains(state).step, stale_resources.step, labeller.step)
+        on_the_node = in_turn(self.culprits.step, on_the_node)
+        in_the_cluster = in_turn(in_the_cluster, self.culprits.send_events)
         self._undo_loop = Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=changed)
         self._loops = [
-            Loop("keeping the node's records", on_the_node, longest_retry=1, wake_on=[*with_pods, observer.prepared]),
-            Loop("reporting to the API server", in_the_cluster, wake_on=[*changed, health_reporter.warned]),
+            Loop(
+                "keeping the node's records",
+                on_the_node,
+                longest_retry=1,
+                wake_on=[*with_pods, observer.prepared, state.monitor.sighted],
+            ),
+            Loop(
+                "reporting to the API server",
+                in_the_cluster,
+                wake_on=[*changed, health_reporter.warned, self.culprits.has_events],
+            ),
             self.publisher.loop,
+            state.restraint.loop,
             self.evictor.loop,
             self.resets.loop,
+            self.idle_tests.loop,
             mps_monitor.loop,
             Reconciler(self._preparer, context.scanner, wake_on=with_pods).loop,
             self._undo_loop,
@@ -100,6 +120,7 @@ class ActiveDriver:
     def finish_changes(self) -> None:
         """Call this before `stop`. A reset or an undo can take minutes, and prepares go on meanwhile."""
         self.resets.stop()
+        self.idle_tests.stop()
         self._undo_loop.stop()
 
     def stop(self) -> None:
@@ -215,4 +236,5 @@ def _preparer(state: NodeState, health: HealthCheck, warn: Callable[[Claim, Even
         gpu_direct=GpuDirect(context.machine.host, context.machine.driver_root, context.machine.gpu_direct),
         cache=context.cache,
         warn=warn,
+        check_clean=state.dirty.check,
     )

@@ -31,10 +31,15 @@ class DeviceState:
     is_resetting: bool = False
     # A reboot or a replacement, once it is known that we cannot cure it with a reset.
     needs: Cure | None = None
+    awaits_monitors: bool = False
+    # Why it is not healed, if that is for the brake or a dry run.
+    remark: str = ""
 
     @property
     def reason(self) -> str:
-        return "; ".join(filter(None, [self.verdict.reason, self.not_offered and f"not offered: {self.not_offered}"]))
+        return "; ".join(
+            filter(None, [self.verdict.reason, self.remark, self.not_offered and f"not offered: {self.not_offered}"])
+        )
 
 
 def for_the_kubelet(gpu: DeviceState, pool: str) -> DeviceHealth:
@@ -50,6 +55,8 @@ def for_the_claim(gpu: DeviceState) -> Condition:
 
 def for_the_slice(gpu: DeviceState) -> GpuNote:
     note = GpuNote(uuid=gpu.uuid, health=gpu.verdict.health, reason=gpu.reason, cordon=gpu.cordon)
+    if gpu.verdict.code:
+        note["code"] = gpu.verdict.code
     if gpu.not_offered:
         note["notOffered"] = gpu.not_offered
     if product := for_the_report(gpu).product:
@@ -73,4 +80,5 @@ def for_the_report(state: DeviceState) -> GpuRow:
         reason=state.reason,
         cordon=state.cordon,
         serial=known.serial,
+        code=state.verdict.code,
     )

@@ -1,5 +1,6 @@
 """The metrics that only the active driver has. Each label's values are bounded by the node's GPUs and claims."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from draplugin.claims.model import Claim
 from draplugin.driver.active import ActiveDriver
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.gpu_seconds import Totals
+from draplugin.driver.idle_tests import OUTCOMES
 from draplugin.driver.reports import DeviceUsage
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.errors import Problem
@@ -66,6 +68,11 @@ class DriverMetrics:
         undoing = (([gpu.name], now - since.get(gpu.uuid, now)) for gpu in snapshot.gpus)
         yield gauges("oldest_undo_age_seconds", "How long undoing a change has been failing", "gpu", undoing)
         yield from _remediation(active, snapshot)
+        errors = CounterMetricFamily("draplugin_gpu_program_errors", "XIDs 13 and 31 of pods", labels=["gpu", "blame"])
+        for series in ((gpu.name, blame) for gpu in snapshot.gpus for blame in ("workload", "unknown")):
+            errors.add_metric(series, active.culprits.counts[series])
+        yield errors
+        yield from _between_tenants(active, snapshot)
         with_mps = sum(
             any(each.mps for each in record.allocated_devices) for record in active.state.reservations.records()
         )
@@ -76,13 +83,15 @@ class DriverMetrics:
     def _holders(self, active: ActiveDriver) -> Iterator[tuple[Claim, set[str], list[str]]]:
         kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
         for record in active.state.reservations.records():
+            if not (devices := {each.device for each in record.allocated_devices if not each.admin_access}):
+                continue
             key = (record.claim.uid, entry.pod_uids if (entry := kubelet_claims.get(record.claim.uid)) else ())
             if key in self._pods:
                 known[key] = self._pods[key]
             elif (seconds := end - time.monotonic()) > 0:
                 with suppress(Problem):
                     known[key] = list(active.state.claims.allocation(record.claim, seconds).pods.values())
-            yield record.claim, record.devices, known.get(key, [])
+            yield record.claim, devices, known.get(key, [])
         self._pods = known
 
 
@@ -132,6 +141,20 @@ def _gpu_seconds(by_namespace: Mapping[str, Totals]) -> Iterator[Metric]:
     yield from (allocated, busy)
 
 
+def _between_tenants(active: ActiveDriver, snapshot: NodeSnapshot) -> Iterator[Metric]:
+    dirty = set(map(gpu_of, active.state.dirty.latest))
+    rows = (([gpu.name, gpu.uuid], gpu.name in dirty) for gpu in snapshot.gpus)
+    yield gauges("gpu_dirty", "Whether its memory is in use outside any claim", "gpu uuid", rows)
+    tests = CounterMetricFamily("draplugin_gpu_tests", "Tests of an idle GPU", labels=["gpu", "outcome"])
+    for gpu in snapshot.gpus:
+        for outcome in OUTCOMES:
+            tests.add_metric([gpu.name, outcome], active.idle_tests.counts[gpu.name, outcome])
+    yield tests
+    tested = active.state.tested
+    speeds = (([gpu.name, gpu.uuid], speed) for gpu in snapshot.gpus if (speed := tested.get(gpu.uuid).speed))
+    yield gauges("gpu_copy_bytes_per_second", "How fast it copied in its last test", "gpu uuid", speeds)
+
+
 def _remediation(active: ActiveDriver, snapshot: NodeSnapshot) -> Iterator[Metric]:
     evictions = CounterMetricFamily("draplugin_evictions", "Pods evicted from a failed GPU", labels=["gpu"])
     resets = CounterMetricFamily("draplugin_gpu_resets", "Tries to reset a GPU", labels=["gpu", "outcome"])
@@ -139,7 +162,15 @@ def _remediation(active: ActiveDriver, snapshot: NodeSnapshot) -> Iterator[Metri
         evictions.add_metric([gpu.name], active.evictor.counts[gpu.name])
         for outcome in ("ok", "error"):
             resets.add_metric([gpu.name, outcome], active.resets.counts[gpu.name, outcome])
-    yield from (evictions, resets)
+    restraint = active.state.restraint
+    undone = CounterMetricFamily(
+        "draplugin_dry_run_actions", "What a dry run has left undone", labels=["gpu", "action"]
+    )
+    for gpu, action in itertools.product(snapshot.gpus, ("evict", "reset")):
+        undone.add_metric([gpu.name, action], restraint.counts[gpu.name, action])
+    yield from (evictions, resets, undone)
+    braked = (([gpu.name, gpu.uuid], gpu.uuid in restraint.braked) for gpu in snapshot.gpus)
+    yield gauges("gpu_braked", "Whether the GPU's healing waits for the fleet's brake", "gpu uuid", braked)
     failures = (([gpu.name, gpu.uuid], active.history.failures_in_a_day(gpu.uuid)) for gpu in snapshot.gpus)
     yield gauges("gpu_recent_failures", "How often the GPU has become unhealthy in the last day", "gpu uuid", failures)
     repairs = (

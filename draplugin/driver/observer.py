@@ -11,6 +11,8 @@ from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
 from draplugin.driver.state import NodeState
 from draplugin.gpu.configurator import PROHIBITED
 from draplugin.health.monitor import HealthSnapshot
+from draplugin.health.resets import REMAP_PENDING
+from draplugin.health.tested import with_slowness
 from draplugin.timing import Signal
 
 # `changed` is notified this often in any case, so that a loop which has missed something still converges.
@@ -22,7 +24,8 @@ class NodeObserver:
         self._mps = mps
         self._group = state.context.group
         self._sharing = state.context.sharing
-        self._auto_reset = state.context.health.auto_reset
+        self._auto_reset = state.context.health.auto_reset and not state.context.health.dry_run
+        self._restraint = state.restraint
         self._cache = state.context.cache
         self._resets = state.resets
         self._monitor = state.monitor
@@ -30,6 +33,8 @@ class NodeObserver:
         self._reservations = state.reservations
         self._conflicts = state.conflicts
         self._names = state.names
+        self._dirty = state.dirty
+        self._tested = state.tested
         # The optional features that the API server lacks. The publisher finds these out, and sets them here.
         self.missing_features: set[Feature] = set()
         self._paths = state.paths
@@ -51,8 +56,10 @@ class NodeObserver:
         rivals, shares, unwritable, resets = self._rivals, self._uncounted_shares, self._unwritable, self._resets.latest
         conflict, api_failure = self._conflicts.under_our_name(), self._cache.failure
         has_counters = self.missing_features.isdisjoint((Feature.COUNTERS, Feature.SAFE_COUNTERS))
+        rivals, tested = (*rivals, *self._dirty.rivals), self._tested.latest
         inputs = (
             health,
+            tested,
             changes,
             stuck,
             mps_troubles,
@@ -63,11 +70,12 @@ class NodeObserver:
             conflict,
             api_failure,
             has_counters,
+            remarks := self._restraint.remarks,
         )
         if (cached := self._cached) is None or cached[0] != inputs:
             catalog, taken = self._names.catalog(health.scan), self._conflicts.taken(health.scan, rivals)
             snapshot = build_snapshot(
-                health,
+                replace(health, verdicts=with_slowness(health.verdicts, tested)),
                 self._names.uuids(health.scan),
                 catalog,
                 changes,
@@ -81,6 +89,7 @@ class NodeObserver:
                 mps_troubles=mps_troubles,
                 node_group=self._group.name,
                 unwritable=unwritable,
+                remarks=remarks,
             )
             shared = shares if self._sharing.shares else frozenset()
             self._cached = cached = (inputs, replace(snapshot, shared=shared, taken=taken))
@@ -101,8 +110,16 @@ class NodeObserver:
                 withheld[name] = "NVML does not describe it"
             elif usable.gpu.uuid in health.prohibited:
                 withheld[name] = PROHIBITED
+            elif self._is_kept_for_reset(usable.gpu.uuid, health):
+                withheld.setdefault(name, "it will be reset once it is free")
         why = "is still shared by claims from before consumableShares was turned off"
         return withheld | {name: f"{name} {why}" for name in shares if not self._sharing.shares}
+
+    def _is_kept_for_reset(self, uuid: str, health: HealthSnapshot) -> bool:
+        """On a busy node a GPU with a pending remap would otherwise never be free."""
+        is_pending = (verdict := health.verdicts.get(uuid)) and verdict.code == REMAP_PENDING
+        may_be_reset = not self._resets.get(uuid).retry_at and uuid not in self._restraint.braked
+        return bool(self._auto_reset and is_pending and may_be_reset)
 
     def _find_uncounted_shares(self) -> frozenset[str]:
         """The scheduler overlooks the shares of a device that is no longer offered as shared, and before 1.36.2 the

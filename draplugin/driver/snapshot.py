@@ -62,6 +62,20 @@ class NodeSnapshot:
             for pod in taken.pods
         ]
 
+    def unusable(self) -> list[str]:
+        """The GPUs that the node should offer and cannot, though they have not failed: by name, or else PCI address."""
+
+        def has_no_device(gpu: DeviceState) -> bool:
+            has_instances = instance_ids(gpu, self.catalog, self.changes)
+            return not gpu.usable or bool(gpu.not_offered and gpu.name not in self.withheld and not has_instances)
+
+        wanted = (gpu for gpu in self.gpus if gpu.cordon is None and gpu.verdict.health != Health.UNHEALTHY)
+        listed = {usable.gpu.pci_bus_id for usable in self.scan.gpus}
+        known = listed | {gpu.identity.pci_bus_id for gpu in self.gpus}
+        # A sandbox may show a bus that is not the GPUs'.
+        on_bus = self.scan.on_bus if listed <= set(self.scan.on_bus) else ()
+        return [*(gpu.name for gpu in wanted if has_no_device(gpu)), *(at for at in on_bus if at not in known)]
+
     def is_withheld(self, name: str) -> bool:
         return name in self.withheld or gpu_of(name) in self.withheld
 
@@ -85,6 +99,7 @@ def build_snapshot(
     mps_troubles: Mapping[Claim, str] | None = None,
     node_group: str = "",
     unwritable: str | None = None,
+    remarks: Mapping[str, str] | None = None,
 ) -> NodeSnapshot:
     scan, verdicts = health.scan, health.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
@@ -107,6 +122,8 @@ def build_snapshot(
             outage=outage,
             identity=health.identities.get(uuid, Identity()),
             is_resetting=reset.to_restore is not None and not reset.needs,
+            awaits_monitors=reset.awaits_monitors,
+            remark=(remarks or {}).get(uuid, ""),
             needs=reset.needs or (None if reset.to_restore else beyond_a_reset),
         )
 

@@ -8,18 +8,21 @@ from draplugin.cluster.events import EventRecorder
 from draplugin.cluster.informer import NodeCache
 from draplugin.driver.conflicts import Conflicts
 from draplugin.driver.devices import DeviceNames, Sharing
+from draplugin.driver.dirty import DirtyDevices
 from draplugin.driver.mps.config import MpsSettings
 from draplugin.driver.mps.daemons import MpsDaemons
 from draplugin.driver.node_groups import LabelSettings, Membership
 from draplugin.driver.prepare.hardware import Hardware
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
+from draplugin.driver.remediation.restraint import Restraint
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.model import ComputeMode
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.monitor import HealthMonitor, HealthSettings
 from draplugin.health.overrides import OverrideStore
 from draplugin.health.resets import ResetStore
+from draplugin.health.tested import TestedStore
 from draplugin.health.timeline import Timeline
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.plugin.runtime import PluginRuntime
@@ -81,6 +84,13 @@ class NodeState:
         self.names = DeviceNames(folder)
         self.resets = ResetStore(SafeDir(paths.resets), context.boot_id)
         self.timeline = Timeline(SafeDir(paths.history))
+        self.restraint = Restraint(
+            settings=context.settings,
+            is_dry_run=context.health.dry_run,
+            cache=cache,
+            recorder=self.recorder,
+            timeline=self.timeline,
+        )
         self.orphans = OrphanContainers(paths.kubelet_dir, machine.processes, folder)
         self.conflicts = Conflicts(
             settings=context.settings,
@@ -103,4 +113,20 @@ class NodeState:
         hooks = _DriverChangeHooks(monitor=self.monitor, scanner=context.scanner)
         self.hardware = Hardware(
             machine=machine, reservations=self.reservations, orphans=self.orphans, hooks=hooks, mps=self.mps
+        )
+        self.tested = TestedStore(folder)
+        self.dirty = DirtyDevices(
+            machine=machine,
+            scanner=context.scanner,
+            cache=cache,
+            checkpoint=self.checkpoint,
+            names=self.names,
+            reservations=self.reservations,
+            orphans=self.orphans,
+            conflicts=self.conflicts,
+            mps=self.mps,
+            resets=self.resets,
+            usage=self.monitor.usage,
+            timeline=self.timeline,
+            poll_seconds=context.health.poll_seconds,
         )

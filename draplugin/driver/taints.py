@@ -20,8 +20,8 @@ from draplugin.names import TOLERATION_ANNOTATION
 class Taints:
     driver_name: str
     evict: bool
-    # By device, whether Kubernetes must not evict its pods, since it would take the wrong ones or cause a storm.
-    only_we_evict: Callable[[str], bool] = lambda device: False
+    # Whether Kubernetes must not evict its pods, since it would take the wrong ones or cause a storm.
+    only_we_evict: Callable[[DeviceState], bool] = lambda device: False
 
     def of(self, gpu: DeviceState | None) -> list[Taint]:
         cordoned: Taint = {"key": f"{self.driver_name}/cordoned", "effect": "NoSchedule"}
@@ -41,7 +41,7 @@ class Taints:
         for allocated in allocation.allocated_devices:
             if (gpu := snapshot.find(allocated.device)) is None:
                 continue
-            if gpu.is_resetting:
+            if gpu.is_resetting or gpu.awaits_monitors:
                 raise Busy(f"{gpu_of(gpu.name)} is being reset")
             taints = [] if allocated.admin_access else self._of_verdict(gpu, may_evict=True)
             if blocking(taints, allocation.tolerations.get(gpu.name, [])):
@@ -50,7 +50,7 @@ class Taints:
                 raise Problem(f"{gpu.name} is unhealthy ({gpu.verdict.reason}): delete the pod to get another GPU")
 
     def _kubernetes_may_evict(self, gpu: DeviceState) -> bool:
-        return self.evict and gpu.outage is not None and not self.only_we_evict(gpu.name)
+        return self.evict and gpu.outage is not None and not self.only_we_evict(gpu)
 
     def _of_verdict(self, gpu: DeviceState, *, may_evict: bool) -> list[Taint]:
         if gpu.verdict == RESETTING:

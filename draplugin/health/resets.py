@@ -14,6 +14,8 @@ from draplugin.timing import Signal
 
 log = logging.getLogger(__name__)
 
+# The one fault that asks for a reset while the GPU still works.
+REMAP_PENDING = "remap-pending"
 _RETEST = "it is tested again now that the node has rebooted"
 _ADVICE = {Cure.REBOOT: "reboot the node", Cure.REPLACE: "replace the GPU"}
 
@@ -40,6 +42,10 @@ class ResetState:
     answered: int = 0
     cleared: int = 0
     error: str | None = None
+    # Whether monitoring pods are letting go of it. No prepare may have it meanwhile.
+    awaits_monitors: bool = False
+    # The UIDs of the controllers of those with admin access, until they have the GPU again.
+    monitor_owners: tuple[str, ...] = ()
 
     def ended(self) -> "ResetState":
         """With no reset under way, failed or given up."""

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from http import HTTPStatus
 
-from draplugin.cluster.api import Api, ApiError, unless_gone
+from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.brake import PodName
 from draplugin.ops.view.workloads import Workload
 
 _POLL_SECONDS = 1
@@ -36,15 +37,8 @@ def evict_all(
 
 
 def _try_eviction(api: Api, workload: Workload) -> str:
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": workload.name, "namespace": workload.namespace},
-        "deleteOptions": {"preconditions": {"uid": workload.uid}},
-    }
     try:
-        with unless_gone():
-            api.request("POST", f"{workload.path}/eviction", eviction)
+        PodName(workload.namespace, workload.name, workload.uid).evict(api)
     except ApiError as error:
         if error.status == HTTPStatus.TOO_MANY_REQUESTS:
             return "waiting for its PodDisruptionBudget to allow an eviction"

@@ -19,3 +19,5 @@ class NodeSettings:
     hook_dir: Path | None = None
     # Only those who may list our pods know this, so `top` proves its right with it.
     pod_uid: str | None = None
+    # The namespace and name of the fleet's brake. With None, the driver heals without asking.
+    brake: tuple[str, str] | None = None

@@ -6,6 +6,8 @@ from tests.waiting import eventually
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
 DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
 HEALING = ("health.evict=true", "health.autoReset=true", "health.settleSeconds=0", "health.pollSeconds=1")
+# For tests in which several of a few GPUs fail. Nodes still ask the brake, and it lets them all go on.
+HEALING_ALL = (*HEALING, "brake.percent=100")
 # Like most training scripts, it ends with an error when it is told to stop.
 TRAINING = "trap 'exit 1' TERM; sleep 9999 & wait"
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.cluster.bench.calls import Calls
 from tests.cluster.install import NAMESPACE
 from tests.cluster.workloads import PODS
 from tests.waiting import eventually
@@ -183,3 +184,25 @@ def test_rollouts_under_churn_lose_no_call_and_no_slice(cluster, install, worklo
     assert install.slices() == [slice_before]
     assert cluster.items(failed_hooks) == []
     steady.delete().goes()
+
+
+@pytest.mark.repeat
+def test_no_call_that_crosses_a_handover_is_lost(install, workloads):
+    """A kubelet calls too seldom to meet that moment in a test. This fails without the GOAWAY of kubelet/server.py."""
+    done = threading.Event()
+    with Calls(install, workloads, None).plugin() as connection, ThreadPoolExecutor() as threads:
+
+        def call_without_pause():
+            while not done.is_set():
+                assert connection.unprepare([], 60) == {}
+
+        callers = [threads.submit(call_without_pause) for _ in range(3)]
+        try:
+            for _ in range(3):
+                old = install.pids("shim")
+                install.restart("shim")
+                eventually(lambda old=old: set(old).isdisjoint(install.pids("shim")), "the old shim to exit")
+                install.wait_until_ready()
+        finally:
+            done.set()
+        assert [caller.result() for caller in callers] == [None] * 3

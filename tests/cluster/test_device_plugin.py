@@ -27,6 +27,7 @@ def restarts_of(pod):
 
 def restart_container(pod):
     before = restarts_of(pod)
+    eventually(lambda: pod.cluster.attempt("kubectl", "exec", pod.name, "--", "true")[0] == 0, "the kubelet to answer")
     pod.cluster.attempt("kubectl", "exec", pod.name, "--", "kill", "1")
 
     def runs_again():
@@ -77,7 +78,7 @@ def test_a_device_plugin_costs_the_gpus_that_it_offers_and_then_those_that_its_p
     )
     assert restarts_of(old) == 0
     assert f"default/{old.name}" in cluster.run("draplugin", "gpu", "drain", kept, "--node=node1")
-    assert old.get() is None
+    old.goes()
     cluster.run("draplugin", "gpu", "uncordon", kept, "--node=node1")
     assert waiting.wait_until_running().devices() == [kept]
     assert f"default/{old.name}" in chart.on_node("gpu", "history", kept, "-o", "json")

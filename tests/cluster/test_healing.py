@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.healing import HEALING, JOBS, place_of, running_pods, start_deployment, start_job
+from tests.cluster.healing import HEALING_ALL, JOBS, place_of, running_pods, start_deployment, start_job
 from tests.cluster.install import NAMESPACE, Install
 from tests.cluster.test_node_trouble import SLOW_TO_STOP, container_id, let_it_stop
 from tests.cluster.workloads import PODS, on
@@ -33,7 +33,7 @@ def pods_made_for(cluster, app):
 def test_a_job_and_a_shared_claim_move_and_their_gpus_return_while_others_run_on(cluster, chart, workloads, gates):
     with cluster.another_node() as node2:
         installs = {"node1": chart, "node2": Install(cluster, node2)}
-        chart.install(*HEALING, "fakeGpus.count=2")
+        chart.install(*HEALING_ALL, "fakeGpus.count=2")
         installs["node2"].wait_until_ready()
         first = start_job(workloads)
         node, gpu = place_of(first)
@@ -111,7 +111,9 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
     assert "only remove the condition" in refusal(
         "driver", "PATCH", f"{node}/status", {"status": {"conditions": conditions}}
     )
-    assert "only set a pod's" in refusal("driver", "PATCH", f"{node}/status", {"status": {"capacity": {"cpu": "99"}}})
+    capacity = {"status": {"capacity": {"cpu": "99"}}}
+    assert "only remove what a device plugin" in refusal("driver", "PATCH", f"{node}/status", capacity)
+    assert "only set a pod's" in refusal("driver", "PATCH", f"{node}/status", {"status": {"phase": "Running"}})
 
     chart.upgrade("health.evict=true", r"nodeSelector.kubernetes\.io/hostname=node1")
     chart.wait_until_ready()
@@ -120,7 +122,14 @@ def test_the_right_to_evict_comes_with_the_value_and_ends_at_the_nodes_own_pods(
     assert (
         refusal("driver", "DELETE", ours.path) == refusal("driver", "PATCH", node, {"spec": {"taints": [taint]}}) == ""
     )
+    leases, brake = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases", "draplugin-brake"
+    answered = {"metadata": {"name": f"{brake}-node1", "annotations": {"draplugin/granted": '["GPU-1"]'}}}
+    eventually(lambda: "may not answer for the brake" in refusal("driver", "POST", leases, answered), "its policy")
     for part, method, path, body, message in [
+        ("driver", "POST", leases, {"metadata": {"name": f"{brake}-elsewhere"}}, "only write its own node's request"),
+        ("driver", "PATCH", f"/api/v1/namespaces/{NAMESPACE}/configmaps/{brake}", {}, "cannot patch resource"),
+        ("driver", "POST", f"{PODS}/theirs/eviction", {"metadata": {"name": "theirs"}}, "cannot create resource"),
+        ("driver", "PATCH", node, {"metadata": {"labels": {"nvidia.com/gpu.deploy.dcgm": "true"}}}, "the metadata"),
         ("driver", "DELETE", f"{PODS}/theirs", None, "only evict the pods of node node1"),
         ("driver", "PATCH", f"{PODS}/theirs/status", {}, "only evict the pods of node node1"),
         (

@@ -98,7 +98,7 @@ def test_a_watch_that_ends_in_an_error_is_a_failure_unless_it_has_only_expired()
         def watch(self, path, query):
             yield {"type": "ERROR", "object": {"code": int(path), "message": "no"}}
 
-    informer = Informer(api=Server(), what="things", path=str, fields="", changed=Signal())
+    informer = Informer(api=Server(), what="things", path=str, query={}, changed=Signal())
     assert informer._watch("410", {}, "1") is None
     with pytest.raises(ApiError, match="ended a watch with 500"):
         informer._watch("500", {}, "1")

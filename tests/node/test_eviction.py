@@ -10,14 +10,14 @@ from draplugin.driver.remediation import node_taint
 from draplugin.driver.remediation.node_taint import EvictingTaint
 from draplugin.gpu.fake import faults
 from draplugin.names import TOLERATION_ANNOTATION
-from tests.fast.helpers import QUICK, says, taints
+from tests.fast.helpers import QUICK, free_port, probe, says, taints
 from tests.waiting import eventually
 
 EVICT = (*QUICK, "--evict=true")
 
 
 def add_pod(node, name, claim=None):
-    pod = node.api.put("pods", {"metadata": {"namespace": "default", "name": name}, "status": {"phase": "Running"}})
+    pod = node.api.put("pods", {"metadata": {"namespace": "default", "name": name}, "spec": {"nodeName": NODE_NAME}})
     found = claim_object(node, claim or name)
     found["status"]["reservedFor"] = [{"resource": "pods", "name": name, "uid": pod["metadata"]["uid"]}]
     node.api.put("resourceclaims", found)
@@ -46,6 +46,11 @@ def running(node, *arguments, **options):
 
 def pods(node):
     return {pod["metadata"]["name"] for pod in node.api.items("pods")}
+
+
+def resets(node):
+    """A fake GPU counts its power-on as one."""
+    return sum(gpu.resets - 1 for gpu in node.hardware.read().gpus)
 
 
 def node_taints(node):
@@ -176,3 +181,40 @@ def test_the_nodes_taint_expires_and_is_not_set_again_at_once(node, monkeypatch)
     assert taint.has_expired()
     taint.remove()
     assert (taint.ensure(), node_taints(node)) == (True, [])
+
+
+def test_a_dry_run_says_what_it_would_do_and_does_none_of_it(node, command):
+    port = free_port()
+    node.driver(*QUICK, "--dry-run=true", f"--metrics-port={port}", gpus=2)
+    running(node, "job", "gpu-0")
+    for gpu in ("gpu-0", "gpu-1"):
+        command("fake", "xid", gpu, "48")
+    wanted = ["would evict pod default/job, and reset it once it is free", "would reset it once it is free"]
+    eventually(lambda: [gpu.reason.rpartition("dry run: ")[2] for gpu in node.report().gpus] == wanted, "the remarks")
+    about = [event["involvedObject"]["name"] for event in node.api.items("events") if "DryRun" in event["reason"]]
+    assert "job" in about
+    assert 'draplugin_dry_run_actions_total{action="evict",gpu="gpu-0"} 1.0' in probe(port, "/metrics")[1]
+    assert "DryRun" in command("gpu", "history", "gpu-1")
+    assert (pods(node), resets(node)) == ({"job"}, 0)
+    assert taints(node, "gpu-1") == [("unhealthy", "xid-48", "NoSchedule")]
+
+
+def test_with_a_brake_that_cannot_be_asked_nothing_is_evicted_reset_or_tainted_no_execute(node, command):
+    node.driver(*EVICT, "--auto-reset=true", "--brake=nowhere/brake", gpus=2)
+    running(node, "job", "gpu-0")
+    for gpu in ("gpu-0", "gpu-1"):
+        command("fake", "xid", gpu, "119")
+    eventually(lambda: all("waits for the fleet's brake" in gpu.reason for gpu in node.report().gpus), "the remarks")
+    assert (pods(node), resets(node)) == ({"job"}, 0)
+    assert taints(node, "gpu-1") == [("unhealthy", "xid-119", "NoSchedule")]
+    assert "done" in command("gpu", "reset", "gpu-1")
+
+
+def test_a_pending_remap_evicts_nobody_and_is_reset_when_the_gpu_is_next_free(node, command):
+    node.driver(*EVICT, "--auto-reset=true", gpus=2)
+    claim = running(node, "job", "gpu-0")
+    command("fake", "fault", "gpu-0", "remap-pending")
+    eventually(lambda: list(node.offered()) == ["gpu-1"], "the GPU to be kept from the next claim")
+    assert (pods(node), resets(node)) == ({"job"}, 0)
+    node.unprepare(claim)
+    eventually(lambda: resets(node) == 1 and len(node.offered()) == 2, "the reset")

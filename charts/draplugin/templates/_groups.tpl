@@ -53,3 +53,19 @@ the whole release, so they follow from this.
 {{- define "draplugin.someNodeHasRealGpus" -}}
 {{- if or (not (.Values.fakeGpus).count) (include "draplugin.someNodeHas" (list . "fake-gpus" "0")) }}yes{{ end }}
 {{- end -}}
+
+{{- define "draplugin.someNodeHeals" -}}
+{{- range $flag := list "evict" "auto-reset" "dry-run" }}{{ include "draplugin.someNodeHas" (list $ $flag "true") }}{{ end }}
+{{- end -}}
+
+{{- define "draplugin.hasBrake" -}}
+{{- if (.Values.admissionPolicy).create }}{{ include "draplugin.someNodeHeals" . }}{{ end }}
+{{- end -}}
+
+{{- define "draplugin.brakePercent" -}}
+{{- kindIs "invalid" (.Values.brake).percent | ternary 10 (.Values.brake).percent | int }}
+{{- end -}}
+
+{{- define "draplugin.hasRetirer" -}}
+{{- if or .Values.shim.enabled (include "draplugin.hasBrake" .) }}yes{{ end }}
+{{- end -}}

@@ -117,6 +117,11 @@ spec:
         variables.kind != "nodes" ||
         (variables.afterLabels.all(key,
         (key in variables.beforeLabels && variables.beforeLabels[key] == variables.afterLabels[key])
+        {{- if eq $part "driver" }} ||
+        {{- /* As in draplugin/driver/remediation/monitors.py. */}}
+        (key.matches("^nvidia[.]com/gpu[.]deploy[.]dcgm(-exporter)?(-dra)?$") && key in variables.beforeLabels &&
+        [variables.beforeLabels[key], variables.afterLabels[key]].all(value, value in ["true", "paused-for-gpu-reset"]))
+        {{- end }}
         {{- if $setsLabels }} || key.matches(variables.gpuLabel){{ end }}) &&
         variables.beforeLabels.all(key, key in variables.afterLabels || (key.matches(variables.gpuLabel) &&
         variables.ours in variables.beforeAnnotations && variables.beforeAnnotations[variables.ours].contains('"' + key + '"'))))

@@ -68,6 +68,10 @@
   {{- end }}
 {{- end }}
 
+{{- if and (include "draplugin.someNodeHeals" .) (not (.Values.admissionPolicy).create) (ne (include "draplugin.brakePercent" .) "100") }}
+  {{- fail "the brake on healing needs admissionPolicy.create, or one node could answer for any other: turn that on, or do without the brake with brake.percent=100" }}
+{{- end }}
+
 {{- if and (.Values.nodeLabels).enabled (not (.Values.admissionPolicy).create) }}
   {{- fail "nodeLabels.enabled needs admissionPolicy.create: nothing else confines a node's rights to its own Node's GPU labels" }}
 {{- end }}

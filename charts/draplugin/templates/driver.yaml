@@ -18,6 +18,9 @@
 - {name: DRAPLUGIN_{{ upper $kind }}, value: {{ $value | quote }}}
 {{- end }}
 {{- end }}
+{{- if include "draplugin.hasBrake" . }}
+- {name: DRAPLUGIN_BRAKE, value: {{ print .Release.Namespace "/" (include "draplugin.name" (dict "root" . "part" "brake")) | quote }}}
+{{- end }}
 {{- $flags := include "draplugin.groupFlags" .Values | fromYaml }}
 {{- /* To `doctor`, any value of this variable means fake GPUs. */}}
 {{- range $flag, $value := (.Values.fakeGpus).count | empty | ternary (omit $flags "fake-gpus") $flags }}

@@ -3,7 +3,7 @@
 {{- /* The retirer needs it until its last moment, so it is kept and removed with that. */}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-{{ include "draplugin.metadata" (dict "root" $ "part" (.Values.shim.enabled | ternary "retirer" "driver")) }}
+{{ include "draplugin.metadata" (dict "root" $ "part" (include "draplugin.hasRetirer" $ | empty | ternary "driver" "retirer")) }}
 spec:
   podSelector:
     matchLabels: {{ omit $release "app.kubernetes.io/component" | toJson }}

@@ -20,6 +20,9 @@
 # To evict a failed GPU's pods. The admission policy confines these to its own node.
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+{{- else if and (.Values.admissionPolicy).create (include "draplugin.someNodeHas" (list . "auto-reset" "true")) }}
+# To have a monitoring pod let go of a GPU for its reset, likewise confined.
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
 {{- end }}
 # For a stand-in, which drains in the place of a driver that has crashed.
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [deletecollection]}

@@ -13,7 +13,7 @@
 - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [{{ $retirer }}], verbs: [patch]}
 {{- end }}
 
-{{- if .Values.shim.enabled }}
+{{- if include "draplugin.hasRetirer" . }}
 {{- $this := dict "root" $ "part" "retirer" }}
 {{- $prefix := include "draplugin.prefix" $ }}
 {{ include "draplugin.account" (dict "root" $ "part" "retirer" "rules" (include "draplugin.retirerRules" $)) }}
@@ -85,8 +85,12 @@ spec:
           command: [draplugin, retire, "--namespace={{ .Release.Namespace }}", "--prefix={{ $prefix }}"]
           env:
             {{- include "draplugin.logEnv" $ | nindent 12 }}
-            - {name: DRAPLUGIN_WATCH_ROLLOUTS, value: {{ (.Values.admissionPolicy).create | default false | quote }}}
-            {{- if and (.Values.admissionPolicy).create (include "draplugin.someNodeHas" (list $ "mps" "true")) }}
+            - {name: DRAPLUGIN_WATCH_ROLLOUTS, value: {{ and (.Values.admissionPolicy).create .Values.shim.enabled | default false | quote }}}
+            {{- if include "draplugin.hasBrake" $ }}
+            - {name: DRAPLUGIN_BRAKE_PERCENT, value: {{ include "draplugin.brakePercent" $ | quote }}}
+            - {name: DRAPLUGIN_BRAKE_SECONDS, value: {{ (.Values.brake).seconds | default 600 | int | quote }}}
+            {{- end }}
+            {{- if and (.Values.admissionPolicy).create .Values.shim.enabled (include "draplugin.someNodeHas" (list $ "mps" "true")) }}
             - {name: DRAPLUGIN_WATCH_MPS, value: "true"}
             {{- end }}
           {{- with (.Values.retirer).resources }}

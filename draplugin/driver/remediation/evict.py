@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.api import ApiError
+from draplugin.cluster.brake import PodName
 from draplugin.cluster.claims import Allocation, NotAllocated
 from draplugin.cluster.events import Event, timestamp
 from draplugin.cluster.types import ObjectReference, Pod
@@ -37,6 +38,8 @@ _REREAD_SECONDS = 30
 _POLLS_TO_CONFIRM = 2
 # Pods that keep landing on one failed device are evicted at intervals that grow from the first of these to the second.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 600
+# After these a GPU runs nothing more, so a PodDisruptionBudget has nothing left to protect.
+_DEAD = {"lost", "reset-required", *(f"xid-{xid}" for xid in (46, 62, 79, 95, 119, 120, 143))}
 
 
 @dataclass
@@ -51,6 +54,8 @@ class _Watched:
     allocation: Allocation | None = None
     read_at: float = -math.inf
     evicted: set[str] = field(default_factory=set)
+    # Those whose eviction has been asked for, and waits for their budget. Each with its failed device.
+    asked: dict[PodName, DeviceState] = field(default_factory=dict)
     # Whether the node is to be tainted until it has left its device.
     is_moving: bool = False
     # Whether Kubernetes would do with its pods just what we do.
@@ -68,6 +73,8 @@ class Evictor:
         self._recorder = state.recorder
         self._timeline = state.timeline
         self._node_taint = EvictingTaint(settings=state.context.settings, cache=state.context.cache)
+        self._restraint = state.restraint
+        self._cache = state.context.cache
         self._started_at = clock.now()
         # By claim UID. It is replaced and never modified, so any thread may read it.
         self._watched: dict[str, _Watched] = {}
@@ -78,10 +85,17 @@ class Evictor:
         self._spared: object = None
         # Notified when an answer of `only_we_evict` may have changed.
         self.changed = Signal()
-        self.loop = Loop("evicting the pods of failed GPUs", self._step, longest_retry=5, wake_on=[observer.changed])
+        signals = [observer.changed, self._cache.pods_changed] if self._settings.evict else [observer.changed]
+        self.loop = Loop("evicting the pods of failed GPUs", self._step, longest_retry=5, wake_on=signals)
 
-    def only_we_evict(self, device: str) -> bool:
-        """Kubernetes would evict admin access too, overlook our annotation, and never let a shared claim move."""
+    def only_we_evict(self, gpu: DeviceState) -> bool:
+        """Kubernetes would evict admin access too, and never let a shared claim move.
+
+        It would also overlook the brake, PodDisruptionBudgets and our annotation.
+        """
+        if not self._restraint.has_allowed(gpu.uuid):
+            return True
+        device = gpu.name
         uids = {record.claim.uid for record in self._reservations.records() if device in record.devices}
         watched = self._watched
         uids |= {uid for uid, each in watched.items() if device in _devices_of(each.allocation)}
@@ -95,7 +109,11 @@ class Evictor:
     def _step(self) -> float:
         if (snapshot := self._observer.snapshot()) is None:
             return 1
-        has_outage = self._settings.evict and any(d.outage for d in (*snapshot.gpus, *snapshot.instances.values()))
+        failed = [device for device in (*snapshot.gpus, *snapshot.instances.values()) if device.outage]
+        has_outage = self._settings.evict and bool(failed)
+        # A GPU with no pod counts for the brake too.
+        for device in (device for device in failed if has_outage and clock.now() >= self._confirmed_at(device)):
+            self._restraint.allows(device, len(snapshot.gpus))
         self._watch(snapshot if has_outage else None)
         failures = []
         for watched in self._watched.values():
@@ -112,12 +130,12 @@ class Evictor:
                 each.is_moving = False
         if failures:
             raise failures[0]
-        return 0.3 if is_moving else 1 if has_outage else UNTIL_WOKEN
+        return 0.3 if is_moving else 1 if self._watched or has_outage else UNTIL_WOKEN
 
     def _watch(self, snapshot: NodeSnapshot | None) -> None:
         """Those that we have prepared on a failed device, and those whose devices we have not learnt yet."""
         now = clock.now()
-        watched = {uid: each for uid, each in self._watched.items() if each.is_moving}
+        watched = {uid: each for uid, each in self._watched.items() if each.is_moving or each.asked}
         if snapshot:
             listed = read_kubelet_checkpoint(self._paths) or {}
             claims = {uid: entry.claim for uid, entry in listed.items()}
@@ -134,6 +152,7 @@ class Evictor:
 
     def _handle(self, watched: _Watched, snapshot: NodeSnapshot) -> None:
         now = clock.now()
+        self._follow_asked(watched, snapshot)
         if watched.is_moving or now > watched.read_at + _REREAD_SECONDS:
             self._read(watched)
         if not (failed := list(_failed_devices(watched.allocation, snapshot))) or watched.allocation is None:
@@ -142,11 +161,34 @@ class Evictor:
             return
         allocation = watched.allocation
         due_at, device = min(((self._due_at(watched, allocation, each), each) for each in failed), key=lambda x: x[0])
-        if now >= due_at and (
-            pods := {uid: name for uid, name in allocation.pods.items() if uid not in watched.evicted}
-        ):
-            self._evict_claim(watched, allocation, device, pods)
+        named = (PodName(watched.claim.namespace, name, uid) for uid, name in allocation.pods.items())
+        is_dead = _is_dead(device)
+        pods = [pod for pod in named if pod.uid not in watched.evicted and (is_dead or pod not in watched.asked)]
+        if now >= due_at and pods and self._restraint.has_allowed(device.uuid):
+            if not self._restraint.is_dry_run:
+                self._evict_claim(watched, allocation, device, pods)
+            for pod in pods if self._restraint.is_dry_run else ():
+                self._restraint.rehearse(device, "evict", f"evict pod {pod.namespace}/{pod.name}", [pod])
         watched.suits_kubernetes = self._suits_kubernetes(watched, allocation, failed)
+
+    def _follow_asked(self, watched: _Watched, snapshot: NodeSnapshot) -> None:
+        staying = {pod.uid for pod in self._cache.pods if not (pod.is_terminating or pod.has_ended)}
+        for pod, device in list(watched.asked.items()):
+            if pod.uid not in staying and self._cache.knows_all_pods:
+                with suppress(ApiError):
+                    self._mark(pod, device)
+                self._note_eviction(watched, pod, device)
+            elif (current := snapshot.find(device.name)) and current.outage:
+                self._ask_for_eviction(pod)
+            else:
+                del watched.asked[pod]
+
+    def _ask_for_eviction(self, pod: PodName) -> None:
+        try:
+            self._restraint.evict_within_budget(pod)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT):
+                raise
 
     def _read(self, watched: _Watched) -> None:
         try:
@@ -184,9 +226,7 @@ class Evictor:
             return False
         return is_due and allocation.pods.keys() <= watched.evicted
 
-    def _evict_claim(
-        self, watched: _Watched, allocation: Allocation, device: DeviceState, pods: dict[str, str]
-    ) -> None:
+    def _evict_claim(self, watched: _Watched, allocation: Allocation, device: DeviceState, pods: list[PodName]) -> None:
         assert device.outage
         now = clock.now()
         last, pause = self._pauses.get(device.name, (0, 0))
@@ -199,37 +239,51 @@ class Evictor:
             if not self._node_taint.ensure():
                 return
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if is_replacement else _FIRST_PAUSE_SECONDS
-        for uid, name in pods.items():
-            self._evict_pod(watched.claim.namespace, name, uid, device)
-            watched.evicted.add(uid)
+        for pod in pods:
+            self._evict_pod(watched, pod, device)
         self._pauses[device.name] = (now, pause)
 
-    def _evict_pod(self, namespace: str, name: str, uid: str, device: DeviceState) -> None:
-        """As for a NoExecute taint, no PodDisruptionBudget applies: the GPU has failed already."""
-        api, path = self._claims.api, f"/api/v1/namespaces/{namespace}/pods/{name}"
-        message = f"{device.name} ({device.uuid}) on {self._claims.node_name} is Unhealthy: {device.verdict.reason}"
-        condition = {"type": "DisruptionTarget", "status": "True", "reason": REASON, "message": message}
-        status = {"conditions": [condition | {"lastTransitionTime": timestamp()}]}
+    def _evict_pod(self, watched: _Watched, pod: PodName, device: DeviceState) -> None:
         try:
             # An empty patch returns the pod. Unlike a read, the admission policy can confine it to this node.
-            pod: Pod = api.request("PATCH", f"{path}/status", {})
-            if pod["metadata"]["uid"] != uid or "deletionTimestamp" in pod["metadata"]:
-                return
-            if (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
-                return
-            api.request("PATCH", f"{path}/status", {"metadata": {"uid": uid}, "status": status})
-            api.delete(path, {"uid": uid})
+            found: Pod = self._cache.api.request("PATCH", f"{pod.path}/status", {})
+            has_ended = (found.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+            if found["metadata"]["uid"] != pod.uid or "deletionTimestamp" in found["metadata"] or has_ended:
+                watched.evicted.add(pod.uid)
+            elif _is_dead(device):
+                self._mark(pod, device)
+                self._cache.api.delete(pod.path, {"uid": pod.uid})
+                self._note_eviction(watched, pod, device)
+            else:
+                watched.asked[pod] = device
+                self._ask_for_eviction(pod)
         except ApiError as error:
-            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-                return  # It has gone, or another pod has its name.
-            raise
-        log.warning("evicted pod %s/%s: %s", namespace, name, message)
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+            watched.evicted.add(pod.uid)  # It has gone, or another pod has its name.
+
+    def _why(self, device: DeviceState) -> str:
+        return f"{device.name} ({device.uuid}) on {self._claims.node_name} is Unhealthy: {device.verdict.reason}"
+
+    def _mark(self, pod: PodName, device: DeviceState) -> None:
+        condition = {"type": "DisruptionTarget", "status": "True", "reason": REASON, "message": self._why(device)}
+        status = {"conditions": [condition | {"lastTransitionTime": timestamp()}]}
+        self._cache.api.request("PATCH", f"{pod.path}/status", {"metadata": {"uid": pod.uid}, "status": status})
+
+    def _note_eviction(self, watched: _Watched, pod: PodName, device: DeviceState) -> None:
+        watched.asked.pop(pod, None)
+        watched.evicted.add(pod.uid)
+        name = f"{pod.namespace}/{pod.name}"
+        log.warning("evicted pod %s: %s", name, self._why(device))
         self.counts[gpu_of(device.name)] += 1
-        pods = [f"{namespace}/{name}"]
-        self._timeline.add(device.uuid, Happening.EVICTED, device.name, device.verdict.reason, pods=pods)
+        self._timeline.add(device.uuid, Happening.EVICTED, device.name, device.verdict.reason, pods=[name])
         with suppress(ApiError):
-            about = ObjectReference(kind="Pod", namespace=namespace, name=name, uid=uid)
-            self._recorder.event(about, Event(REASON, f"Evicted, since {message}", True, time.time()))
+            about = ObjectReference(kind="Pod", namespace=pod.namespace, name=pod.name, uid=pod.uid)
+            self._recorder.event(about, Event(REASON, f"Evicted, since {self._why(device)}", True, time.time()))
+
+
+def _is_dead(device: DeviceState) -> bool:
+    return device.usable is None or device.verdict.code in _DEAD
 
 
 def _devices_of(allocation: Allocation | None) -> set[str]:

@@ -4,11 +4,14 @@ import logging
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
+from draplugin.claims.model import Claim
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
+from draplugin.driver.remediation.monitors import LettingGo, Monitors
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
@@ -16,7 +19,7 @@ from draplugin.gpu.model import Reading
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
 from draplugin.health.model import Cure, Health
 from draplugin.health.monitor import POLLS_TO_FAIL
-from draplugin.health.resets import ResetState
+from draplugin.health.resets import REMAP_PENDING, ResetState
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening
 from draplugin.storage import clock
@@ -50,6 +53,11 @@ class ResetController:
         self._orphans = state.orphans
         self._conflicts = state.conflicts
         self._timeline = state.timeline
+        self._restraint = state.restraint
+        self._monitors = Monitors(state)
+        # The UUIDs of the GPUs that this step has found waiting for monitors.
+        self._letting_go: set[str] = set()
+        self._is_rehearsing = False
         self._stopping = threading.Event()
         # By GPU, and "ok" or "error".
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -59,17 +67,22 @@ class ResetController:
         """The step of a reset that is under way is finished. The next driver does the rest."""
         self._stopping.set()
         self.loop.stop()
+        with suppress(Problem, OSError):  # There may be no next driver.
+            self._monitors.resume([], set())
 
     def _step(self) -> float:
-        snapshot = self._observer.snapshot()
-        for name in [gpu.name for gpu in snapshot.gpus] if snapshot else ():
+        if (snapshot := self._observer.snapshot()) is None:
+            return UNTIL_WOKEN
+        self._letting_go, self._is_rehearsing, gpus = set(), False, snapshot.gpus
+        for name in [gpu.name for gpu in gpus]:
             # A reset takes a while, so each GPU is judged by a new snapshot.
             if (snapshot := self._observer.snapshot()) and (gpu := snapshot.find(name)):
                 try:
                     self._consider(gpu, snapshot)
                 except NotActive:
                     break
-        return 1 if any(state.progress for state in self._store.latest.values()) else UNTIL_WOKEN
+        is_waiting = self._monitors.resume(gpus, self._letting_go) or self._is_rehearsing
+        return 1 if is_waiting or any(state.progress for state in self._store.latest.values()) else UNTIL_WOKEN
 
     def _consider(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
         state, overrides = self._store.get(gpu.uuid), snapshot.overrides
@@ -97,7 +110,8 @@ class ResetController:
     def _wants_reset(self, gpu: DeviceState, snapshot: NodeSnapshot) -> bool:
         """A cordoned GPU is the operator's to deal with."""
         cures = {each.outage.cure for each in _with_instances(gpu, snapshot) if each.outage}
-        return self._settings.auto_reset and gpu.cordon is None and cures == {Cure.RESET}
+        is_needed = cures == {Cure.RESET} or (not cures and gpu.verdict.code == REMAP_PENDING)
+        return self._settings.auto_reset and gpu.cordon is None and is_needed
 
     def _on_request(self, gpu: DeviceState, snapshot: NodeSnapshot, request: int) -> None:
         try:
@@ -105,6 +119,8 @@ class ResetController:
                 raise Problem("the request was too old when the driver came to it")
             self._try(gpu, snapshot, is_automatic=False)
             error = None
+        except LettingGo:
+            return
         except DeviceHeld as held:
             error = f"{held}; move its pods with 'draplugin gpu drain'"
         except Problem as problem:
@@ -119,7 +135,11 @@ class ResetController:
 
     def _on_fault(self, gpu: DeviceState, snapshot: NodeSnapshot, state: ResetState) -> None:
         now = clock.now()
-        if state.tries >= MOST_TRIES:
+        if self._restraint.is_dry_run and not state.to_restore:
+            if self._restraint.allows(gpu, len(snapshot.gpus)):
+                self._restraint.rehearse(gpu, "reset", "reset it once it is free")
+            self._is_rehearsing = True
+        elif state.tries >= MOST_TRIES:
             self._give_up(gpu, Cure.REBOOT, f"{state.tries} resets have failed: {state.failure or 'it was cut off'}")
         elif not state.tries and (count := sum(now - at < _DAY for at in state.reset_at)) >= MOST_RESETS_A_DAY:
             self._give_up(gpu, Cure.REPLACE, f"it has failed again after {count} resets in a day")
@@ -140,9 +160,13 @@ class ResetController:
         if gpu.usable is None:
             raise Busy(f"NVML does not list it: {snapshot.why if not snapshot.scan.gpus else 'reboot the node'}")
         steps = GpuReset(machine=self._machine, scan=snapshot.scan, gpu=gpu.usable.gpu)
-        self._check_unused(gpu, snapshot)
+        admin_claims = self._admin_claims(gpu, snapshot)
+        is_begun = self._store.get(gpu.uuid).to_restore is not None
+        if is_automatic and not (is_begun or self._restraint.allows(gpu, len(snapshot.gpus))):
+            raise Busy("the fleet's brake has not allowed that")
+        self._pause_monitors(gpu, admin_claims)
         with self._hardware.kept_for_reset(steps.gpu):
-            self._check_unused(gpu, snapshot)
+            self._pause_monitors(gpu, self._admin_claims(gpu, snapshot))
             with self._monitor.watchers.keep_closed(gpu.uuid):
                 before = self._store.get(gpu.uuid)
                 try:
@@ -159,21 +183,30 @@ class ResetController:
         self.counts[gpu.name, "ok"] += 1
         self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it has passed its test")
 
-    def _check_unused(self, gpu: DeviceState, snapshot: NodeSnapshot) -> None:
-        is_resumed = self._store.get(gpu.uuid).to_restore is not None
+    def _pause_monitors(self, gpu: DeviceState, admin_claims: list[Claim]) -> None:
+        try:
+            self._monitors.pause(gpu, admin_claims)
+        except LettingGo:
+            self._letting_go.add(gpu.uuid)
+            raise
+
+    def _admin_claims(self, gpu: DeviceState, snapshot: NodeSnapshot) -> list[Claim]:
+        """Raises Busy if anybody else has the GPU."""
+        claims, is_resumed = [], self._store.get(gpu.uuid).to_restore is not None
         for record in self._reservations.records():
             uid = record.claim.uid
             has_gpu = gpu.name in map(gpu_of, record.devices) and self._reservations.is_prepared(uid)
             # A prepare that has been waiting for an unfinished reset has reserved the GPU, and has no container.
             if has_gpu and (not is_resumed or self._checkpoint.specs.has(uid)):
-                if all(each.admin_access for each in record.allocated_devices):
-                    raise Busy(f"claim {record.claim} has admin access to it, and is never evicted: stop its pods")
-                raise DeviceHeld(f"claim {record.claim} has it")
+                if not all(allocated.admin_access for allocated in record.allocated_devices):
+                    raise DeviceHeld(f"claim {record.claim} has it")
+                claims.append(record.claim)
         if self._orphans.uses_any(lambda device: gpu_of(device) == gpu.name):
             raise Busy("a container of a deleted pod still has it")
         for name, taken in self._conflicts.taken(snapshot.scan).items():
             if gpu_of(name) == gpu.name:
                 raise Busy(taken.why)
+        return claims
 
     def _run(self, gpu: DeviceState, steps: GpuReset, before: ResetState) -> None:
         set_up = before.to_restore or self._set_up_of(steps)
@@ -251,7 +284,11 @@ class ResetController:
         if isinstance(problem, ResetRefused):
             state = replace(state, to_restore=before.to_restore)
         if not (state.to_restore or self._has_outage(gpu, snapshot)):
-            self._store.put(gpu.uuid, before)  # It was in service, and nothing has been done to it.
+            # It was in service, and nothing has been done to it. A pending remap can wait.
+            is_pending = gpu.verdict.code == REMAP_PENDING
+            self._store.put(
+                gpu.uuid, replace(before, retry_at=clock.now() + _DAY, progress="") if is_pending else before
+            )
             return
         tries = before.tries + 1
         wait = self._settings.settle_seconds * 2 ** (tries - 1)

@@ -7,7 +7,7 @@ from draplugin.gpu.fake import faults
 from draplugin.health.timeline import Timeline
 from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.bench.recovery import seconds_until
-from tests.cluster.healing import HEALING, place_of, running_pods, start_job
+from tests.cluster.healing import HEALING_ALL, place_of, running_pods, start_job
 from tests.cluster.install import Install
 from tests.waiting import eventually
 
@@ -16,7 +16,7 @@ def a_gpu_fails_under_a_job(install, workloads, note, samples):
     cluster = install.cluster
     with cluster.another_node() as node2:
         installs = {"node1": install, "node2": Install(cluster, node2)}
-        install.upgrade(*HEALING)
+        install.upgrade(*HEALING_ALL)
         for each in installs.values():
             each.wait_until_ready()
         for _ in range(samples):

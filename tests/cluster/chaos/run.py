@@ -12,7 +12,7 @@ from draplugin.storage.safe_dir import SafeDir
 from tests.cluster.chaos.churn import JOBS, Churn
 from tests.cluster.chaos.cpu_shares import favour_pods
 from tests.cluster.chaos.schedule import Schedule
-from tests.cluster.healing import HEALING
+from tests.cluster.healing import HEALING_ALL
 from tests.cluster.install import GPUS, Install
 from tests.harness import tools
 from tests.waiting import eventually
@@ -39,7 +39,7 @@ def _small_disk(directory):
 def _run(install, workloads, seed, seconds, say):
     # With shares by capacity, a GPU is exclusive only by booking all of it. Half the seeds have them.
     by_capacity = seed % 2 == 1
-    settings = ["dynamicMig=true", "mps.enabled=true", *HEALING, "health.pollSeconds=2"]
+    settings = ["dynamicMig=true", "mps.enabled=true", *HEALING_ALL, "health.pollSeconds=2"]
     if by_capacity:
         settings.append("consumableShares=memory")
     installs = [install, *(Install(install.cluster, node) for node in install.cluster.nodes[1:])]
