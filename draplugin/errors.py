@@ -20,6 +20,12 @@ class DeviceHeld(Busy):
     reason = Reason.DEVICE_HELD
 
 
+class DeviceDirty(Busy):
+    """Memory of the device is in use outside any claim."""
+
+    reason = Reason.DEVICE_DIRTY
+
+
 class DriverFilesMissing(Problem):
     """A file of the NVIDIA driver is not under the driver root."""
 

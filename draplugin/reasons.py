@@ -17,13 +17,14 @@ class Reason(StrEnum):
     # How a prepare ended.
     PREPARED = "Prepared"
     DEVICE_HELD = "DeviceHeld"
+    DEVICE_DIRTY = "DeviceDirty"
     PREPARE_FAILED = "PrepareFailed"
     # A rescue Job has found the vanished driver absent, and answers the kubelet in its place.
     RESCUE_STARTED = "RescueStarted"
 
 
 NOT_OFFERING = (Reason.KUBELET_NOT_ANSWERING, Reason.DRIVER_FILES_MISSING, Reason.PAUSED, Reason.NOT_OFFERING)
-PREPARE_RESULTS = (Reason.PREPARED, Reason.DEVICE_HELD, Reason.PREPARE_FAILED)
+PREPARE_RESULTS = (Reason.PREPARED, Reason.DEVICE_HELD, Reason.DEVICE_DIRTY, Reason.PREPARE_FAILED)
 
 _TAG = re.compile(r" \[reason=(\w+)\]")
 

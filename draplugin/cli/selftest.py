@@ -41,6 +41,7 @@ from draplugin.cli.common.output import (
 )
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
+from draplugin.gpu.exercises import WrongResult
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.selftest.container import check_container
@@ -59,6 +60,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_selector_argument(where, "nodes")
     where.add_argument("--here", action="store_true", help="test the GPUs of this container, with no cluster")
     parser.add_argument("--uuid", type=str.strip, help="with --here: the one GPU that the container should have")
+    parser.add_argument("--thorough", action="store_true", help="also test memory, a matrix product and copy speed")
     option(parser, "--driver-name", driver_name, DEFAULT_DRIVER_NAME, "the DRA driver's name")
     parser.add_argument("--image", type=str.strip, help="draplugin's image (default: that of each node's driver)")
     parser.add_argument("--parallel", type=between(1, 1000), default=32, metavar="PODS", help="at once (default: 32)")
@@ -68,7 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if arguments.here:
-        return _here(arguments.uuid, arguments.output)
+        return _here(arguments.uuid, arguments.output, is_thorough=arguments.thorough)
     if arguments.uuid:
         raise Problem("--uuid goes only with --here: to test a node's GPUs, give --node")
     if not arguments.timeout:
@@ -93,9 +95,11 @@ def run(arguments: Namespace) -> int:
     return FOUND_TROUBLE if counts[Result.FAILED] else ALL_IS_WELL if counts[Result.PASSED] else DOES_NOT_KNOW
 
 
-def _here(uuid: str | None, output: str) -> int:
+def _here(uuid: str | None, output: str, *, is_thorough: bool) -> int:
     try:
-        status, detail = ALL_IS_WELL, check_container(uuid)
+        status, detail = ALL_IS_WELL, check_container(uuid, is_thorough=is_thorough)
+    except WrongResult as wrong:
+        status, detail = FOUND_TROUBLE, f"{wrong}: cordon the GPU"
     except Problem as problem:
         status, detail = FOUND_TROUBLE, str(problem)
     if is_for_program(output):
@@ -145,6 +149,7 @@ def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
         seconds=arguments.timeout,
         image=arguments.image,
         is_openshift=api.find("/apis/security.openshift.io") is not None,
+        is_thorough=arguments.thorough,
     )
     selftest = Selftest(api, namespace, manifests, arguments.parallel)
     rows: list[Row] = []

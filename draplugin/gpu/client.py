@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import msgspec
 
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.fork_server import WORKER_COMMAND, ForkedWorker, ForkServer
-from draplugin.gpu.model import ComputeMode, Event, Failure, Gpu, Inventory, MigState, Reading, Usage
+from draplugin.gpu.model import ComputeMode, Event, Failure, Gpu, InstanceMemory, Inventory, MigState, Reading, Usage
 
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
@@ -43,6 +44,30 @@ class ProgramFailed(Problem):
         self.output = output
 
 
+@dataclass(frozen=True)
+class Memory:
+    """What is in use on a GPU, as read between two polls. The fields are as in `Usage`."""
+
+    read_at: float = 0
+    memory_used_bytes: int | None = None
+    instances: tuple[InstanceMemory, ...] = ()
+    # The PID, the bytes and the MIG instance of each process that NVML lists.
+    processes: tuple[tuple[int, int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of a GPU's test."""
+
+    # Whether the small kernel, which comes first, gave the right results.
+    has_computed: bool = False
+    # The bytes that it copies in a second. Set only if the whole test has passed.
+    speed: float = 0
+    # What the GPU got wrong, or else why the test could not run to its end.
+    wrong: str = ""
+    trouble: str = ""
+
+
 class NvmlClient:
     """One caller, and so at most one worker, at a time. A worker is ended as soon as it is no longer `wanted`."""
 
@@ -57,6 +82,8 @@ class NvmlClient:
         self._minors: Collection[int] = ()
         self._flushed = threading.Event()
         self._wakeup: socket.socket | None = None
+        # By UUID, the answers to `ask_for_memory`.
+        self.memory: dict[str, Memory] = {}
 
     def reconsider(self) -> None:
         """Make the thread that reads the worker's answers check at once whether it is still `wanted`."""
@@ -71,6 +98,12 @@ class NvmlClient:
             if self._worker and self._worker.stdin:
                 self._worker.stdin.write(b"?")
                 self._flushed.wait(seconds)
+
+    def ask_for_memory(self) -> None:
+        """Of the GPUs that `watch` is listening to. It does not wait."""
+        with suppress(OSError, ValueError):
+            if self._worker and self._worker.stdin:
+                self._worker.stdin.write(b"m")
 
     def is_running(self) -> bool:
         return self._worker is not None and self._worker.poll() is None
@@ -116,6 +149,8 @@ class NvmlClient:
             for answer in answers:
                 if "flushed" in answer:
                     self._flushed.set()
+                elif "memory" in answer:
+                    self.memory[answer["uuid"]] = msgspec.convert(answer["memory"], Memory)
                 elif "event" in answer:
                     yield {answer["uuid"]: Event(**answer["event"])}
                 else:
@@ -167,11 +202,16 @@ class NvmlClient:
             command, environment = [str(nvidia_smi)], os.environ | {"LD_PRELOAD": str(library)}
         self.run_program("nvidia-smi", [*command, *arguments], environment, seconds)
 
-    def compute(self, cuda_libraries: Iterable[Path], gpu: Gpu, visible: str) -> None:
-        """Run the selftest's kernel on `visible`, which is the UUID of this GPU or of one of its MIG instances."""
-        task = {"compute": visible, "on_gpu": gpu.uuid, "cuda_libraries": list(map(str, cuda_libraries))}
-        if not any(answer["values"] for answer in list(self._answers(task, Path(), 0, lambda: True))):
-            raise Problem(f"CUDA does not find {visible}")
+    def test(self, cuda_libraries: Iterable[Path], uuid: str, visible: str, wanted: Wanted = lambda: True) -> Outcome:
+        """`visible` is the UUID of this GPU or of one of its MIG instances."""
+        task = {"compute": visible, "on_gpu": uuid, "cuda_libraries": list(map(str, cuda_libraries))}
+        told: dict[str, Any] = {}
+        try:
+            for answer in self._answers(task, Path(), 0, wanted):
+                told |= answer
+        except (Problem, OSError) as problem:
+            told["trouble"] = str(problem)
+        return Outcome("values" in told, told.get("speed", 0), told.get("wrong", ""), told.get("trouble", ""))
 
     def run_program(
         self, name: str, command: list[str], environment: dict[str, str], seconds: float | None = None

@@ -10,6 +10,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_
 from dataclasses import dataclass
 
 from draplugin.errors import Problem
+from draplugin.gpu.exercises import WrongResult, exercise
 
 LIBCUDA = "libcuda.so.1"
 SYSTEM_NOT_READY = 802
@@ -88,6 +89,15 @@ def compute_on_each_gpu() -> list[Computed]:
     return [_compute(cuda, ordinal) for ordinal in range(count.value)]
 
 
+def exercise_gpu(ordinal: int = 0) -> float:
+    """The thorough test, for after `compute_on_each_gpu`. Returns the bytes that the GPU copies in a second."""
+    cuda, device, context = _Cuda(), c_int(), c_void_p()
+    cuda("cuDeviceGet", byref(device), ordinal)
+    cuda("cuDevicePrimaryCtxRetain", byref(context), device)
+    cuda("cuCtxSetCurrent", context)
+    return exercise(cuda, device)
+
+
 def _compute(cuda: _Cuda, ordinal: int) -> Computed:
     device, name, serial = c_int(), ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     cuda("cuDeviceGet", byref(device), ordinal)
@@ -114,5 +124,5 @@ def _compute(cuda: _Cuda, ordinal: int) -> Computed:
     cuda("cuMemFree_v2", on_gpu)
 
     if wrong := sum(value != (index * index + seed.value) % 2**32 for index, value in enumerate(results)):
-        raise Problem(f"the kernel ran, and {wrong} of its {len(results)} results are wrong: cordon the GPU")
+        raise WrongResult(f"the kernel ran, and {wrong} of its {len(results)} results are wrong")
     return Computed(name.value.decode(), f"GPU-{uuid.UUID(bytes=serial.raw)}", len(results))

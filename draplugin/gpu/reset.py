@@ -26,7 +26,7 @@ _NOT_SUPPORTED_STATUS = 3
 # In the order of their dependencies.
 _CUDA_LIBRARIES = ("libnvidia-gpucomp.so", "libnvidia-nvvm.so", "libnvidia-ptxjitcompiler.so", "libcuda.so")
 # These keep every GPU open, and close one that is to be reset.
-_NVIDIAS_DAEMONS = ("nvidia-persiste", "nv-fabricmanage")
+NVIDIAS_DAEMONS = ("nvidia-persiste", "nv-fabricmanage")
 
 
 class ResetRefused(Problem):
@@ -114,9 +114,10 @@ class GpuReset:
                 self._compute(compute.uuid)
 
     def _compute(self, visible: str) -> None:
-        mounted = [Path(mount["hostPath"]) for mount in self.scan.common_edits.get("mounts", [])]
-        libraries = (path for name in _CUDA_LIBRARIES for path in mounted if path.name.startswith(name))
-        self._worker.compute((self.machine.host.local(str(path)) for path in libraries), self.gpu, visible)
+        outcome = self._worker.test(cuda_libraries(self.machine, self.scan), self.gpu.uuid, visible)
+        # A GPU that runs no kernel at all is not cured. That the thorough part cannot run is not its fault.
+        if outcome.wrong or not outcome.has_computed:
+            raise Problem(outcome.wrong or outcome.trouble)
 
     def _mig(self, change: str = "", *arguments: object) -> MigState:
         return self._worker.mig(self.scan.library, self.gpu, change, *arguments)[0]
@@ -149,6 +150,11 @@ class GpuReset:
         return ", ".join(users) or "a process or kernel module that we cannot see"
 
 
+def cuda_libraries(machine: Machine, scan: Scan) -> list[Path]:
+    mounted = [Path(mount["hostPath"]) for mount in scan.common_edits.get("mounts", [])]
+    return [machine.host.local(str(path)) for name in _CUDA_LIBRARIES for path in mounted if path.name.startswith(name)]
+
+
 def processes_using(processes: Path, device_node: str) -> list[str]:
     """Each as `name (PID 123)`. `processes` is the host's /proc."""
     found = []
@@ -156,7 +162,7 @@ def processes_using(processes: Path, device_node: str) -> list[str]:
         with suppress(OSError):
             if process_has_open(process, device_node):
                 name = (process / "comm").read_text(errors="replace").strip()
-                found += [] if name in _NVIDIAS_DAEMONS else [f"{name} (PID {process.name})"]
+                found += [] if name in NVIDIAS_DAEMONS else [f"{name} (PID {process.name})"]
     return found
 
 

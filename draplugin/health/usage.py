@@ -1,7 +1,10 @@
 """Keeps each GPU's latest usage, and since when it has been seen to do no work. Nothing of this is stored."""
 
+import math
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from draplugin.gpu.model import Usage
 
@@ -36,9 +39,26 @@ class UsageTracker:
 
     def __init__(self) -> None:
         self._by_uuid: dict[str, Observation] = {}
+        self._ours_until: dict[str, float] = {}
+
+    @contextmanager
+    def used_by_us(self, uuid: str) -> Iterator[None]:
+        """Inside this the GPU reads as idle, with the memory that was in use before. Any thread may call it."""
+        self._ours_until[uuid] = math.inf
+        try:
+            yield
+        finally:
+            self._ours_until[uuid] = time.monotonic() + 1  # NVML's utilization looks back so far.
+
+    def is_ours(self, uuid: str, read_at: float) -> bool:
+        return read_at < self._ours_until.get(uuid, 0)
 
     def note(self, uuid: str, usage: Usage, *, valid_for: float, has_failed: bool) -> None:
         before = self._by_uuid.get(uuid)
+        if self.is_ours(uuid, usage.read_at):
+            earlier = before.usage if before else Usage(0)
+            usage = replace(usage, memory_used_bytes=earlier.memory_used_bytes, instances=earlier.instances)
+            usage = replace(usage, utilization=usage.utilization and 0, has_worked=usage.has_worked and False)
         # The answers of two workers can cross.
         if before is None or usage.read_at > before.usage.read_at or usage.has_worked:
             self._by_uuid[uuid] = after_poll(before, usage, valid_for, has_failed=has_failed)

@@ -209,7 +209,7 @@ def test_gpu_seconds_add_up_by_namespace_as_fractions_of_a_gpu(node, command):
 
     port, metrics = free_port(), []
     node.driver(*QUICK, f"--metrics-port={port}", "--consumable-shares=4", gpus=3)
-    command("fake", "load", "gpu-0", "50")
+    command("fake", "load", "gpu-0", "50", "--memory=0")
     command("fake", "mig", "gpu-1", "3g.40gb")
     eventually(lambda: "gpu-1-mig-3g40gb-9-0" in node.offered(), "the instance")
     began = time.monotonic()

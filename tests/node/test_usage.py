@@ -34,8 +34,8 @@ def page():
 
 def test_idle_time_is_only_what_was_seen_under_this_claim(node, command, page):
     driver = node.driver(*page.flags, gpus=2)
-    command("fake", "load", "gpu-1", "85%", "--memory=40GiB")
     forgotten, _ = node.running("forgotten", "gpu-0"), node.running("training", "gpu-1")
+    command("fake", "load", "gpu-1", "85%", "--memory=40GiB")
     eventually(lambda: page.is_idle("gpu-0", 3) and page["gpu-1"]["utilization"] == 85, "the idle time and the load")
     figures = [page["gpu-1"][key] for key in ("memory_used_bytes", "power_watts", "temperature_celsius")]
     assert (figures, page.holder("gpu-1")["idle_seconds"]) == ([40 << 30, 605.5, 72], 0)
@@ -66,7 +66,7 @@ def test_idle_time_is_only_what_was_seen_under_this_claim(node, command, page):
 def test_no_stale_figure_is_shown_and_trouble_with_usage_changes_no_verdict(node, command, page):
     node.driver(*page.flags, gpus=4)
     for name in ("gpu-0", "gpu-1", "gpu-2", "gpu-3"):
-        command("fake", "load", name, "50")
+        command("fake", "load", name, "50", "--memory=0")
     eventually(lambda: page["gpu-3"]["utilization"] == 50, "the load")
     command("fake", "fault", "gpu-0", "usage-hangs")
     command("fake", "fault", "gpu-1", "usage-fails")
@@ -78,7 +78,7 @@ def test_no_stale_figure_is_shown_and_trouble_with_usage_changes_no_verdict(node
     mode_becomes(node, "Partial")
     assert (page["gpu-2"]["health"], page["gpu-2"]["utilization"]) == ("Unhealthy", None)
     command("gpu", "cordon", "gpu-3")
-    command("fake", "load", "gpu-3", "60")
+    command("fake", "load", "gpu-3", "60", "--memory=0")
     eventually(lambda: page["gpu-3"]["utilization"] == 60, "a cordoned GPU's load")
 
 

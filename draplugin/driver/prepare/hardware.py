@@ -5,7 +5,7 @@ An unprepare never touches a GPU, and may be handled by the shim. So the undo fo
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -56,6 +56,8 @@ class Hardware:
         # By UUID.
         self._resetting: set[str] = set()
         self.stuck: dict[str, FailingUndo] = {}
+        # Ends any test of the GPU with this UUID.
+        self.make_way: Callable[[str], None] = lambda uuid: None
         for uuid in machine.changes.uuids():
             if not self._configurator(uuid)[1].made:
                 with suppress(OSError):
@@ -72,6 +74,7 @@ class Hardware:
         gpu = device.usable.gpu
         if gpu.uuid in self._resetting:
             raise Busy(f"{gpu_of(device.name)} is being reset")
+        self.make_way(gpu.uuid)
         if allocated.admin_access or device.static:
             return
         with self._gpu_lock(gpu, seconds) as configurator:
@@ -100,11 +103,15 @@ class Hardware:
         """Inside this no prepare sets up the GPU. Each reserves first, so the caller sees any that got past it."""
         self._resetting.add(gpu.uuid)
         try:
+            self.make_way(gpu.uuid)
             with self._gpu_lock(gpu, 5) as configurator:
                 configurator.check_not_stuck()
                 yield
         finally:
             self._resetting.discard(gpu.uuid)
+
+    def is_resetting(self, uuid: str) -> bool:
+        return uuid in self._resetting
 
     def nodes(self, device: Device, allocated: AllocatedDevice) -> list[DeviceNode]:
         gpu, capabilities = device.usable.gpu, []

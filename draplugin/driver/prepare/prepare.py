@@ -73,6 +73,8 @@ class Preparer:
     cache: NodeCache | None = None
     # Tells a claim's pods of something that does not keep them from starting. It must not wait.
     warn: Callable[[Claim, Event], None] = lambda claim, event: None
+    # Raises Busy while memory of the claim's devices is in use outside any claim.
+    check_clean: Callable[[Record, Scan], None] = lambda record, scan: None
     # Set when another driver takes over: prepares that are waiting give up, and are passed on to it.
     closing: threading.Event = field(default_factory=threading.Event)
 
@@ -156,6 +158,8 @@ class Preparer:
             self._write_record(record)
             # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
             call.retry_while_busy(self._check_not_taken, record, scan)
+            if not may_be_in_use:
+                call.retry_while_busy(self.check_clean, record, scan, interval=0.2)
             yield
         except Problem:
             if not may_be_in_use:

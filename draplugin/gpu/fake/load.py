@@ -88,3 +88,15 @@ def set_load(
         folder.write(_FILE, json.dumps({key: asdict(load) for key, load in loads.items()}).encode(), durable=False)
         # The fake NVML reads the loads again whenever the state has been written.
         hardware.write(hardware.read())
+
+
+def blame_leak_on(hardware: FakeHardware, uuid: str, pid: int) -> None:
+    """Makes NVML name this process as the one that has the GPU's "leaked-memory"."""
+    (hardware.directory / f"leak.{uuid}").write_text(str(pid))
+
+
+def leaking_process(hardware: FakeHardware, uuid: str) -> int | None:
+    try:
+        return int((hardware.directory / f"leak.{uuid}").read_text())
+    except (FileNotFoundError, ValueError):
+        return None

@@ -19,14 +19,16 @@ from typing import Any
 import pynvml
 
 from draplugin.errors import Problem
-from draplugin.gpu.cuda import compute_on_each_gpu, start_cuda
-from draplugin.gpu.fake.cuda import compute_on_fake, start_cuda_on_fake
+from draplugin.gpu.cuda import compute_on_each_gpu, exercise_gpu, start_cuda
+from draplugin.gpu.exercises import WrongResult
+from draplugin.gpu.fake.cuda import compute_on_fake, exercise_fake, start_cuda_on_fake
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.worker import forking, mig
 from draplugin.gpu.worker.calls import initialised_for, open_gpu
 from draplugin.gpu.worker.device_mask import only_minors
 from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
+from draplugin.gpu.worker.usage import MemoryReader
 from draplugin.gpu.worker.watch import Backlog, Message, watch
 
 _CHANGES: dict[str, Callable[..., None]] = {
@@ -79,16 +81,22 @@ def _compute_mode(nvml: Any, task: dict[str, Any], mask: AbstractContextManager[
         return {"compute_mode": nvml.nvmlDeviceGetComputeMode(gpu)}
 
 
-def _compute(task: dict[str, Any]) -> Message:
-    """Run the selftest's kernel on one GPU or MIG instance."""
+def _test(task: dict[str, Any]) -> Iterator[Message]:
+    """Run a small kernel on one GPU or MIG instance, and then the thorough test."""
     if task["fake"]:
-        return {"values": compute_on_fake(FakeHardware(Path(task["fake"])), task["on_gpu"], task["compute"])}
+        hardware = FakeHardware(Path(task["fake"]))
+        yield {"values": compute_on_fake(hardware, task["on_gpu"], task["compute"])}
+        yield {"speed": exercise_fake(hardware, task["on_gpu"])}
+        return
     os.environ["CUDA_VISIBLE_DEVICES"] = task["compute"]
     # libcuda asks the loader for its compiler by name, and is given the copy that is already loaded.
     for library in task["cuda_libraries"]:
         with suppress(OSError):  # Any that is needed is named by the failure that follows.
             ctypes.CDLL(library, os.RTLD_LAZY | os.RTLD_GLOBAL)
-    return {"values": sum(each.values for each in compute_on_each_gpu())}
+    if not (values := sum(each.values for each in compute_on_each_gpu())):
+        raise Problem(f"CUDA does not find {task['compute']}")
+    yield {"values": values}
+    yield {"speed": exercise_gpu()}
 
 
 def _watch(
@@ -106,7 +114,7 @@ def _watch(
 def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[Message]:
     try:
         if "compute" in task:
-            yield _compute(task)
+            yield from _test(task)
             return
         nvml = _load(task)
         if "minors" not in task:
@@ -126,15 +134,21 @@ def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[M
             yield _compute_mode(nvml, task, mask())
         else:
             yield from _watch(nvml, task, mask(), backlog)
+    except WrongResult as wrong:
+        yield {"wrong": str(wrong)}
     except (Problem, OSError) as problem:
         yield {"problem": str(problem)}
 
 
 def _follow_the_driver(backlog: Backlog, send: Callable[[Message], None]) -> None:
-    """Each byte from the driver asks for a flush. When its end closes, we exit."""
-    while os.read(0, 1):
-        # In another thread, since NVML may hang.
-        threading.Thread(target=backlog.flush, args=[send], daemon=True).start()
+    """Each byte from the driver asks for a flush, or for the memory in use. When its end closes, we exit."""
+    memory = MemoryReader(send)
+    while request := os.read(0, 1):
+        if request != b"m":
+            # In another thread, since NVML may hang.
+            threading.Thread(target=backlog.flush, args=[send], daemon=True).start()
+        elif backlog.gpus:
+            memory.read(*backlog.gpus.opened())
     os._exit(0)
 
 

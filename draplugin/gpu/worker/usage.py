@@ -81,6 +81,35 @@ class UsageReader:
         return bool(encoder or decoder)
 
 
+class MemoryReader:
+    """Reads the memory in use between two polls, when the driver asks. A GPU that hangs holds up no other."""
+
+    def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
+        self._send = send
+        self._threads: dict[str, threading.Thread] = {}
+
+    def read(self, nvml: Any, gpus: Mapping[str, OpenGpu]) -> None:
+        for uuid, gpu in gpus.items():
+            if uuid not in self._threads or not self._threads[uuid].is_alive():
+                self._threads[uuid] = thread = threading.Thread(target=self._read, args=[nvml, uuid, gpu], daemon=True)
+                thread.start()
+
+    def _read(self, nvml: Any, uuid: str, gpu: OpenGpu) -> None:
+        began, memory = time.monotonic(), _memory(nvml, gpu.handle)
+        fields = {
+            "read_at": began,
+            "memory_used_bytes": memory.used if memory else None,
+            "instances": list(map(vars, _instances(nvml, gpu.handle))) if gpu.is_in_mig_mode else [],
+        }
+        if memory and memory.used:
+            processes = [
+                *(_figure(nvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle) or ()),
+                *(_figure(nvml.nvmlDeviceGetGraphicsRunningProcesses, gpu.handle) or ()),
+            ]
+            fields["processes"] = [(each.pid, each.usedGpuMemory or 0, each.gpuInstanceId) for each in processes]
+        self._send({"uuid": uuid, "memory": fields})
+
+
 def _figure(query: Callable[..., Any], *arguments: object) -> Any:
     """None after any error. If the GPU itself has failed, the health poll finds that out."""
     try:

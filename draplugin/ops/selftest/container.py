@@ -4,7 +4,8 @@ import subprocess
 from pathlib import Path
 
 from draplugin.errors import Problem
-from draplugin.gpu.cuda import LIBCUDA, compute_on_each_gpu
+from draplugin.gpu.cuda import LIBCUDA, compute_on_each_gpu, exercise_gpu
+from draplugin.gpu.exercises import WrongResult
 from draplugin.gpu.fake.install import FAKE_LIBRARY
 from draplugin.gpu.host_files.libraries import NVML, TRIPLET
 
@@ -12,7 +13,7 @@ _LIBRARY_DIR = Path("/usr/lib", TRIPLET)
 _NVIDIA_SMI_SECONDS = 60
 
 
-def check_container(uuid: str | None) -> str:
+def check_container(uuid: str | None, *, is_thorough: bool = False) -> str:
     """What was shown to work. With a UUID, the container must have that GPU and no other."""
     _check_device_nodes()
     libcuda = _LIBRARY_DIR / LIBCUDA
@@ -24,7 +25,17 @@ def check_container(uuid: str | None) -> str:
     computed = compute_on_each_gpu()
     _check_is_only(uuid, [each.uuid for each in computed])
     _listed_gpus()  # Many programs use NVML beside CUDA.
-    return "; ".join(f"a kernel computed {each.values} correct values on {each.product}" for each in computed)
+    details = [f"a kernel computed {each.values} correct values on {each.product}" for each in computed]
+    return "; ".join([*details, *map(_exercised, range(len(computed)) if is_thorough else ())])
+
+
+def _exercised(ordinal: int) -> str:
+    try:
+        return f"its memory and a matrix product are right, and it copies {exercise_gpu(ordinal) / 1e9:.0f} GB/s"
+    except WrongResult:
+        raise
+    except Problem as problem:
+        return f"the thorough test could not run: {problem}"
 
 
 def _check_device_nodes() -> None:

@@ -24,14 +24,16 @@ class Manifests:
     image: str | None = None
     # OpenShift chooses a pod's user itself, and refuses one that names its own.
     is_openshift: bool = False
+    is_thorough: bool = False
 
     def job(self, name: str, target: Target) -> JsonObject:
         driver = target.driver_pod["spec"]
+        flags = ([] if target.is_mig else [f"--uuid={target.uuid}"]) + (["--thorough"] if self.is_thorough else [])
         container = {
             "name": "selftest",
             "image": self.image or driver["containers"][0]["image"],
             "imagePullPolicy": driver["containers"][0].get("imagePullPolicy", "IfNotPresent"),
-            "command": ["draplugin", "selftest", "--here", *([] if target.is_mig else [f"--uuid={target.uuid}"])],
+            "command": ["draplugin", "selftest", "--here", *flags],
             "resources": {"claims": [{"name": "gpu"}], "requests": {"cpu": "10m", "memory": "32Mi"}},
             "terminationMessagePath": TERMINATION_LOG,
             "terminationMessagePolicy": "FallbackToLogsOnError",

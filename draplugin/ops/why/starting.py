@@ -157,6 +157,9 @@ def _failed_prepare(context: PodContext, message: Message, when: str) -> Cause:
         driver = next((driver for driver in context.drivers if is_ours(context, driver)), None)
         fix = draplugin(f"status --node {context.node}", driver) if driver else context.kubectl("describe")
         return Cause(Code.GPU_HELD, detail, fix, gist=gist)
+    if message.reason == Reason.DEVICE_DIRTY:
+        detail = f"Memory of its GPU is in use outside any claim ({when}): {error}:"
+        return Cause(Code.GPU_HELD, detail, context.kubectl("delete"), gist=("dirty",))
     detail = f"Its prepare failed ({when}): {error}. "
     if any("config" in (claim["spec"].get("devices") or {}) for claim in context.claims):
         detail += "If its config is at fault, create the claim and the pod again, since that cannot be changed. "

@@ -251,6 +251,15 @@ class Faults:
             self._linger()
             self._linger()
 
+    def do_leak_a_process(self):
+        hardware = self.install.hardware
+        gpu = self.dice.choice(hardware.read().gpus)
+        device = f"/{hardware.directory.relative_to(self.node.home)}/nvidia{gpu.minor}"
+        with self.node.background("sh", "-c", f"exec sleep 600 <{device}"):
+            gpu_faults.add_fault(hardware, gpu.uuid, "leaked-memory")
+            self._linger(15)
+            hardware.change_gpu(gpu.uuid, lambda its: {"faults": [f for f in its.faults if f != "leaked-memory"]})
+
     def do_hang_nvml(self):
         gpu_faults.hang(self.install.hardware)
         self._linger(20)

@@ -1,12 +1,14 @@
 """The fake NVML's calls for use, memory, power and temperature. The figures follow from the GPU's load."""
 
 import time
+from types import SimpleNamespace
 from typing import Any
 
 import pynvml
 
+from draplugin.gpu.fake.cuda import is_being_tested
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
-from draplugin.gpu.fake.load import RESERVED_BYTES, Load, load_key, memory_of, read_loads
+from draplugin.gpu.fake.load import RESERVED_BYTES, Load, leaking_process, load_key, memory_of, read_loads
 from draplugin.gpu.fake.models import MODELS
 from draplugin.gpu.worker.fake_nvml.mig import FakeMig, MigHandle
 
@@ -37,7 +39,24 @@ class FakeUsage(FakeMig):
         if (state := self._state()) is not self._loads_read_for:
             self._loads, self._loads_read_for = read_loads(self._hardware), state
         instances: list[int | None] = [each.id for each in gpu.instances] if gpu.mig_mode else [None]
-        return gpu, [self._loads.get(load_key(gpu.uuid, instance), _NO_LOAD) for instance in instances]
+        return gpu, [self._load(gpu, instance) for instance in instances]
+
+    def _load(self, gpu: FakeGpu, instance: int | None) -> Load:
+        if "test-hangs" in gpu.faults and is_being_tested(self._hardware, gpu.uuid):
+            return Load(100, memory_of(gpu, instance) * 9 // 10)
+        if "leaked-memory" in gpu.faults and instance in (None, *(each.id for each in gpu.instances[:1])):
+            return Load(0, memory_of(gpu, instance) * 9 // 10)
+        return self._loads.get(load_key(gpu.uuid, instance), _NO_LOAD)
+
+    def nvmlDeviceGetComputeRunningProcesses(self, handle: int) -> list[Any]:
+        gpu, loads = self._gpu_and_loads(handle)
+        if not (loads and "leaked-memory" in gpu.faults and (pid := leaking_process(self._hardware, gpu.uuid))):
+            return []
+        instance = gpu.instances[0].id if gpu.mig_mode else 0xFFFFFFFF
+        return [SimpleNamespace(pid=pid, usedGpuMemory=loads[0].memory_bytes, gpuInstanceId=instance)]
+
+    def nvmlDeviceGetGraphicsRunningProcesses(self, handle: int) -> list[Any]:
+        return []
 
     def _load_outside_mig_mode(self, handle: int) -> Load:
         gpu, loads = self._gpu_and_loads(handle)
@@ -68,7 +87,7 @@ class FakeUsage(FakeMig):
     def nvmlDeviceGetMemoryInfo(self, handle: int | MigHandle, version: int | None = None) -> Any:
         if isinstance(handle, MigHandle):
             (gpu, _), instance = self._gpu_and_loads(handle.gpu), self._instance(handle).id
-            used = self._loads.get(load_key(gpu.uuid, instance), _NO_LOAD).memory_bytes
+            used = self._load(gpu, instance).memory_bytes
             total, reserved = memory_of(gpu, instance), 0
         else:
             # Discovery asks with no version, and the faults of usage leave it alone.
