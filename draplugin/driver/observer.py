@@ -10,8 +10,8 @@ from draplugin.driver.rivals import Taken, conflict_over_all
 from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
 from draplugin.driver.state import NodeState
 from draplugin.gpu.configurator import PROHIBITED
+from draplugin.health.model import REMAP_PENDING
 from draplugin.health.monitor import HealthSnapshot
-from draplugin.health.resets import REMAP_PENDING
 from draplugin.health.tested import with_slowness
 from draplugin.timing import Signal
 

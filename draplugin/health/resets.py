@@ -14,8 +14,6 @@ from draplugin.timing import Signal
 
 log = logging.getLogger(__name__)
 
-# The one fault that asks for a reset while the GPU still works.
-REMAP_PENDING = "remap-pending"
 _RETEST = "it is tested again now that the node has rebooted"
 _ADVICE = {Cure.REBOOT: "reboot the node", Cure.REPLACE: "replace the GPU"}
 
@@ -36,6 +34,8 @@ class ResetState:
     failed_test: bool = False
     # Set once we have given up.
     needs: Cure | None = None
+    # The code of the fault that kept coming back, if that is why.
+    cause: str = ""
     # When each automatic reset of the last day ended well.
     reset_at: tuple[float, ...] = ()
     # The serials of the latest `gpu reset` and `gpu clear` that have been dealt with, and how the first ended.

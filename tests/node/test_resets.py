@@ -83,7 +83,9 @@ def test_admin_access_and_a_force_deleted_pods_container_keep_a_gpu_from_its_res
     admin = node.allocate("monitor", "gpu-1")
     node.edit_claim(admin, lambda devices: devices["results"][0].update(adminAccess=True))
     assert node.prepare(admin).error == ""
-    assert "has admin access to it, and no controller would replace its pods" in command("gpu", "reset", "gpu-1", exit_code=1)
+    assert "has admin access to it, and no controller would replace its pods" in command(
+        "gpu", "reset", "gpu-1", exit_code=1
+    )
     node.unprepare(admin)
 
     claim, pod_uid = node.allocate("job", "gpu-1"), "11111111-2222-3333-4444-555555555555"
@@ -247,6 +249,18 @@ def test_a_gpu_that_keeps_failing_is_to_be_replaced_also_after_a_reboot(node, co
     eventually(lambda: condition(node) == "GPUNeedsReplacement", "the node's condition")
     assert "is unhealthy" in node.prepare(node.allocate("job", "gpu-1")).error
     command("gpu", "clear", "gpu-1")
+    heals(node, 3)
+
+
+def test_a_gpu_that_a_wrong_grade_has_had_given_up_returns_with_the_right_one(node, command):
+    driver = node.driver(*AUTO, "--xids=13=unhealthy", gpus=2)
+    for count in range(1, 4):
+        command("fake", "xid", "gpu-1", "13")
+        heals(node, count)
+    command("fake", "xid", "gpu-1", "13")
+    reason_has(node, "replace the GPU")
+    driver.kill()
+    node.driver(*AUTO, gpus=2)
     heals(node, 3)
 
 

@@ -17,9 +17,9 @@ from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
 from draplugin.gpu.model import Reading
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
-from draplugin.health.model import Cure, Health
+from draplugin.health.model import REMAP_PENDING, Cure, Finding, Health
 from draplugin.health.monitor import POLLS_TO_FAIL
-from draplugin.health.resets import REMAP_PENDING, ResetState
+from draplugin.health.resets import ResetState
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening
 from draplugin.storage import clock
@@ -93,6 +93,8 @@ class ResetController:
             self.loop.wake()
         elif (request := overrides.resets.get(gpu.uuid, 0)) > state.answered:
             self._on_request(gpu, snapshot, request)
+        elif state.needs and self._is_regraded(state.cause):
+            self._store.put(gpu.uuid, replace(state.ended(), cause="", reset_at=()))
         elif state.needs:
             # Someone has mended it by other means.
             if state.needs == Cure.REBOOT and not (state.to_restore or self._has_outage(gpu, snapshot)):
@@ -103,6 +105,10 @@ class ResetController:
             self._on_fault(gpu, snapshot, state)
         else:
             self._store.put(gpu.uuid, state.ended())
+
+    def _is_regraded(self, code: str) -> bool:
+        finding = self._settings.xids.regraded(Finding(Health.UNHEALTHY, code, ""), in_instance=False)
+        return finding is None or finding.health != Health.UNHEALTHY
 
     def _has_outage(self, gpu: DeviceState, snapshot: NodeSnapshot) -> bool:
         return any(each.outage for each in _with_instances(gpu, snapshot))
@@ -142,7 +148,7 @@ class ResetController:
         elif state.tries >= MOST_TRIES:
             self._give_up(gpu, Cure.REBOOT, f"{state.tries} resets have failed: {state.failure or 'it was cut off'}")
         elif not state.tries and (count := sum(now - at < _DAY for at in state.reset_at)) >= MOST_RESETS_A_DAY:
-            self._give_up(gpu, Cure.REPLACE, f"it has failed again after {count} resets in a day")
+            self._give_up(gpu, Cure.REPLACE, f"it has failed again after {count} resets in a day", gpu.verdict.code)
         elif gpu.usable is None and gpu.outage and gpu.outage.cure != Cure.RESET:
             self._give_up(gpu, Cure.REBOOT, "it has not come back from its reset")
         elif now >= state.retry_at:
@@ -298,11 +304,11 @@ class ResetController:
         if isinstance(problem, ResetUnsupported):
             self._give_up(gpu, Cure.REBOOT, str(problem))
 
-    def _give_up(self, gpu: DeviceState, needs: Cure, why: str) -> None:
+    def _give_up(self, gpu: DeviceState, needs: Cure, why: str, cause: str = "") -> None:
         state = self._store.get(gpu.uuid)
         if gpu.outage and not (state.to_restore or state.needs):
             why = f"{gpu.verdict.without_advice}; {why}"
-        self._store.put(gpu.uuid, replace(state, needs=needs, failure=why, progress=""))
+        self._store.put(gpu.uuid, replace(state, needs=needs, cause=cause, failure=why, progress=""))
 
     def _note(self, gpu: DeviceState, *, progress: str) -> None:
         self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), progress=progress))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from draplugin.cluster.types import JsonObject
 from draplugin.names import (
     FAKE_ANNOTATION,
+    GPU_DIRECT_ANNOTATION,
     GPUS_ANNOTATION,
     METADATA_ANNOTATION,
     NODE_ANNOTATION,
@@ -67,7 +68,7 @@ _LABELS = _keep(
 )
 _ANNOTATIONS = _keep(
     f"{GPUS_ANNOTATION} {NODE_ANNOTATION} {TOLERATION_ANNOTATION} {METADATA_ANNOTATION} "
-    f"{RESOURCE_NAME_ANNOTATION} {FAKE_ANNOTATION} "
+    f"{RESOURCE_NAME_ANNOTATION} {FAKE_ANNOTATION} {GPU_DIRECT_ANNOTATION} "
     "meta.helm.sh/release-name meta.helm.sh/release-namespace helm.sh/resource-policy "
     "resource.kubernetes.io/pod-claim-name resource.kubernetes.io/extended-resource-claim"
 )

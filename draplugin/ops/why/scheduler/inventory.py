@@ -16,7 +16,7 @@ from draplugin.ops.why.scheduler.usage import Amount, Budget, amount
 
 _OF_THE_PRODUCT = ("productName", "brand", "architecture", "cudaComputeCapability")
 _OF_THE_NODE = ("driverVersion", "cudaDriverVersion")
-_OF_THE_DEVICE = ("uuid", "addressingMode", "pciBusID", "pcieRoot", "numaNode")
+_OF_THE_DEVICE = ("uuid", "addressingMode", "pciBusID", "pcieRoot", "numaNode", "nvlinkIsland", "pcieSwitch")
 # By what follows the GPU's name in a device's name, its MIG profile; empty for the whole GPU, or if it is not known.
 Layout = dict[str, str]
 
