@@ -55,8 +55,8 @@ class ActiveDriver:
             with suppress(OSError):
                 hook.remove_unused(state.checkpoint.specs.hook_paths())
 
-        mps_monitor = MpsMonitor(state)
-        self.observer = observer = NodeObserver(state, mps_monitor)
+        self._mps_monitor = MpsMonitor(state)
+        self.observer = observer = NodeObserver(state, self._mps_monitor)
         self.usage = UsageReporter(state, observer)
         self.gpu_seconds = GpuSeconds(state, observer)
         self.idle_tests = IdleTests(state, observer)
@@ -64,9 +64,8 @@ class ActiveDriver:
         self.culprits = Culprits(state, observer)
         self.evictor = Evictor(state, observer)
         self.resets = ResetController(state, observer)
-        taints = Taints(
-            state.paths.driver_name, context.health.evict and not context.health.dry_run, self.evictor.only_we_evict
-        )
+        evicts = context.health.evict and not context.health.dry_run
+        taints = Taints(state.paths.driver_name, evicts, self.evictor.only_we_evict)
         self.publisher = Publisher(state, observer, taints)
         health_reporter = HealthReporter(state, observer)
         self._preparer = _preparer(state, HealthCheck(observer=observer, taints=taints), health_reporter.warn)
@@ -75,41 +74,53 @@ class ActiveDriver:
         self._health_updated = threading.Condition()
         observer.changed.subscribe(self._wake_health_streams)
 
-        # Each of these means that the snapshot may have changed, which wakes the loops below.
+        # Each of these means that the snapshot may have changed, which wakes the loops.
         parts = (context.scanner, context.cache, context.overrides, state.monitor, state.hardware, state.resets)
-        self._signals = [part.changed for part in (*parts, state.restraint, self.evictor, mps_monitor)]
-        self._signals.append(context.runtime.election.other_plugin_changed)
-        self._signals.append(state.dirty.changed)
-        changed, with_pods = [observer.changed], [observer.changed, context.cache.pods_changed]
-        follow_claims = (self.publisher.order.step, self.gpu_seconds.step, state.dirty.step, self.idle_tests.step)
-        on_the_node = in_turn(observer.look, *follow_claims, ReportWriter(state, observer).step, self.history.step)
-        stale_resources = StaleResources(state, lambda: self.publisher.minds_stale_resources)
-        labeller = NodeLabeller(state, observer)
-        in_the_cluster = in_turn(health_reporter.step, AbandonedDrains(state).step, stale_resources.step, labeller.step)
-        on_the_node = in_turn(self.culprits.step, on_the_node)
-        in_the_cluster = in_turn(in_the_cluster, self.culprits.send_events)
-        self._undo_loop = Loop("undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=changed)
+        more = (state.restraint, state.dirty, self.evictor, self._mps_monitor)
+        self._signals = [*(part.changed for part in (*parts, *more)), context.runtime.election.other_plugin_changed]
+        self._undo_loop = Loop(
+            "undoing the changes of unprepared claims", self._undo, longest_retry=5, wake_on=[observer.changed]
+        )
         self._loops = [
-            Loop(
-                "keeping the node's records",
-                on_the_node,
-                longest_retry=1,
-                wake_on=[*with_pods, observer.prepared, state.monitor.sighted],
-            ),
-            Loop(
-                "reporting to the API server",
-                in_the_cluster,
-                wake_on=[*changed, health_reporter.warned, self.culprits.has_events],
-            ),
+            self._loop_on_the_node(),
+            self._loop_in_the_cluster(health_reporter),
             self.publisher.loop,
             state.restraint.loop,
             self.evictor.loop,
             self.resets.loop,
             self.idle_tests.loop,
-            mps_monitor.loop,
-            Reconciler(self._preparer, context.scanner, wake_on=with_pods).loop,
+            self._mps_monitor.loop,
+            Reconciler(self._preparer, context.scanner, wake_on=[observer.changed, context.cache.pods_changed]).loop,
             self._undo_loop,
         ]
+
+    def _loop_on_the_node(self) -> Loop:
+        """For the short steps that follow the node's state."""
+        state, observer = self.state, self.observer
+        steps = in_turn(
+            self.culprits.step,
+            observer.look,
+            self.publisher.order.step,
+            self.gpu_seconds.step,
+            state.dirty.step,
+            self.idle_tests.step,
+            ReportWriter(state, observer).step,
+            self.history.step,
+        )
+        signals = [observer.changed, observer.prepared, state.context.cache.pods_changed, state.monitor.sighted]
+        return Loop("keeping the node's records", steps, longest_retry=1, wake_on=signals)
+
+    def _loop_in_the_cluster(self, health_reporter: HealthReporter) -> Loop:
+        """For the writes that may wait for each other, and that neither slices nor evictions may wait for."""
+        steps = in_turn(
+            health_reporter.step,
+            AbandonedDrains(self.state).step,
+            StaleResources(self.state, lambda: self.publisher.minds_stale_resources).step,
+            NodeLabeller(self.state, self.observer).step,
+            self.culprits.send_events,
+        )
+        signals = [self.observer.changed, health_reporter.warned, self.culprits.has_events]
+        return Loop("reporting to the API server", steps, wake_on=signals)
 
     def start(self) -> None:
         for signal in self._signals:
