@@ -70,8 +70,7 @@ def holder_of(by_nvml: Sequence[str], having_it_open: Sequence[str]) -> str:
     if by_nvml:
         return " and ".join(by_nvml[:_MOST_NAMES])
     if having_it_open:
-        more = " and others" if len(having_it_open) > _MOST_NAMES else ""
-        return f"a process that NVML does not name (the GPU is open in {', '.join(having_it_open[:_MOST_NAMES])}{more})"
+        return f"{', '.join(having_it_open[:_MOST_NAMES])} or another process (NVML does not say which)"
     return "no process that can be seen (a reset frees it)"
 
 
@@ -158,7 +157,8 @@ class DirtyDevices:
         since = self._since.setdefault(device.name, time.monotonic())
         if time.monotonic() > max(memory.read_at for memory in self._answers(device)) + self.poll_seconds:
             self._ask()  # For its processes, and so that the next prepare need not ask.
-        if not before and seen[0] < since + _GRACE_POLLS * self.poll_seconds:
+        has_lasted = time.monotonic() >= since + _GRACE_POLLS * self.poll_seconds
+        if not (before or (has_lasted and seen[0] >= since + self.poll_seconds)):
             return None
         dirt = self._dirt(device)
         # Each new wording is a write to the API server, and the amount alone is not worth one.

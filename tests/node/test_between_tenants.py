@@ -69,15 +69,18 @@ def test_only_memory_that_is_nobodys_withholds_a_device_also_after_a_restart(nod
 
 def test_a_claim_that_comes_before_the_next_poll_waits_only_for_what_the_last_tenant_left(node, command):
     port = free_port()
-    first = node.driver(gpus=2)
+    driver = node.driver("--poll-seconds=3600", f"--probe-port={port}", gpus=2)
     tenants = [node.running(f"tenant-{index}", f"gpu-{index}") for index in range(2)]
     for name in ("gpu-0", "gpu-1"):
         command("fake", "load", name, "90")
-    first.kill()
-    # Its one poll sees both tenants at work.
-    driver = node.driver("--poll-seconds=3600", f"--probe-port={port}", gpus=2)
-    eventually(lambda: json.loads(probe(port, "/usage")[1])["devices"][1]["utilization"] == 90, "the poll")
 
+    def a_poll_sees_both_at_work():
+        if [gpu["utilization"] for gpu in json.loads(probe(port, "/usage")[1])["devices"]] == [90, 90]:
+            return True
+        command("fake", "xid", "gpu-0", "43")  # A poll follows each event.
+        return False
+
+    eventually(a_poll_sees_both_at_work, "a poll", interval=1)
     command("fake", "load", "gpu-0", "0")
     for tenant in tenants:
         node.unprepare(tenant)

@@ -156,4 +156,4 @@ def test_an_interval_works_as_typed_or_is_refused():
 
 def test_memory_near_the_limit_changes_nothing_and_an_open_gpu_accuses_nobody():
     assert [is_too_much(900 << 20, was_dirty=was) for was in (False, True)] == [False, True]
-    assert holder_of([], ["dcgm (PID 7)"]) == "a process that NVML does not name (the GPU is open in dcgm (PID 7))"
+    assert holder_of([], ["dcgm (PID 7)"]) == "dcgm (PID 7) or another process (NVML does not say which)"
