@@ -113,6 +113,10 @@ class Scan:
     # The code of the trouble that leaves the node with no GPUs, if that has one.
     reason: Reason | None = None
     files: DriverFiles | None = None
+    # The addresses of the GPUs on the PCI bus, without those that are passed over.
+    on_bus: tuple[str, ...] = ()
+    # How many of this node's are passed over. `passed_over` also has the excluded GPUs of other nodes.
+    passed_over_count: int = 0
 
     def set_up_fault(self, uuid: str, bus_id: str | None) -> str | None:
         return next((self.set_up_faults[key] for key in (uuid, bus_id, ANY_GPU) if key in self.set_up_faults), None)
@@ -179,6 +183,7 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
         troubles += passed_over.values()
     if not inventory.gpus and not inventory.left_out:
         troubles.insert(0, "NVML finds no GPU on this node")
+    not_ours = {*passed_over, *(gpu.pci_bus_id for gpu in inventory.gpus if gpu.uuid in passed_over)}
     return Scan(
         gpus=tuple(sorted(gpus, key=lambda usable: usable.gpu.index)),
         driver_version=inventory.driver_version,
@@ -195,6 +200,8 @@ def scan(machine: Machine, wanted: Wanted, previous: Scan | None = None) -> Scan
         hook=files.hook,
         why_no_hook=files.why_no_hook,
         files=files,
+        on_bus=tuple(gpu.address for gpu in bus if gpu.address not in not_ours),
+        passed_over_count=sum(gpu.address in not_ours for gpu in bus) if bus else len(passed_over),
     )
 
 
