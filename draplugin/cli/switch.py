@@ -31,6 +31,7 @@ from draplugin.cli.common.options import add_cluster_arguments, between, driver_
 from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
 from draplugin.cli.doctor import say_checks
 from draplugin.cluster.api import Api
+from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import JsonObject
 from draplugin.errors import Problem
 from draplugin.logs import printable
@@ -50,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--node", type=node_names, action="extend", help="may be repeated")
     add_selector_argument(which, "nodes")
-    which.add_argument("--all", action="store_true", help="every node that has NVIDIA's plugin, or had it")
+    which.add_argument("--all", action="store_true", help="every GPU node that has NVIDIA's plugin, or had it")
     parser.add_argument("--back", action="store_true", help="give the nodes back to NVIDIA's plugin")
     parser.add_argument("--dry-run", action="store_true", help="list each node's steps, and change nothing")
     text = "where GPU pods have to go first, evict them, respecting PodDisruptionBudgets"
@@ -72,9 +73,9 @@ def run(arguments: Namespace) -> int:
     fleet = collect_fleet(api, Plan(arguments.driver_name, arguments.namespace, release=arguments.release))
     nodes = sorted(fleet.facts.snapshot.nodes, key=lambda node: naturally(name_of(node)))
     every = [fleet.move(node, is_back=arguments.back) for node in nodes]
-    chosen = _chosen(api, every, arguments)
+    chosen = _chosen(api, fleet, every, arguments)
     moves = [move for move in chosen if not move.is_done]
-    checks = [_as_asked(check, arguments) for check in findings(fleet, moves, may_evict=arguments.drain)]
+    checks = [_as_asked(check, arguments) for check in findings(fleet, chosen, may_evict=arguments.drain)]
     report: JsonObject = {
         "findings": list(map(asdict, checks)),
         "values": {} if arguments.back else chart_values(fleet, every),
@@ -96,20 +97,27 @@ def run(arguments: Namespace) -> int:
     return FOUND_TROUBLE if is_blocked or report["failures"] else ALL_IS_WELL
 
 
-def _chosen(api: Api, every: list[Move], arguments: Namespace) -> list[Move]:
+def _chosen(api: Api, fleet: Fleet, every: list[Move], arguments: Namespace) -> list[Move]:
     if arguments.node:
         by_name = {move.name: move for move in every}
         if unknown := [name for name in arguments.node if name not in by_name]:
             raise Problem(f"there is no node {some(unknown)}: see 'kubectl get nodes'")
         return [by_name[name] for name in dict.fromkeys(arguments.node)]
-    moves = [move for move in every if move.plugins or is_switched(move.node) or is_under_way(move.node)]
+
+    def is_meant(move: Move) -> bool:
+        """Also one that its plugin's DaemonSet no longer selects, so that the findings name it."""
+        slices = fleet.facts.snapshot.slices_on(arguments.driver_name, move.name)
+        is_theirs = fleet.has_had_gpus(move.node) and (move.plugins or not any(map(is_labelled_ours, slices)))
+        return bool(is_theirs or is_switched(move.node) or is_under_way(move.node))
+
+    moves = list(filter(is_meant, every))
     if arguments.selector:
         with explaining_bad_selector(arguments.selector):
             names = set(map(name_of, api.items("/api/v1/nodes", selector_query(arguments.selector))))
         moves = [move for move in moves if move.name in names]
     if not moves:
         which = f" with the labels {arguments.selector}" if arguments.selector else ""
-        raise Problem(f"no node{which} has a DaemonSet of NVIDIA's device plugin or DRA driver, or has been switched")
+        raise Problem(f"no node{which} has GPUs from NVIDIA's device plugin or DRA driver, or has been switched")
     return moves
 
 
@@ -121,9 +129,10 @@ def _as_asked(check: Check, arguments: Namespace) -> Check:
 def _say_report(report: JsonObject, checks: list[Check], arguments: Namespace) -> None:
     if report["already_done"]:
         say(f"{'Not switched' if arguments.back else 'Already switched'}: {some(report['already_done'])}.")
+    if checks:
+        say_checks(checks, wide=arguments.output == "wide")
     if not report["steps"]:
         return
-    say_checks(checks, wide=arguments.output == "wide")
     charts = {f"the chart of DaemonSet {name}": values for name, values in report["old_plugin_values"].items()}
     for chart, values in ({"draplugin's chart": report["values"]} | charts).items():
         if values:

@@ -17,10 +17,11 @@ from draplugin.ops.switch.fleet import (
     containers_of,
     gpu_resources,
     is_plugins_pod,
+    is_under_way,
     operator_labels,
     relabelled,
 )
-from draplugin.ops.switch.values import config_of
+from draplugin.ops.switch.values import config_of, what_differs
 from draplugin.ops.text import some
 from draplugin.ops.view.components import is_component
 from draplugin.ops.view.objects import (
@@ -42,19 +43,21 @@ _NVIDIAS_OWN = re.compile(r"nvidia-device-plugin|gpu-feature-discovery|dra-drive
 FORCEABLE = ("limits", "resources", "mig", "labels")
 
 
-def findings(fleet: Fleet, moves: list[Move], *, may_evict: bool) -> list[Check]:
-    """For the moves that are still to make. One that fails keeps them all from starting."""
+def findings(fleet: Fleet, chosen: list[Move], *, may_evict: bool) -> list[Check]:
+    """One that fails keeps all the moves from starting."""
+    moves = [move for move in chosen if not move.is_done]
     by_name = {move.name: move for move in moves}
 
     def of_nodes(judge: Callable[[Fleet, Move], Check | None]) -> Iterator[Check]:
         return by_node((move.node for move in moves), lambda node: judge(fleet, by_name[name_of(node)]))
 
     found = [*of_nodes(_node), *of_nodes(_old_plugin), *_drain(fleet, moves, may_evict)]
+    found += _fragile_pods(fleet, [move for move in chosen if not move.is_back])
     if forward := [move for move in moves if not move.is_back]:
         found += [each for judge in (_release, _limits, _mig, _sharing, _compute_domains) for each in of_nodes(judge)]
         if from_plugin := [move for move in forward if not move.is_dra]:
             found += [
-                *_fragile_pods(fleet, from_plugin),
+                *_mixed_configs(fleet),
                 *_runtime(fleet),
                 *_labels(fleet, from_plugin),
                 *_quotas(fleet),
@@ -81,17 +84,20 @@ def _offered(move: Move) -> set[str]:
 
 
 def _node(fleet: Fleet, move: Move) -> Check | None:
-    return None if is_ready(move.node) else Check("node", Result.FAIL, "not Ready", "mend it, or choose other nodes")
+    if not is_ready(move.node):
+        return Check("node", Result.FAIL, "not Ready", "mend it, or choose other nodes")
+    if not (move.is_back or is_under_way(move.node) or fleet.has_had_gpus(move.node)):
+        return Check("node", Result.FAIL, "no plugin has offered a GPU there", "choose other nodes")
+    return None
 
 
 def _old_plugin(fleet: Fleet, move: Move) -> Check | None:
     if move.is_back and not move.plugins:
         return Check("old-plugin", Result.FAIL, "no plugin of NVIDIA's would come back", "install it again first")
     if not (move.plugins or move.is_labelled):
-        detail = "no DaemonSet of NVIDIA's device plugin or DRA driver runs there"
-        return Check(
-            "old-plugin", Result.FAIL, detail, f"remove any other plugin yourself, and label it {SWITCHED}=true"
-        )
+        detail = "no DaemonSet of NVIDIA's device plugin or DRA driver would start a pod there"
+        fix = f"end any pause or taint that keeps it off. Or remove its plugin yourself, and label it {SWITCHED}=true"
+        return Check("old-plugin", Result.FAIL, detail, fix)
     if staying := [full_name(plugin.daemonset) for plugin in move.staying]:
         fix = "give its chart the affinity below, in Git if it comes from there; its restart harms no running pod"
         return Check("old-plugin", Result.FAIL, f"DaemonSet {some(staying)} would stay in spite of the label", fix)
@@ -188,9 +194,29 @@ def _compute_domains(fleet: Fleet, move: Move) -> Check | None:
     return Check("compute-domains", Result.WARN, "the ComputeDomain plugin leaves too, being in the same pod", fix)
 
 
+def _mixed_configs(fleet: Fleet) -> Iterator[Check]:
+    if mixed := what_differs(fleet, [fleet.move(node, is_back=False) for node in fleet.facts.snapshot.nodes]):
+        detail = f"the plugin's {some(mixed)} is not the same on all nodes, which the values below do not tell apart"
+        yield Check("values", Result.WARN, detail, "give such nodes a group in nodeGroups, or a release of their own")
+
+
 def _fragile_pods(fleet: Fleet, moves: list[Move]) -> Iterator[Check]:
+    # Those that have their GPUs through DRA, or wait for a node and may get them so.
+    of_dra = [pod for pod in fleet.pods if not (pod["spec"].get("nodeName") and is_plugins_pod(pod))]
+    of_dra = [pod for pod in of_dra if asked_for(containers_of(pod))]
+
+    def is_ahead(other: Pod, pod: Pod) -> bool:
+        may_be_beside = other["spec"].get("nodeName") in (None, pod["spec"]["nodeName"])
+        is_older = other["metadata"]["creationTimestamp"] <= pod["metadata"]["creationTimestamp"]
+        return may_be_beside and is_older and bool(asked_for(containers_of(other)) & asked_for(containers_of(pod)))
+
     def is_fragile(pod: Pod) -> bool:
-        """A restarted kubelet admits each pod anew, and wants the plugin for any GPU container that is not running."""
+        """A restarted kubelet admits each pod anew, and wants the plugin for any GPU container that is not running.
+
+        It goes from the oldest to the youngest, and counts the GPUs that came through DRA against the plugin's.
+        """
+        if any(is_ahead(other, pod) for other in of_dra):
+            return True
         with_gpus = {container["name"] for container in containers_of(pod) if asked_for([container])}
         states = (state for state in container_states(pod) if state["name"] in with_gpus)
         return any("terminated" in s or "BackOff" in (s.get("waiting") or {}).get("reason", "") for s in states)
@@ -199,8 +225,8 @@ def _fragile_pods(fleet: Fleet, moves: list[Move]) -> Iterator[Check]:
     old = (pod for pod in fleet.pods if pod["spec"].get("nodeName") in nodes and is_plugins_pod(pod))
     if names := [full_name(pod) for pod in old if is_fragile(pod)]:
         detail = (
-            "after the switch, a restart of the kubelet would fail these for good, since a GPU container of theirs has "
-            f"finished or is in back-off: {', '.join(names)}"
+            "after the switch, a restart of the kubelet can fail these for good, since a GPU container of theirs has "
+            f"finished or is in back-off, or an older pod gets its GPUs through DRA: {', '.join(names)}"
         )
         yield Check("kubelet-restart", Result.WARN, detail, "restart no kubelet until they have ended or been replaced")
 
@@ -230,8 +256,15 @@ def _labels(fleet: Fleet, moves: list[Move]) -> Iterator[Check]:
         rules = {rule["key"]: str(rule.get("values")) for term in terms for rule in term.get("matchExpressions") or []}
         return rules | (pod["spec"].get("nodeSelector") or {})
 
+    def shares_alike(move: Move) -> bool:
+        shares = fleet.facts.release and fleet.facts.release.setting_on(move.node, "CONSUMABLE_SHARES")
+        return str(shares or 1) == str(config_of(fleet, move).replicas)
+
+    is_shared_alike = all(map(shares_alike, moves))
+
     def is_lost(key: str, value: str) -> bool:
-        return bool(_DISCOVERED.match(key) and (not is_written(key) or _OF_SHARING.match(key) or "-SHARED" in value))
+        has_changed = not is_shared_alike and (_OF_SHARING.match(key) or "-SHARED" in value)
+        return bool(_DISCOVERED.match(key) and (has_changed or not is_written(key)))
 
     def lost(pod: Pod) -> list[str]:
         return [key for key, value in wanted(pod).items() if is_lost(key, value)]

@@ -148,6 +148,12 @@ class Fleet:
         """A server without it drops those names."""
         return self.facts.server_gates.get(GATE, self.facts.server_minor >= 36 or bool(self.served))
 
+    def has_had_gpus(self, node: Node) -> bool:
+        """A plugin's DaemonSet may select every node. A resource stays on the Node, as 0, after its plugin."""
+        resources = (*(status_of(node).get("capacity") or ()), *(status_of(node).get("allocatable") or ()))
+        slices = self.facts.snapshot.slices_on(self.facts.plan.driver_name, name_of(node))
+        return bool(slices) or any(map(_RESOURCE.match, resources))
+
     def move(self, node: Node, *, is_back: bool) -> Move:
         keys = (key for plugin in self.plugins for key in operator_labels(plugin.pod))
         restored = {key: "true" for key in keys if is_switched(node) and labels_of(node).get(key) == "false"}

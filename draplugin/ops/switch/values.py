@@ -6,7 +6,17 @@ from dataclasses import dataclass, field, replace
 import yaml
 
 from draplugin.cluster.types import JsonObject
-from draplugin.ops.switch.fleet import GPU, SWITCHED, Fleet, Move, OldPlugin, containers_of, operator_labels
+from draplugin.ops.doctor.releases import selects
+from draplugin.ops.switch.fleet import (
+    GPU,
+    SWITCHED,
+    Fleet,
+    Move,
+    OldPlugin,
+    containers_of,
+    is_switched,
+    operator_labels,
+)
 from draplugin.ops.view.objects import labels_of, node_affinity
 
 _CONFIG_LABEL = "nvidia.com/device-plugin.config"
@@ -75,7 +85,10 @@ def _parse(text: str) -> Config:
 
 def chart_values(fleet: Fleet, moves: list[Move]) -> JsonObject:
     """Give it every node that has the old plugin, since one release serves them all."""
-    values: JsonObject = {"nodeSelector": {SWITCHED: "true"}}
+    # A release that already has other nodes must not be taken off them.
+    others = (move.node for move in moves if fleet.facts.is_installed and not is_switched(move.node))
+    has_others = any(selects(fleet.facts.our_daemonsets["driver"], node) for node in others)
+    values: JsonObject = {} if has_others else {"nodeSelector": {SWITCHED: "true"}}
     if not (configs := [(move, config_of(fleet, move)) for move in moves if move.plugins]):
         return values
     first, config = configs[0]
@@ -103,7 +116,9 @@ def chart_values(fleet: Fleet, moves: list[Move]) -> JsonObject:
         if setting in ("auto", "true", "1"):
             values.setdefault("gpuDirect", {})[name] = setting if setting == "auto" else True
 
-    sharing = {labels_of(move.node).get(_CONFIG_LABEL, ""): each for move, each in configs}
+    # Where nodes cannot be told apart the fewest replicas win, so that no GPU is shared that was not.
+    by_replicas = sorted(configs, key=lambda config: -config[1].replicas)
+    sharing = {labels_of(move.node).get(_CONFIG_LABEL, ""): each for move, each in by_replicas}
     usual = sharing.pop("", Config())
     groups = [
         {"name": f"config-{number}", "nodeSelector": {_CONFIG_LABEL: name}} | changes
@@ -111,6 +126,14 @@ def chart_values(fleet: Fleet, moves: list[Move]) -> JsonObject:
         if (changes := _sharing(each, usual))
     ]
     return values | _sharing(usual, Config()) | ({"nodeGroups": groups} if groups else {})
+
+
+def what_differs(fleet: Fleet, moves: list[Move]) -> list[str]:
+    """The settings for which `chart_values` has to choose one of several."""
+    configs = [(labels_of(move.node).get(_CONFIG_LABEL), config_of(fleet, move)) for move in moves if move.plugins]
+    mixed = [flag for flag in _VARIABLES if len({config.flags.get(flag) for _, config in configs}) > 1]
+    ways_to_share = {(name, config.replicas, config.has_mps) for name, config in configs}
+    return [*mixed, "sharing"] if len(ways_to_share) > len(dict(configs)) else mixed
 
 
 def _sharing(config: Config, inherited: Config) -> JsonObject:

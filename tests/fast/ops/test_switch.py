@@ -204,8 +204,52 @@ def test_it_names_the_old_pods_that_a_restart_of_the_kubelet_would_fail(cluster,
         pod("elsewhere", on="n2", status=backing_off),
         pod("of-dra", status=backing_off | {"extendedResourceClaimStatus": {"resourceClaimName": "claim"}}),
     ]
+    cluster.lists["pods"][-1]["metadata"]["creationTimestamp"] = o.ago(-5)
     (found,) = (each for each in report("--node=n1")["findings"] if each["name"] == "kubelet-restart")
     assert found["detail"].endswith(": team/gpu-init, team/crashing")
+
+
+@pytest.mark.parametrize(
+    ("on", "seconds_older", "is_named"), [(None, 9, True), ("n1", 9, True), ("n2", 9, False), (None, -9, False)]
+)
+def test_also_after_the_switch_it_names_one_behind_an_older_pod_of_dra(cluster, switch, on, seconds_older, is_named):
+    switch("--node=n1")
+    other = pod("queued", on, status={"extendedResourceClaimStatus": {"resourceClaimName": "claim"}} if on else {})
+    cluster.lists["pods"][0]["metadata"]["creationTimestamp"] = o.ago(100)
+    other["metadata"]["creationTimestamp"] = o.ago(100 + seconds_older)
+    cluster.lists["pods"].append(other)
+    assert ("team/train" in switch("--node=n1")) == is_named
+
+
+def test_a_node_with_no_gpu_is_left_alone_and_one_that_the_plugin_no_longer_selects_is_named(cluster, report):
+    cluster.node("n1")["status"]["allocatable"] = {}
+    assert (list(report("--all")["steps"]), report("--node=n1")["results"]) == (["n2", "n3"], {"node": "fail"})
+    cluster.node("n2")["spec"]["taints"] = [{"key": "later", "effect": "NoSchedule"}]
+    cluster.node("n3")["metadata"]["labels"][OPERATORS] = "paused-for-driver-upgrade"
+    assert [found["nodes"] for found in report("--all")["findings"] if found["name"] == "old-plugin"] == [["n2", "n3"]]
+
+
+def test_the_values_take_no_release_off_its_nodes_and_share_no_gpu_that_was_whole(cluster, report):
+    for part in cluster.lists["daemonsets"][:2]:
+        del part["spec"]["template"]["spec"]["nodeSelector"]
+    cluster.configure(whole="version: v1", sliced=SLICED)
+    cluster.lists["daemonsets"][2:] = [
+        plugin(
+            f"{name}-nvidia-device-plugin", env={"DEFAULT_CONFIG": name}, nodeSelector={OPERATORS: "true", name: "1"}
+        )
+        for name in ("whole", "sliced")
+    ]
+    cluster.lists["nodes"] = [node("n1", labels={"whole": "1"}), node("n2", labels={"sliced": "1"})]
+    body = report()
+    assert (body["results"]["values"], {"nodeSelector", "consumableShares"} & body["values"].keys()) == ("warn", set())
+
+
+@pytest.mark.parametrize("shares", ["4", "2", ""])
+def test_labels_of_replicas_are_lost_only_if_the_shares_differ(cluster, report, shares):
+    cluster.configure(default=SLICED)
+    cluster.lists["daemonsets"][0] = release("driver", NODE_LABELS="true", CONSUMABLE_SHARES=shares)
+    cluster.lists["pods"].append(pod("picky", nodeSelector={f"{GPU}.product": "L4-SHARED", f"{GPU}.replicas": "4"}))
+    assert ("labels" in report()["results"]) == (shares != "4")
 
 
 @pytest.mark.parametrize("key", ["requests.nvidia.com/gpu", "count/resourceclaims.resource.k8s.io", "pods"])
@@ -229,7 +273,8 @@ def test_the_values_follow_the_plugins_variables_and_each_nodes_config(cluster, 
     cluster.lists["nodes"] = [node("n1", labels={f"{GPU}.product": "L4"}), node("n2", labels={CONFIG: "whole"})]
     cluster.configure(usual=f"flags: {{migStrategy: none, nvidiaDriverRoot: /opt}}\n{SLICED}", whole="version: v1")
     body = report()
-    assert body["results"] == {"sharing": "warn"}
+    assert body["results"] == {"sharing": "warn", "values": "warn"}
+    assert "the plugin's nvidiaDriverRoot is not the same" in str(body["findings"])
     assert body["values"] == {
         "nodeSelector": {SWITCHED: "true"},
         "nvidiaDriverRoot": "/opt",
@@ -253,7 +298,7 @@ def test_the_plain_chart_gets_an_affinity_that_keeps_its_own(cluster, report):
     assert body["results"] == {"old-plugin": "fail"}
     ((name, values),) = body["old_plugin_values"].items()
     cluster.lists["daemonsets"][2] = plugin(**values)
-    cluster.node("n2")["metadata"]["labels"] = {}
+    cluster.node("n2")["metadata"]["labels"], cluster.node("n2")["status"]["allocatable"] = {}, {}
     body = report()
     assert (name, body["results"], list(body["steps"])) == ("team/nvdp-nvidia-device-plugin", {}, ["n1", "n3"])
 
