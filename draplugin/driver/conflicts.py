@@ -47,6 +47,8 @@ class Conflicts:
         # By resource, what its plugin was last seen to offer, and when. Both are replaced and never modified.
         self._offers: dict[str, tuple[frozenset[str], float]] = {}
         self._ended_pods: frozenset[str] = frozenset()
+        # As last read.
+        self._state: DeviceManagerState | None = None
 
     def under_our_name(self) -> str | None:
         if not (other := self._election.other_plugin):
@@ -55,7 +57,13 @@ class Conflicts:
 
     def rivals(self) -> tuple[Rival, ...]:
         """As they are at this moment."""
-        state = read_device_manager(self._paths.device_plugins)
+        try:
+            self._state = state = read_device_manager(self._paths.device_plugins)
+        except OSError as error:
+            if self._state is None:
+                who = "a device plugin, for all that is known"
+                return (Rival(who, frozenset(), True, f"cannot read which GPUs a device plugin has: {error}"),)
+            state = self._state
         return (
             *self._device_plugins(state, self._cache.node or {}),
             *_other_drivers(self._paths.driver_name, self._cache.slices),
@@ -85,8 +93,10 @@ class Conflicts:
         self._offers = offers
         yield from (_device_plugin(resource, ids) for resource, (ids, _) in offers.items())
         yield from (_device_plugin(resource) for resource in _allocatable(node) if resource not in offers)
-        if pod and not any(are_nvidia_ids(ids) for ids, _ in offers.values()):
-            who = f"the device plugin in pod {pod}"
+        # The placeholder has emptied the kubelet's list of one that is paused, but its resource is still there.
+        is_coming = pod or (is_paused and any(map(is_named_for_gpus, (*state.registered, *capacity))))
+        if is_coming and not any(are_nvidia_ids(ids) for ids, _ in offers.values()):
+            who = f"the device plugin in pod {pod}" if pod else "the device plugin that GPU Operator has paused"
             yield Rival(
                 who, frozenset(), True, f"{who} has yet to say which GPUs it hands out: remove it from the node"
             )

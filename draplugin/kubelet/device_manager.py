@@ -35,10 +35,13 @@ def are_nvidia_ids(ids: Iterable[str]) -> bool:
 
 
 def read_device_manager(device_plugins: Path) -> DeviceManagerState:
-    """Empty if there is no file, or none that is understood: the kubelet then knows of no allocation either."""
+    """Empty if there is no file, or none that is understood: the kubelet then knows of no allocation either.
+
+    Raises an OSError if the file is there and we cannot read it.
+    """
     try:
         return _parse((device_plugins / _CHECKPOINT).read_bytes())
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return DeviceManagerState()
 
 

@@ -125,3 +125,29 @@ def test_a_plugin_that_starts_or_restarts_has_not_left(node):
     assert "a device plugin hands out" in node.prepare(node.allocate("job", "gpu-0")).error
     node.api.remove("pods", plugin)
     offers(node, "gpu-0", "gpu-1", "gpu-2", "gpu-3")
+
+
+def test_a_paused_plugin_has_not_left_for_a_new_driver_either(node):
+    def label(value):
+        node.api.put(
+            "nodes", {"metadata": {"name": NODE_NAME, "labels": {"nvidia.com/gpu.deploy.device-plugin": value}}}
+        )
+
+    label("paused-for-driver-upgrade")
+    write_kubelets_file(node, {"nvidia.com/gpu": []})
+    node.start("serve", "--fake-gpus=2", "--patience=0")
+    assert "GPU Operator has paused" in mode_becomes(node, "Yielding").why
+    label("false")
+    offers(node, "gpu-0", "gpu-1")
+
+
+def test_no_gpu_is_freed_because_the_kubelets_file_cannot_be_read(node):
+    first, _ = (gpu.uuid for gpu in node.plug_in(2).gpus)
+    write_kubelets_file(node, {}, {add_pod(node, "old")["metadata"]["uid"]: [first]})
+    driver, file = node.driver(gpus=2, devices=1), node.paths.device_plugins / "kubelet_internal_checkpoint"
+    file.with_name("loop").symlink_to(file.name)
+    file.with_name("loop").replace(file)
+    assert "still held by pod default/old" in node.prepare(node.allocate("job", "gpu-0"), seconds=2).error
+    driver.kill()
+    node.start("serve", "--fake-gpus=2")
+    assert "cannot read which GPUs a device plugin has" in mode_becomes(node, "Yielding").why
