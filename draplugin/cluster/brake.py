@@ -71,6 +71,8 @@ class Request:
     failed: tuple[str, ...] = ()
     # No policy can confine the right to evict to one node's pods, so the retirer has it, and not the nodes.
     evict: tuple[PodName, ...] = ()
+    # Those of `failed` that were granted in an earlier Lease, which has gone with its driver's pod.
+    granted_before: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,8 @@ class NodeLease:
 class BrakeState:
     # Why; empty if it is not.
     engaged: str = ""
-    # By node and UUID, when each failure was let through, and what part of its node that GPU is.
-    recent: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # By a digest of node and UUID: when each failure was let through, and how many GPUs its node has.
+    recent: dict[str, tuple[int, int]] = field(default_factory=dict)
     # The value of RELEASE that has been acted on.
     released: str = ""
 

@@ -63,8 +63,11 @@ class NodePod:
     is_nvidias_device_plugin: bool = False
     is_feature_discovery: bool = False
     is_terminating: bool = False
+    is_unready: bool = False
     # Of its controller; empty if it has none.
     owner_uid: str = ""
+    # The same for each run of one program, as in "team/train".
+    workload: str = ""
     # Whether it is meant to run for good, and its controller makes another when it is deleted.
     is_replaced: bool = False
     # The keys of its nodeSelector.
@@ -74,9 +77,8 @@ class NodePod:
     @classmethod
     def of(cls, pod: JsonObject) -> Self:
         metadata, status = pod["metadata"], pod.get("status") or {}
-        owner_uid = next(
-            (owner["uid"] for owner in metadata.get("ownerReferences") or [] if owner.get("controller")), ""
-        )
+        owner: JsonObject = next((ref for ref in metadata.get("ownerReferences") or [] if ref.get("controller")), {})
+        owner_uid = owner.get("uid", "")
         return cls(
             uid=metadata["uid"],
             namespace=metadata["namespace"],
@@ -87,7 +89,9 @@ class NodePod:
             is_nvidias_device_plugin=_is_nvidias_device_plugin(pod),
             is_feature_discovery=_is_feature_discovery(pod),
             is_terminating="deletionTimestamp" in metadata,
+            is_unready=any(c["type"] == "Ready" and c["status"] == "False" for c in status.get("conditions") or []),
             owner_uid=owner_uid,
+            workload=_workload(metadata, owner),
             is_replaced=bool(owner_uid) and pod["spec"].get("restartPolicy", "Always") == "Always",
             selects_on=frozenset(pod["spec"].get("nodeSelector") or ()),
             read_only=ReadOnlyMounts.of(pod),
@@ -95,6 +99,13 @@ class NodePod:
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}" if self.name else self.uid
+
+
+def _workload(metadata: JsonObject, owner: JsonObject) -> str:
+    """A Deployment adds a hash to the name of each ReplicaSet, and a CronJob the minute to that of each Job."""
+    name = owner.get("name") or metadata.get("generateName") or metadata["name"]
+    name = name.removesuffix((metadata.get("labels") or {}).get("pod-template-hash", ""))
+    return f"{metadata['namespace']}/{re.sub(r'-[0-9]{8}$', '', name).rstrip('-')}"
 
 
 def _is_nvidias_device_plugin(pod: JsonObject) -> bool:

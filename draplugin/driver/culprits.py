@@ -49,7 +49,7 @@ class _Budget:
 
 
 def _workload(pod: NodePod) -> str:
-    return pod.owner_uid or pod.uid
+    return pod.workload or pod.uid
 
 
 class Culprits:

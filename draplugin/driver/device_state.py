@@ -10,7 +10,7 @@ from draplugin.claims.model import DeviceHealth
 from draplugin.cluster.types import Condition
 from draplugin.driver.reports import GpuNote, GpuRow
 from draplugin.gpu.scanner import UsableGpu
-from draplugin.health.model import Cure, Finding, Identity, Outage
+from draplugin.health.model import Cure, Finding, Health, Identity, Outage
 from draplugin.storage import clock
 
 
@@ -32,8 +32,14 @@ class DeviceState:
     # A reboot or a replacement, once it is known that we cannot cure it with a reset.
     needs: Cure | None = None
     awaits_monitors: bool = False
-    # Why it is not healed, if that is for the brake or a dry run.
+    # Why it is not healed, if that is for the brake, a budget or a dry run.
     remark: str = ""
+    # "dirty" or "prohibited", if no pod could use it although it has not failed.
+    unfit: str = ""
+
+    @property
+    def code(self) -> str:
+        return self.verdict.code if self.verdict.health == Health.UNHEALTHY else self.unfit or self.verdict.code
 
     @property
     def reason(self) -> str:
@@ -55,8 +61,8 @@ def for_the_claim(gpu: DeviceState) -> Condition:
 
 def for_the_slice(gpu: DeviceState) -> GpuNote:
     note = GpuNote(uuid=gpu.uuid, health=gpu.verdict.health, reason=gpu.reason, cordon=gpu.cordon)
-    if gpu.verdict.code:
-        note["code"] = gpu.verdict.code
+    if gpu.code:
+        note["code"] = gpu.code
     if gpu.not_offered:
         note["notOffered"] = gpu.not_offered
     if product := for_the_report(gpu).product:
@@ -80,5 +86,5 @@ def for_the_report(state: DeviceState) -> GpuRow:
         reason=state.reason,
         cordon=state.cordon,
         serial=known.serial,
-        code=state.verdict.code,
+        code=state.code,
     )

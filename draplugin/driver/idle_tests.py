@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
@@ -161,6 +161,9 @@ class IdleTests:
         return outcome if outcome and (outcome.wrong or not run.is_called_off.is_set()) else None
 
     def _note(self, gpu: DeviceState, outcome: Outcome) -> str:
+        if outcome.has_crashed and _is_suspect(gpu):
+            # It does to our kernel what it has done to the workloads'. By itself, a crash may be the test's fault.
+            outcome = replace(outcome, wrong=outcome.trouble)
         state, could_run = self._state, bool(outcome.speed or outcome.wrong)
         # An instance has only a part of the GPU's bandwidth.
         speed = outcome.speed if _visible_as(gpu) == [gpu.uuid] else 0

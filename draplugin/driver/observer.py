@@ -90,6 +90,7 @@ class NodeObserver:
                 node_group=self._group.name,
                 unwritable=unwritable,
                 remarks=remarks,
+                dirty={dirt.gpu_uuid for dirt in self._dirty.latest.values()},
             )
             shared = shares if self._sharing.shares else frozenset()
             self._cached = cached = (inputs, replace(snapshot, shared=shared, taken=taken))

@@ -1,6 +1,6 @@
 """The state of the node at one moment: each GPU by name, and the driver's mode. All reports are made from this."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
@@ -66,8 +66,8 @@ class NodeSnapshot:
         """The GPUs that the node should offer and cannot, though they have not failed: by name, or else PCI address."""
 
         def has_no_device(gpu: DeviceState) -> bool:
-            has_instances = instance_ids(gpu, self.catalog, self.changes)
-            return not gpu.usable or bool(gpu.not_offered and gpu.name not in self.withheld and not has_instances)
+            is_missed = gpu.not_offered and (gpu.unfit or gpu.name not in self.withheld)
+            return not gpu.usable or bool(is_missed and not instance_ids(gpu, self.catalog, self.changes))
 
         wanted = (gpu for gpu in self.gpus if gpu.cordon is None and gpu.verdict.health != Health.UNHEALTHY)
         listed = {usable.gpu.pci_bus_id for usable in self.scan.gpus}
@@ -100,6 +100,7 @@ def build_snapshot(
     node_group: str = "",
     unwritable: str | None = None,
     remarks: Mapping[str, str] | None = None,
+    dirty: Collection[str] = (),
 ) -> NodeSnapshot:
     scan, verdicts = health.scan, health.verdicts
     usable = {each.gpu.uuid: each for each in scan.gpus}
@@ -124,6 +125,7 @@ def build_snapshot(
             is_resetting=reset.to_restore is not None and not reset.needs,
             awaits_monitors=reset.awaits_monitors,
             remark=(remarks or {}).get(uuid, ""),
+            unfit="dirty" if uuid in dirty else "prohibited" if uuid in health.prohibited else "",
             needs=reset.needs or (None if reset.to_restore else beyond_a_reset),
         )
 

@@ -66,6 +66,8 @@ class Outcome:
     # What the GPU got wrong, or else why the test could not run to its end.
     wrong: str = ""
     trouble: str = ""
+    # Whether that trouble is a kernel that crashed.
+    has_crashed: bool = False
 
 
 class NvmlClient:
@@ -211,7 +213,8 @@ class NvmlClient:
                 told |= answer
         except (Problem, OSError) as problem:
             told["trouble"] = str(problem)
-        return Outcome("values" in told, told.get("speed", 0), told.get("wrong", ""), told.get("trouble", ""))
+        wrong, trouble = told.get("wrong", ""), told.get("trouble", "")
+        return Outcome("values" in told, told.get("speed", 0), wrong, trouble, "crashed" in told)
 
     def run_program(
         self, name: str, command: list[str], environment: dict[str, str], seconds: float | None = None

@@ -47,6 +47,13 @@ _ADVICE = {
     803: "libcuda and the kernel module are of different versions: reload the module, or reboot the node",
     804: "the image's forward-compatible libcuda does not support this GPU",
 }
+_ECC_UNCORRECTABLE = 214
+# What a program sees of XIDs 13 and 31, such as an illegal address or instruction.
+_CRASHES = (700, *range(714, 720))
+
+
+class KernelCrashed(Problem):
+    """Either the kernel or the GPU is at fault."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,8 @@ class _Cuda:
             name = c_char_p()
             self._library.cuGetErrorName(result, byref(name))
             what = f"{function} failed with {(name.value or b'error').decode()} ({result})"
-            raise Problem(f"{what}: {_ADVICE[result]}" if result in _ADVICE else what)
+            kind = WrongResult if result == _ECC_UNCORRECTABLE else KernelCrashed if result in _CRASHES else Problem
+            raise kind(f"{what}: {_ADVICE[result]}" if result in _ADVICE else what)
 
 
 def start_cuda(libcuda: str, uuids: list[str]) -> int | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from draplugin.gpu.model import MigState, Reading
 from draplugin.health.model import REMAP_PENDING, STARTING, Cure, Finding, Health, Identity, Outage, unhealthy
-from draplugin.health.rules import LASTING, awaits_fabric, cure_of, gravity, symptoms
+from draplugin.health.rules import DEADLY, LASTING, awaits_fabric, cure_of, gravity, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
 # A GPU that fails again within this time of its return is flapping. It is also the longest settling time.
@@ -75,7 +75,9 @@ class History:
             return None
         cures = {cure_of(finding) for finding in (self.fault, *self.symptoms) if finding}
         cure = next((each for each in reversed(Cure) if each in cures), None)
-        return Outage(self.failed_at, None if self.awaits_reading and cure == Cure.RESET else cure, bool(self.fault))
+        cure = None if self.awaits_reading and cure == Cure.RESET else cure
+        is_dead = any(finding.code in DEADLY for finding in (*self.faults, *self.symptoms))
+        return Outage(self.failed_at, cure, bool(self.fault), is_dead)
 
     @property
     def needs_reset(self) -> bool:

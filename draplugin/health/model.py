@@ -55,6 +55,8 @@ class Outage:
     cure: Cure | None
     # Whether an event, such as an XID, reported it. What only polling has found may pass by itself.
     is_from_event: bool
+    # Whether the GPU runs nothing more.
+    is_dead: bool
 
 
 @dataclass(frozen=True)

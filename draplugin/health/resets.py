@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from draplugin.gpu.reset import GpuSetUp
-from draplugin.health.model import RESETTING, Cure, Finding, Health, unhealthy
+from draplugin.health.model import REMAP_PENDING, RESETTING, Cure, Finding, Health, unhealthy
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import Signal
@@ -68,7 +68,7 @@ class ResetState:
             return unhealthy(self.needs, self.failure, _ADVICE[self.needs])
         if self.failure and (self.to_restore or self.failed_test):
             return unhealthy("reset-failed", f"its reset failed: {self.failure}", self.progress)
-        if has_failed and self.progress:
+        if self.progress and (has_failed or (verdict.code == REMAP_PENDING and not self.to_restore)):
             failure = f"its reset failed: {self.failure}; " if self.failure else ""
             return replace(verdict, reason=f"{verdict.without_advice}; {failure}{self.progress}")
         return RESETTING if self.to_restore and not has_failed else verdict

@@ -45,6 +45,8 @@ _LANE_SPEEDS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 _REPLAYS_A_MINUTE_PER_GT = 0.06
 _MANY_REMAPPED_ROWS = 512
 _FLOOD_A_MINUTE = 1000
+# After any of these a GPU runs nothing more.
+DEADLY = {"lost", "reset-required", *(f"xid-{xid}" for xid in (46, 62, 79, 95, 119, 120, 143))}
 # These do not come and go.
 LASTING = (REMAP_PENDING, "spare-rows", "sram-threshold", "pcie-lanes")
 

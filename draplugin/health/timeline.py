@@ -23,6 +23,7 @@ class Happening(StrEnum):
     HEALTHY = "Healthy"
     XID = "XID"
     EVICTED = "Evicted"
+    EVICTION_WAITS = "EvictionWaits"
     BRAKED = "Braked"
     DRY_RUN = "DryRun"
     RESET_STARTED = "ResetStarted"

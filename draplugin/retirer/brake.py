@@ -3,6 +3,7 @@
 A GPU counts as its part of one node. So a node that lies about its GPUs can engage the brake, but cannot loosen it.
 """
 
+import hashlib
 import logging
 import math
 import time
@@ -26,6 +27,8 @@ from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 log = logging.getLogger(__name__)
 
 _MOST_GPUS, _MOST_PODS = 64, 256
+# So many fit in a ConfigMap.
+_MOST_RECENT = 30_000
 _EVICTION_RETRY_SECONDS = 5
 
 
@@ -40,24 +43,33 @@ def decide(
     state: BrakeState, leases: Iterable[NodeLease], count_nodes: Callable[[], int], limit: Limit, now: float
 ) -> tuple[BrakeState, dict[str, frozenset[str]]]:
     """The next state, and by node the GPUs that may be healed. A GPU that fails twice counts once."""
+    if limit.percent >= 100:
+        return BrakeState(released=state.released), {lease.node: frozenset(lease.request.failed) for lease in leases}
     recent = {key: failure for key, failure in state.recent.items() if now - failure[0] < limit.seconds}
-    engaged, granted = state.engaged if limit.percent < 100 else "", {}
-    total = sum(part for _, part in recent.values())
+    engaged, granted = state.engaged, {}
+    total = sum(1 / gpus for _, gpus in recent.values())
     for lease in leases:
-        part = 1 / max(min(lease.request.gpus, _MOST_GPUS), 1)
-        for key in (f"{lease.node}/{uuid[:40]}" for uuid in lease.waiting[:_MOST_GPUS]):
-            if engaged or key in recent:
+        gpus = max(min(lease.request.gpus, _MOST_GPUS), 1)
+        keys = {uuid: _key(lease.node, uuid) for uuid in lease.waiting[:_MOST_GPUS]}
+        for uuid, key in keys.items():
+            if engaged or key in recent or uuid in lease.request.granted_before:
                 continue
-            if recent and limit.percent < 100 and round(100 * (total + part), 6) > limit.percent * count_nodes():
+            is_too_much = recent and round(100 * (total + 1 / gpus), 6) > limit.percent * count_nodes()
+            if is_too_much or len(recent) >= _MOST_RECENT:
                 engaged = (
                     f"at {datetime.fromtimestamp(now, UTC):%Y-%m-%d %H:%M} UTC, {len(recent) + 1} GPUs had failed "
-                    f"within {duration(limit.seconds)}, which is more than {limit.percent}% of the fleet"
+                    f"within {duration(limit.seconds)}"
+                    + (f", which is more than {limit.percent}% of the fleet" if is_too_much else "")
                 )
             else:
-                recent[key], total = (round(now), part), total + part
-        failed = lease.request.failed
-        granted[lease.node] = frozenset(u for u in failed if u in lease.granted or f"{lease.node}/{u[:40]}" in recent)
+                recent[key], total = (round(now), gpus), total + 1 / gpus
+        allowed = {*lease.granted, *lease.request.granted_before, *(uuid for uuid in keys if keys[uuid] in recent)}
+        granted[lease.node] = frozenset(allowed.intersection(lease.request.failed))
     return replace(state, engaged=engaged, recent=recent), granted
+
+
+def _key(node: str, uuid: str) -> str:
+    return hashlib.blake2b(f"{node}/{uuid}".encode(), digest_size=6).hexdigest()
 
 
 class Brake:

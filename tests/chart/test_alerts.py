@@ -95,6 +95,7 @@ CASES = {
         health("Unknown") | mode("Blind"), {"ManyNodesInTrouble": {"mode": "Blind"}}, 15, nodes=4
     ),
     "the brake holds": Case({series("gpu_braked", **GPU): 1}, {"BrakeEngaged": {}}, 2, nodes=3),
+    "a GPU is dirty": Case({series("gpu_dirty", **GPU): 1}, {"GPUDirty": GPU}, 15),
     "the brake is off": Case({series("gpu_braked", **GPU): 0}),
     "no reset cures a GPU": Case(
         {series("gpu_needs_repair", **GPU, repair="reboot"): 1}, {"GPUNeedsRepair": GPU | {"repair": "reboot"}}, 2
@@ -240,7 +241,8 @@ def test_gpus_that_fail_one_by_one_or_beside_a_storm_are_named(prometheus_progra
 
     one_by_one = [line for n in range(5) for line in fails(f"old-{n}", "lost", 1 + 20 * n)]
     storm = [line for n in range(5) for line in fails(f"new-{n}", "xid-48", 30)]
-    counts = {"DrapluginGPUUnhealthy": 5, "DrapluginManyGPUsUnhealthy": 1}
+    storm += fails("later", "xid-48", 60)
+    counts = {"DrapluginGPUUnhealthy": 6, "DrapluginManyGPUsUnhealthy": 1}
     firing = {
         "expr": 'count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1d]))',
         "eval_time": f"{MINUTES}m",

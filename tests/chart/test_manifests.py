@@ -11,10 +11,7 @@ from tests.chart.rendering import environment, rendered
 
 def flags(objects, monkeypatch):
     for name, value in environment(objects).items():
-        monkeypatch.setenv(name, value or "node")
-    monkeypatch.delenv("DRAPLUGIN_METRICS_PORT")
-    monkeypatch.delenv("DRAPLUGIN_CONSUMABLE_SHARES")
-    monkeypatch.delenv("DRAPLUGIN_EXCLUDE_GPUS")
+        monkeypatch.setenv(name, "node" if value is None else value)
     serve.add_arguments(parser := argparse.ArgumentParser())
     found = parser.parse_args([])
     return found.node_labels, found.mig_strategy, found.gdrcopy, found.gds, found.mofed

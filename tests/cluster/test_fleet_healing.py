@@ -37,6 +37,11 @@ def brake(cluster, *arguments):
     return cluster.attempt("draplugin", "brake", *arguments)
 
 
+def is_granted_anew(lease, earlier):
+    is_new = lease["metadata"]["uid"] != earlier["metadata"]["uid"]
+    return is_new and "GPU-" in lease["metadata"]["annotations"].get("draplugin/granted", "")
+
+
 def resets(*installs):
     """A fake GPU counts its power-on as one."""
     return sum(gpu.resets - 1 for install in installs for gpu in install.hardware.read().gpus)
@@ -79,9 +84,20 @@ def test_a_budget_keeps_a_pod_that_can_still_run_and_a_release_lets_the_rest_go_
 
     assert "Released." in brake(cluster, "release")[1]
     eventually(lambda: "Evicted, since" in str(dead.events()), "the pod of the dead GPU to go, whatever its budget")
+    eventually(lambda: "see its PodDisruptionBudget" in str(ailing.events()), "the Event")
     assert staying([ailing]) == [ailing]
     cluster.request("PATCH", f"{BUDGETS}/service", {"spec": {"minAvailable": 2}})
     eventually(lambda: "Evicted, since" in str(ailing.events()) and resets(chart) == 1, "its eviction and the reset")
+
+    # The dead GPU's grant goes with the Lease, and must not count again after an upgrade.
+    (lease,) = cluster.items(LEASES)
+    assert brake(cluster, "release")[0] == 0
+    chart.upgrade(*HEALING, "health.nodeCondition=true")
+    eventually(lambda: any(is_granted_anew(other, lease) for other in cluster.items(LEASES)), "the new driver's grant")
+    assert (
+        '"recent":{}'
+        in cluster.items(f"/api/v1/namespaces/{NAMESPACE}/configmaps?labelSelector=draplugin/brake")[0]["data"]["state"]
+    )
     workloads.clear()
 
 

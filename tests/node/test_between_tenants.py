@@ -4,6 +4,8 @@ import json
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.cuda import is_being_tested
 from draplugin.gpu.fake.load import blame_leak_on
@@ -97,23 +99,26 @@ def test_a_prepare_on_a_gpu_that_stays_dirty_is_refused_with_its_code(node, comm
     node.driver(*QUICK, "--consumable-shares=2", gpus=2)
     command("fake", "fault", "gpu-0", "leaked-memory")
     eventually(lambda: "gpu-0" not in node.offered(), "the GPU to leave")
+    eventually(lambda: row(node, "gpu-0").code == "dirty", "its code")
+    (first,) = node.api.items("resourceslices")
+    assert json.loads(first["metadata"]["annotations"]["draplugin/node"])["unusable"] == ["gpu-0"]
     claim = node.allocate("late", "gpu-0")
     assert "[reason=DeviceDirty]" in node.prepare(claim, seconds=2).error
     assert node.leftovers(claim) == []
 
 
 def test_only_a_wrong_result_blames_an_idle_gpu_and_none_that_is_in_use_is_tested(node, command):
-    gpus = node.plug_in(5).gpus
-    for index, fault in ((1, "bad-memory"), (2, "test-cannot-run"), (3, "bad-memory"), (4, "bad-memory")):
+    gpus = node.plug_in(6).gpus
+    for index, fault in enumerate(["bad-memory", "test-cannot-run", "bad-memory", "bad-memory", "kernel-crashes"], 1):
         faults.add_fault(node.hardware, gpus[index].uuid, fault)
-    node.driver(*QUICK, "--test-idle=24 hours", gpus=5)
+    node.driver(*QUICK, "--test-idle=24 hours", gpus=6)
     node.running("tenant", "gpu-3")
     command("gpu", "cordon", "gpu-4")
-    eventually(lambda: history(node, 2) == [("Tested", "not-run")], "the third test")
+    eventually(lambda: history(node, 2) == history(node, 5) == [("Tested", "not-run")], "the last test")
     eventually(lambda: row(node, "gpu-1").health == "Unhealthy", "the verdict")
     assert history(node, 0) == [("Tested", "passed")]
     assert "did not keep what was written" in row(node, "gpu-1").reason
-    assert [row(node, f"gpu-{index}").health for index in (0, 2, 3, 4)] == ["Healthy"] * 4
+    assert [row(node, f"gpu-{index}").health for index in (0, 2, 3, 4, 5)] == ["Healthy"] * 5
 
 
 def test_a_claim_or_a_cordon_ends_a_test_which_never_shows_as_use(node, command):
@@ -149,14 +154,17 @@ def test_slow_copies_degrade_a_gpu_until_it_is_cleared(node, command):
     eventually(lambda: row(node, "gpu-0").health == "Healthy", "the clear")
 
 
-def test_a_suspected_gpu_is_tested_once_it_is_free_with_no_option_set(node, command):
+@pytest.mark.parametrize(("result", "health"), [("passed", "Healthy"), ("failed", "Unhealthy")])
+def test_a_suspected_gpu_is_tested_once_it_is_free_with_no_option_set(node, command, result, health):
     node.driver(*QUICK, gpus=2)
+    if result == "failed":
+        command("fake", "fault", "gpu-1", "kernel-crashes")
     for name in ("one", "two", "three"):
         claim = start(node, name, "gpu-1")
         crash(node, command, name, "gpu-1")
         if name == "three":
             eventually(lambda: row(node, "gpu-1").health == "Degraded", "the suspicion")
-            assert ("Tested", "passed") not in history(node, 1)
+            assert ("Tested", result) not in history(node, 1)
         node.unprepare(claim)
-    eventually(lambda: row(node, "gpu-1").health == "Healthy", "the suspicion to be lifted")
-    assert (history(node, 0), history(node, 1).count(("Tested", "passed"))) == ([], 1)
+    eventually(lambda: row(node, "gpu-1").health == health, "the suspicion to end")
+    assert (history(node, 0), history(node, 1).count(("Tested", result))) == ([], 1)

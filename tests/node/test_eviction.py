@@ -218,3 +218,39 @@ def test_a_pending_remap_evicts_nobody_and_is_reset_when_the_gpu_is_next_free(no
     assert (pods(node), resets(node)) == ({"job"}, 0)
     node.unprepare(claim)
     eventually(lambda: resets(node) == 1 and len(node.offered()) == 2, "the reset")
+
+
+def test_a_pending_remap_does_not_withhold_a_gpu_whose_monitor_would_never_leave(node, command):
+    node.driver(*EVICT, "--auto-reset=true", gpus=1)
+    running(node, "admin", "gpu-0", adminAccess=True)
+    command("fake", "fault", "gpu-0", "remap-pending")
+    eventually(lambda: "no controller replaces its pods" in node.report().gpus[0].reason, "the reason")
+    eventually(lambda: node.offered() and "not offered" not in node.report().gpus[0].reason, "the GPU to be offered")
+
+
+def test_a_monitor_that_does_not_go_is_resumed_and_fails_the_reset(node, command):
+    label = "nvidia.com/gpu.deploy.dcgm"
+    node.api.put("nodes", {"metadata": {"name": NODE_NAME, "labels": {label: "true"}}})
+    spec = {"nodeName": NODE_NAME, "nodeSelector": {label: "true"}}
+    node.api.put("pods", {"metadata": {"namespace": "default", "name": "dcgm"}, "spec": spec})
+    node.driver(*EVICT, "--auto-reset=true", "--patience=0", gpus=1)
+    command("fake", "xid", "gpu-0", "119")
+    eventually(lambda: "dcgm has yet to let go of it; reboot the node" in node.report().gpus[0].reason, "the verdict")
+    eventually(lambda: node.api.items("nodes")[0]["metadata"]["labels"][label] == "true", "the label")
+    assert resets(node) == 0
+
+
+def test_a_budget_keeps_only_a_pod_that_can_run_and_the_verdict_says_so(node, command):
+    node.driver(*EVICT, gpus=3)
+    node.api.interfere = lambda method, path: 429 if path.endswith("/eviction") else None
+    for index, name in enumerate(["shared", "unready", "dead"]):
+        running(node, name, f"gpu-{index}", shared=name == "shared")
+        command("fake", "xid", f"gpu-{index}", "48")
+    eventually(lambda: node_taints(node), "the taint")
+    eventually(lambda: all("PodDisruptionBudget" in gpu.reason for gpu in node.report().gpus), "the remarks")
+    eventually(lambda: not node_taints(node), "the taint to go, since the claim cannot move")
+    eventually(lambda: "GPUEvictionWaits" in str(node.api.items("events")), "the Event")
+    (unready,) = node.api.items("pods", {"fieldSelector": "metadata.name=unready"})
+    node.api.put("pods", unready | {"status": {"conditions": [{"type": "Ready", "status": "False"}]}})
+    command("fake", "xid", "gpu-2", "95")
+    eventually(lambda: pods(node) == {"shared"}, "the evictions")

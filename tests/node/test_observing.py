@@ -26,7 +26,8 @@ def value(port, name, **labels):
 
 def test_the_metrics_are_those_of_the_reference_and_a_pods_series_goes_with_it(node, command):
     of_driver, of_shim = free_port(), free_port()
-    driver = node.driver(*QUICK, f"--metrics-port={of_driver}", gpus=3)
+    driver = node.driver(*QUICK, f"--metrics-port={of_driver}", "--test-idle=1d", gpus=3)
+    eventually(lambda: value(of_driver, "gpu_copy_bytes_per_second", gpu="gpu-0"), "the first test")
     command("fake", "mig", "gpu-2", "7g.80gb")
     node.shim(f"--metrics-port={of_shim}")
     claim = node.allocate("job", "gpu-1")

@@ -108,6 +108,13 @@ def test_a_node_with_no_gpu_says_so_unless_all_are_passed_through(node):
     told_of_no_gpus("Unknown")
 
 
+@pytest.mark.parametrize(("settle_seconds", "status"), [(3600, "Unknown"), (0, "True")])
+def test_auto_repair_is_not_called_at_once_while_the_nvidia_driver_is_missing(node, tmp_path, settle_seconds, status):
+    node.start("serve", f"--driver-root={tmp_path}", "--node-condition=true", f"--settle-seconds={settle_seconds}")
+    eventually(lambda: condition(node).get("reason") == "NoGPUs", "the condition")
+    assert condition(node)["status"] == status
+
+
 def test_a_gpu_that_nvml_may_not_open_does_not_hide_the_loss_of_another(node):
     node.driver(*QUICK, gpus=3).kill()
     with_fault(node, 3, "no-access")

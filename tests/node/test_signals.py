@@ -30,7 +30,7 @@ def told(node, reason):
 
 
 def start(node, name, gpu, owner=None):
-    owners = [{"uid": owner, "controller": True}] if owner else []
+    owners = [{"uid": name, "name": owner, "controller": True}] if owner else []
     spec = {"nodeName": NODE_NAME, "resourceClaims": [{"name": "gpu", "resourceClaimName": name}]}
     node.api.put("pods", {"metadata": {"namespace": "default", "name": name, "ownerReferences": owners}, "spec": spec})
     return node.running(name, gpu)
@@ -79,7 +79,7 @@ def test_a_new_grade_lifts_only_its_own_verdicts_also_those_of_the_first_release
 def test_a_workload_is_told_and_a_gpu_is_suspected_only_by_unrelated_ones(node, command):
     driver = node.driver(*QUICK, gpus=3)
     for index in (0, 1):
-        claim = start(node, f"train-{index}", f"gpu-{index}", owner="train")
+        claim = start(node, f"train-{index}", f"gpu-{index}", owner=f"train-2900000{index}")
         crash(node, command, f"train-{index}", f"gpu-{index}")
     eventually(lambda: told(node, FAULTY_WORKLOAD) == ["train-0", "train-1"], "the workload to be told")
     (entry,) = history(node, "gpu-0")

@@ -8,19 +8,27 @@ groups:
           group by (node, uuid, health, reason) (draplugin_gpu_health{health=~"Unhealthy|Degraded"})
           unless on (node, uuid) draplugin_gpu_cordoned == 1
 
-      # A fault is common once four GPUs have got it within 15 minutes, and for as long as four have it.
+      - record: draplugin:newly_faulty_gpu
+        expr: draplugin:faulty_gpu unless draplugin:faulty_gpu offset 15m
+
+      # One of four or more that got the same fault within 15 minutes, for as long as it has that.
       # A large fleet always has a few failed GPUs, and those must not hide the next.
-      - record: draplugin:common_fault
+      - record: draplugin:gpu_of_a_burst
         expr: |
-          count by (health, reason) (draplugin:faulty_gpu) >= 4
-          and (
-            count by (health, reason) (draplugin:faulty_gpu unless draplugin:faulty_gpu offset 15m) >= 4
-            or draplugin:common_fault
-          )
+          draplugin:newly_faulty_gpu and on (health, reason) count by (health, reason) (draplugin:newly_faulty_gpu) >= 4
+          or draplugin:faulty_gpu and draplugin:gpu_of_a_burst
+
+      - record: draplugin:common_fault
+        expr: count by (health, reason) (draplugin:gpu_of_a_burst) >= 4
 
       # These get no alerts of their own.
       - record: draplugin:gpu_with_common_fault
-        expr: group by (node, gpu) (draplugin_gpu_health and on (health, reason) draplugin:common_fault)
+        expr: |
+          group by (node, gpu) (
+            draplugin_gpu_health
+            and on (node, uuid, health, reason) draplugin:gpu_of_a_burst
+            and on (health, reason) draplugin:common_fault
+          )
 
       - alert: DrapluginManyGPUsUnhealthy
         expr: max by (reason) (draplugin:common_fault{health="Unhealthy"})
@@ -142,6 +150,16 @@ groups:
           description: It has a fault ({{ $labels.reason }}), but works and is still given to claims.
           action: Run 'draplugin gpu list --node {{ $labels.node }}' for the cure, and cordon the GPU if that has to wait.
           runbook: docs/runbook.md#draplugingpudegraded
+
+      - alert: DrapluginGPUDirty
+        expr: max by (node, gpu, uuid) (draplugin_gpu_dirty) == 1 unless on (node, uuid) draplugin_gpu_cordoned == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The memory of {{ $labels.gpu }} on {{ $labels.node }} is held outside any claim
+          description: It is given to no claim until that memory is free.
+          action: Run 'draplugin gpu list --node {{ $labels.node }}', and end the process that it names.
+          runbook: docs/runbook.md#draplugingpudirty
 
       - alert: DrapluginGPUHealthUnknown
         expr: |

@@ -31,6 +31,7 @@ _ROUND_SECONDS = 2
 _BURST = 5
 _MOST_WARNINGS = 256
 _SECONDS_PER_EVENT = 60
+_SETTLING_TIMES_FOR_NVML = 15
 
 
 @dataclass
@@ -60,6 +61,8 @@ class HealthReporter:
         self._cache = state.context.cache
         self._reservations = state.reservations
         self._node_condition = state.context.health.node_condition
+        self._nvml_seconds = _SETTLING_TIMES_FOR_NVML * state.context.health.settle_seconds
+        self._had_nvml_at = time.monotonic()
         self._mode = _EventLimiter(Mode.NORMAL)
         self._gpus: dict[str, _EventLimiter] = {}
         # The conditions written to each claim, by UID and hold.
@@ -109,7 +112,8 @@ class HealthReporter:
             if wanted != self._written.get(key, {}):
                 yield partial(self._write_conditions, key, record.claim, wanted)
         if self._node_condition and (node := self._cache.node):
-            yield partial(self._recorder.node_condition, node, _node_condition(snapshot))
+            condition = _node_condition(snapshot, awaits_nvml=self._awaits_nvml(snapshot, node))
+            yield partial(self._recorder.node_condition, node, condition)
         elif not self._has_removed_condition and (node := self._cache.node):
             yield partial(self._remove_condition, node)
         for gpu in snapshot.gpus:
@@ -126,6 +130,15 @@ class HealthReporter:
         yield partial(
             self._mode.report, mode, f"GPUDriver{mode}", message, mode != Mode.NORMAL, self._recorder.node_event
         )
+
+    def _awaits_nvml(self, snapshot: NodeSnapshot, node: Node) -> bool:
+        """Auto-repair must not replace a node whose NVIDIA driver is only being installed or upgraded."""
+        if snapshot.scan.driver_version or snapshot.scan.paused:
+            self._had_nvml_at = time.monotonic()
+            return False
+        conditions = (node.get("status") or {}).get("conditions") or []
+        was_told = any(c["status"] == "True" and c.get("reason") == Mode.NO_GPUS for c in conditions)
+        return not was_told and time.monotonic() < self._had_nvml_at + self._nvml_seconds
 
     def _remove_condition(self, node: Node) -> None:
         """Only once, since another release on this node may keep one. Other programs have reasons of their own."""
@@ -156,7 +169,7 @@ class HealthReporter:
         limiter.report(state, f"GPU{verdict.health}", message, verdict.health != Health.HEALTHY, send)
 
 
-def _node_condition(snapshot: NodeSnapshot) -> Condition:
+def _node_condition(snapshot: NodeSnapshot, *, awaits_nvml: bool) -> Condition:
     def condition(status: str, reason: str, message: str) -> Condition:
         return {"type": NODE_CONDITION, "status": status, "reason": reason, "message": message}
 
@@ -169,7 +182,7 @@ def _node_condition(snapshot: NodeSnapshot) -> Condition:
         reason = next((reason for cure, reason in _REPAIR_REASONS.items() if cure in needs), "GPUUnhealthy")
         return condition("True", reason, "; ".join([count, *bad] if usable != wanted and not scan.paused else bad))
     is_all_passed_over = scan.passed_over_count and not scan.on_bus
-    if snapshot.mode == Mode.NO_GPUS and not is_all_passed_over:
+    if snapshot.mode == Mode.NO_GPUS and not (is_all_passed_over or awaits_nvml):
         return condition("True", str(snapshot.mode), f"no usable GPU: {snapshot.why}")
     if unusable and scan.gpus:
         reasons = (f"{gpu.name}: {gpu.reason}" for gpu in snapshot.gpus if gpu.name in unusable and gpu.usable)

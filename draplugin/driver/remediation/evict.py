@@ -23,6 +23,7 @@ from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.state import NodeState
 from draplugin.driver.taints import seconds_by_annotation, seconds_by_toleration
 from draplugin.errors import Problem
+from draplugin.health.model import REMAP_PENDING
 from draplugin.health.timeline import Happening
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.logs import ChangeLogger
@@ -38,8 +39,6 @@ _REREAD_SECONDS = 30
 _POLLS_TO_CONFIRM = 2
 # Pods that keep landing on one failed device are evicted at intervals that grow from the first of these to the second.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 600
-# After these a GPU runs nothing more, so a PodDisruptionBudget has nothing left to protect.
-_DEAD = {"lost", "reset-required", *(f"xid-{xid}" for xid in (46, 62, 79, 95, 119, 120, 143))}
 
 
 @dataclass
@@ -111,6 +110,7 @@ class Evictor:
             return 1
         failed = [device for device in (*snapshot.gpus, *snapshot.instances.values()) if device.outage]
         has_outage = self._settings.evict and bool(failed)
+        self._restraint.note_recovered(_recovered(snapshot))
         # A GPU with no pod counts for the brake too.
         for device in (device for device in failed if has_outage and clock.now() >= self._confirmed_at(device)):
             self._restraint.allows(device, len(snapshot.gpus))
@@ -162,9 +162,12 @@ class Evictor:
         allocation = watched.allocation
         due_at, device = min(((self._due_at(watched, allocation, each), each) for each in failed), key=lambda x: x[0])
         named = (PodName(watched.claim.namespace, name, uid) for uid, name in allocation.pods.items())
-        is_dead = _is_dead(device)
-        pods = [pod for pod in named if pod.uid not in watched.evicted and (is_dead or pod not in watched.asked)]
-        if now >= due_at and pods and self._restraint.has_allowed(device.uuid):
+        staying = (pod for pod in named if pod.uid not in watched.evicted)
+        pods = [pod for pod in staying if pod not in watched.asked or not self._can_run(pod, device)]
+        kept = self._restraint.kept.intersection(watched.asked).difference(pods)
+        if kept and allocation.is_shared_by_name:
+            watched.is_moving = False  # It cannot move while one pod stays, so neither taint nor eviction would help.
+        elif now >= due_at and pods and self._restraint.has_allowed(device.uuid):
             if not self._restraint.is_dry_run:
                 self._evict_claim(watched, allocation, device, pods)
             for pod in pods if self._restraint.is_dry_run else ():
@@ -179,13 +182,18 @@ class Evictor:
                     self._mark(pod, device)
                 self._note_eviction(watched, pod, device)
             elif (current := snapshot.find(device.name)) and current.outage:
-                self._ask_for_eviction(pod)
+                self._ask_for_eviction(pod, device)
             else:
                 del watched.asked[pod]
 
-    def _ask_for_eviction(self, pod: PodName) -> None:
+    def _can_run(self, pod: PodName, device: DeviceState) -> bool:
+        """If not, its PodDisruptionBudget has nothing left to protect."""
+        is_dead = device.usable is None or (device.outage and device.outage.is_dead)
+        return not (is_dead or any(own.uid == pod.uid and own.is_unready for own in self._cache.pods))
+
+    def _ask_for_eviction(self, pod: PodName, device: DeviceState) -> None:
         try:
-            self._restraint.evict_within_budget(pod)
+            self._restraint.evict_within_budget(pod, device)
         except ApiError as error:
             if error.status not in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT):
                 raise
@@ -250,13 +258,13 @@ class Evictor:
             has_ended = (found.get("status") or {}).get("phase") in ("Succeeded", "Failed")
             if found["metadata"]["uid"] != pod.uid or "deletionTimestamp" in found["metadata"] or has_ended:
                 watched.evicted.add(pod.uid)
-            elif _is_dead(device):
+            elif not self._can_run(pod, device):
                 self._mark(pod, device)
                 self._cache.api.delete(pod.path, {"uid": pod.uid})
                 self._note_eviction(watched, pod, device)
             else:
                 watched.asked[pod] = device
-                self._ask_for_eviction(pod)
+                self._ask_for_eviction(pod, device)
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
@@ -282,8 +290,12 @@ class Evictor:
             self._recorder.event(about, Event(REASON, f"Evicted, since {self._why(device)}", True, time.time()))
 
 
-def _is_dead(device: DeviceState) -> bool:
-    return device.usable is None or device.verdict.code in _DEAD
+def _recovered(snapshot: NodeSnapshot) -> set[str]:
+    devices = (*snapshot.gpus, *snapshot.instances.values())
+    ailing = (
+        device for device in devices if not device.verdict.health.is_usable or device.verdict.code == REMAP_PENDING
+    )
+    return {gpu.uuid for gpu in snapshot.gpus} - {device.uuid for device in ailing}
 
 
 def _devices_of(allocation: Allocation | None) -> set[str]:

@@ -29,6 +29,10 @@ class LettingGo(Busy):
     """The monitors have been told, and will soon have gone."""
 
 
+class NotOursToStop(Busy):
+    """A monitor has the GPU, and may have it for good."""
+
+
 class Monitors:
     def __init__(self, state: NodeState) -> None:
         self._cache = state.context.cache
@@ -37,16 +41,18 @@ class Monitors:
         self._driver_name = state.paths.driver_name
 
     def pause(self, gpu: DeviceState, admin_claims: Sequence[Claim]) -> None:
-        """Raises LettingGo until none has the GPU, and Busy if one is not ours to stop."""
+        """Raises LettingGo until none has the GPU, or NotOursToStop."""
         admins = [pod for claim in admin_claims for pod in self._pods_of(claim)]
         for claim in admin_claims:
             if not (pods := self._pods_of(claim)) or not all(pod.is_replaced or pod.is_terminating for pod in pods):
-                raise Busy(f"claim {claim} has admin access to it, and no controller would replace its pods: stop them")
+                raise NotOursToStop(
+                    f"claim {claim} has admin access to it, and no controller replaces its pods: stop them"
+                )
         running = self._labels_with("true", _PAUSED)
         operands = [pod for pod in self._cache.pods if pod.selects_on & running and not pod.has_ended]
         if not (admins or operands):
             return
-        state = self._store.get(gpu.uuid)
+        state, first = self._store.get(gpu.uuid), [*admins, *operands][0]
         owners = tuple(sorted({*state.monitor_owners, *(pod.owner_uid for pod in admins if pod.owner_uid)}))
         self._store.put(gpu.uuid, replace(state, awaits_monitors=True, monitor_owners=owners))
         try:
@@ -55,9 +61,9 @@ class Monitors:
                 self._delete(pod, f"for the reset of {gpu.name}")
         except ApiError as error:
             if error.status == HTTPStatus.FORBIDDEN:
-                raise Busy(f"only with health.autoReset may the driver stop pod {[*admins, *operands][0]}") from error
+                raise NotOursToStop(f"only with health.autoReset may the driver stop pod {first}") from error
             log.warning("cannot stop the monitors yet: %s", error)
-        raise LettingGo(f"the monitoring pod {[*admins, *operands][0]} has yet to let go of it")
+        raise LettingGo(f"the monitoring pod {first} has yet to let go of it")
 
     def resume(self, gpus: Sequence[DeviceState], still_paused: set[str]) -> bool:
         """`still_paused` are the UUIDs of the GPUs that wait for them. Returns whether to look again soon."""

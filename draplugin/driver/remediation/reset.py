@@ -11,7 +11,7 @@ from draplugin.claims.model import Claim
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
-from draplugin.driver.remediation.monitors import LettingGo, Monitors
+from draplugin.driver.remediation.monitors import LettingGo, Monitors, NotOursToStop
 from draplugin.driver.snapshot import Mode, NodeSnapshot
 from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
@@ -33,6 +33,8 @@ _DAY = 24 * 3600
 # A `gpu reset` that has waited for this long has been given up by whoever ran it.
 _REQUEST_SECONDS = 600
 _SCAN_SECONDS = 120
+# Five minutes, by default.
+_PATIENCES_FOR_MONITORS = 15
 # A reset cures these, so a GPU that still shows one has not been cured.
 _MEMORY_SYMPTOMS = ("remap-pending", "ecc")
 
@@ -57,6 +59,9 @@ class ResetController:
         self._monitors = Monitors(state)
         # The UUIDs of the GPUs that this step has found waiting for monitors.
         self._letting_go: set[str] = set()
+        # By UUID, when that wait counts as a failed try. A monitor may hang on the very GPU that is to be reset.
+        self._waits_end: dict[str, float] = {}
+        self._monitor_seconds = _PATIENCES_FOR_MONITORS * state.context.settings.patience
         self._is_rehearsing = False
         self._stopping = threading.Event()
         # By GPU, and "ok" or "error".
@@ -81,6 +86,7 @@ class ResetController:
                     self._consider(gpu, snapshot)
                 except NotActive:
                     break
+        self._waits_end = {uuid: end for uuid, end in self._waits_end.items() if uuid in self._letting_go}
         is_waiting = self._monitors.resume(gpus, self._letting_go) or self._is_rehearsing
         return 1 if is_waiting or any(state.progress for state in self._store.latest.values()) else UNTIL_WOKEN
 
@@ -156,6 +162,9 @@ class ResetController:
                 self._try(gpu, snapshot, is_automatic=not state.to_restore or self._settings.auto_reset)
             except Busy as busy:
                 self._note(gpu, progress=f"it will be reset, but {busy}")
+                if isinstance(busy, NotOursToStop) and not state.retry_at:
+                    # With this set, a GPU that only has a remap pending is offered again.
+                    self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), retry_at=now))
             except Problem:
                 pass  # It is in the GPU's state, which says when to try again.
 
@@ -170,9 +179,9 @@ class ResetController:
         is_begun = self._store.get(gpu.uuid).to_restore is not None
         if is_automatic and not (is_begun or self._restraint.allows(gpu, len(snapshot.gpus))):
             raise Busy("the fleet's brake has not allowed that")
-        self._pause_monitors(gpu, admin_claims)
+        self._pause_monitors(gpu, snapshot, admin_claims)
         with self._hardware.kept_for_reset(steps.gpu):
-            self._pause_monitors(gpu, self._admin_claims(gpu, snapshot))
+            self._pause_monitors(gpu, snapshot, self._admin_claims(gpu, snapshot))
             with self._monitor.watchers.keep_closed(gpu.uuid):
                 before = self._store.get(gpu.uuid)
                 try:
@@ -189,12 +198,15 @@ class ResetController:
         self.counts[gpu.name, "ok"] += 1
         self._timeline.add(gpu.uuid, Happening.RESET_DONE, gpu.name, "it has passed its test")
 
-    def _pause_monitors(self, gpu: DeviceState, admin_claims: list[Claim]) -> None:
+    def _pause_monitors(self, gpu: DeviceState, snapshot: NodeSnapshot, admin_claims: list[Claim]) -> None:
         try:
             self._monitors.pause(gpu, admin_claims)
-        except LettingGo:
-            self._letting_go.add(gpu.uuid)
-            raise
+        except LettingGo as letting_go:
+            if time.monotonic() <= self._waits_end.setdefault(gpu.uuid, time.monotonic() + self._monitor_seconds):
+                self._letting_go.add(gpu.uuid)
+                raise
+            self._failed(gpu, snapshot, self._store.get(gpu.uuid), refusal := ResetRefused(str(letting_go)))
+            raise refusal from letting_go
 
     def _admin_claims(self, gpu: DeviceState, snapshot: NodeSnapshot) -> list[Claim]:
         """Raises Busy if anybody else has the GPU."""

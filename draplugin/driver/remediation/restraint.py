@@ -1,4 +1,4 @@
-"""What keeps this node from evicting and resetting: the fleet's brake, and a dry run.
+"""What keeps this node from evicting and resetting: the fleet's brake, PodDisruptionBudgets, and a dry run.
 
 Callers ask again every second for as long as they want to act. What nobody has asked for lately is forgotten.
 """
@@ -22,12 +22,14 @@ from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.health.timeline import Happening, Timeline
 from draplugin.plugin.settings import NodeSettings
+from draplugin.storage.checksummed import ChecksummedFile
+from draplugin.storage.safe_dir import SafeDir
 from draplugin.timing import UNTIL_WOKEN, Backoff, Deadline, Loop, Signal
 
 log = logging.getLogger(__name__)
 
 # An answer usually takes less, so nobody is told of a shorter wait.
-_BRAKED_SECONDS = 5
+_BRAKED_SECONDS, _KEPT_SECONDS = 5, 15
 _LONGEST_POLL_SECONDS = 30
 _BRAKED = "its healing waits for the fleet's brake: see 'draplugin brake'"
 _Key = TypeVar("_Key")
@@ -70,15 +72,23 @@ class Restraint:
         self._cache = cache
         self._recorder = recorder
         self._timeline = timeline
-        self._failed, self._evictions = _Wishes[_Gpu](15), _Wishes[PodName](3)
+        self._failed, self._evictions = _Wishes[_Gpu](15), _Wishes[tuple[PodName, _Gpu]](3)
         self._rehearsed = _Wishes[tuple[str, str]](15)
         self._gpu_count = 0
         # None if it is not known what the Lease says, since an earlier driver may have left one.
         self._sent: Request | None = None
         self._granted: frozenset[str] = frozenset()
+        # A grant outlives the driver, or each upgrade would make all the fleet's old failures count as new.
+        self._file = ChecksummedFile(SafeDir(settings.paths.state), "brake.json")
+        self._granted_before: frozenset[str] = frozenset()
+        with suppress(msgspec.ValidationError):
+            self._granted_before = msgspec.convert(self._file.read().get("granted", []), frozenset[str])
+        self._recovered: frozenset[str] = frozenset()
         self._polls, self._next_poll = Backoff(_LONGEST_POLL_SECONDS), Deadline(0)
-        # UUIDs, and by UUID what to show beside its verdict. Both are replaced and never modified.
+        # These three are replaced and never modified: UUIDs, the pods that their budgets keep, and by UUID what to
+        # show beside its verdict.
         self.braked: frozenset[str] = frozenset()
+        self.kept: frozenset[PodName] = frozenset()
         self.remarks: dict[str, str] = {}
         # What a dry run has left undone, by GPU and action.
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -95,12 +105,18 @@ class Restraint:
     def has_allowed(self, uuid: str) -> bool:
         return self._brake is None or uuid in self._granted
 
-    def evict_within_budget(self, pod: PodName) -> None:
+    def note_recovered(self, uuids: Iterable[str]) -> None:
+        """The next failure of one of these has to be granted anew."""
+        self._recovered = frozenset(uuids)
+        if self._recovered & self._granted_before:
+            self.loop.wake()
+
+    def evict_within_budget(self, pod: PodName, device: DeviceState) -> None:
         """It may come about later, or never."""
+        if self._evictions.add((pod, _Gpu(device.uuid, device.name))):
+            self.loop.wake()
         if self._brake is None:
             pod.evict(self._cache.api)
-        elif self._evictions.add(pod):
-            self.loop.wake()
 
     def rehearse(self, device: DeviceState, action: str, what: str, pods: Iterable[PodName] = ()) -> None:
         """For a dry run. `what` continues "it would"."""
@@ -121,17 +137,25 @@ class Restraint:
                 )
 
     def _step(self) -> float:
-        failed, rehearsed = self._failed.ages(), self._rehearsed.ages()
-        uuids, evictions = tuple(sorted(gpu.uuid for gpu in failed)), tuple(sorted(self._evictions.ages()))
+        failed, rehearsed, evictions = self._failed.ages(), self._rehearsed.ages(), self._evictions.ages()
+        uuids, pods = tuple(sorted(gpu.uuid for gpu in failed)), tuple(sorted(pod for pod, _ in evictions))
         try:
             if self._brake:
-                self._ask(self._brake, Request(self._gpu_count, uuids, evictions) if uuids else Request())
+                before = tuple(sorted(self._granted_before.intersection(uuids) - self._granted))
+                self._ask(self._brake, Request(self._gpu_count, uuids, pods, before) if uuids else Request())
         finally:
+            self._remember((self._granted_before | self._granted) - self._recovered)
             braked = [gpu for gpu, age in failed.items() if age > _BRAKED_SECONDS and gpu.uuid not in self._granted]
-            self._remark(braked, rehearsed)
+            self._remark(braked, dict(wish for wish, age in evictions.items() if age > _KEPT_SECONDS), rehearsed)
         if self._granted.issuperset(uuids):
-            return 1 if failed or rehearsed else UNTIL_WOKEN
+            return 1 if failed or rehearsed or evictions else UNTIL_WOKEN
         return min(self._next_poll.remaining(), 1)
+
+    def _remember(self, granted: frozenset[str]) -> None:
+        if granted != self._granted_before:
+            self._granted_before = granted
+            with suppress(OSError):  # Healing goes on with a full disk.
+                self._file.update(granted=sorted(granted))
 
     def _ask(self, brake: BrakeName, request: Request) -> None:
         api, name, lease = self._cache.api, brake.lease_name(self._settings.node_name), None
@@ -161,10 +185,11 @@ class Restraint:
         ours = (pod for pod in self._cache.pods if pod.uid == self._settings.pod_uid)
         return [{"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid} for pod in ours]
 
-    def _remark(self, braked: list[_Gpu], rehearsed: Iterable[tuple[str, str]]) -> None:
+    def _remark(self, braked: list[_Gpu], kept: dict[PodName, _Gpu], rehearsed: Iterable[tuple[str, str]]) -> None:
         newly_braked = [gpu for gpu in braked if gpu.uuid not in self.braked]
-        self.braked = frozenset(gpu.uuid for gpu in braked)
-        remarks = dict.fromkeys(self.braked, _BRAKED)
+        newly_kept = kept.keys() - self.kept
+        self.braked, self.kept = frozenset(gpu.uuid for gpu in braked), frozenset(kept)
+        remarks = dict.fromkeys(self.braked, _BRAKED) | {gpu.uuid: _waits(pod) for pod, gpu in sorted(kept.items())}
         for uuid, what in sorted(rehearsed):
             remarks[uuid] = (
                 f"{remarks[uuid]}, and {what}" if uuid in remarks.keys() - self.braked else f"dry run: would {what}"
@@ -174,3 +199,10 @@ class Restraint:
             self.changed.notify()
         for gpu in newly_braked:
             self._tell(gpu, Happening.BRAKED, "GPUHealingBraked", f"{gpu.name} has failed, and {_BRAKED}")
+        for pod in newly_kept:
+            message = f"{kept[pod].name} has failed, and {_waits(pod)}"
+            self._tell(kept[pod], Happening.EVICTION_WAITS, "GPUEvictionWaits", message, [pod])
+
+
+def _waits(pod: PodName) -> str:
+    return f"the eviction of pod {pod.namespace}/{pod.name} waits: see its PodDisruptionBudget, or delete it"

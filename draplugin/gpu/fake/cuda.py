@@ -5,7 +5,7 @@ import os
 import time
 
 from draplugin.errors import Problem
-from draplugin.gpu.cuda import SYSTEM_NOT_READY
+from draplugin.gpu.cuda import SYSTEM_NOT_READY, KernelCrashed
 from draplugin.gpu.exercises import WrongResult
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware
 from draplugin.storage.flock import try_lock
@@ -39,6 +39,8 @@ def exercise_fake(hardware: FakeHardware, uuid: str) -> float:
         time.sleep(0.1)
     if "test-cannot-run" in faults:
         raise Problem("cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY (2)")
+    if "kernel-crashes" in faults:
+        raise KernelCrashed("cuCtxSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS (700)")
     if "bad-memory" in faults:
         raise WrongResult("3 words of its memory did not keep what was written")
     return _BYTES_A_SECOND / (3 if "slow-copies" in faults else 1)

@@ -34,6 +34,8 @@ FAULTS = (
     "ecc-flood",
     "pcie-lanes",
     "pcie-replays",
+    # Not a fault: it is idle, and has slowed and narrowed its PCIe link.
+    "saving-power",
     # These three are lines in the kernel's log. An NVSwitch's concern every GPU.
     "off-the-bus",
     "nvswitch-link",
@@ -68,7 +70,8 @@ FAULTS = (
     "reset-hangs",
     "nvlink-peers",
     "wrong-results",
-    # These four show only in the thorough test.
+    # These five show only in the thorough test.
+    "kernel-crashes",
     "bad-memory",
     "slow-copies",
     "test-hangs",

@@ -19,7 +19,7 @@ from typing import Any
 import pynvml
 
 from draplugin.errors import Problem
-from draplugin.gpu.cuda import compute_on_each_gpu, exercise_gpu, start_cuda
+from draplugin.gpu.cuda import KernelCrashed, compute_on_each_gpu, exercise_gpu, start_cuda
 from draplugin.gpu.exercises import WrongResult
 from draplugin.gpu.fake.cuda import compute_on_fake, exercise_fake, start_cuda_on_fake
 from draplugin.gpu.fake.hardware import FakeHardware
@@ -136,6 +136,8 @@ def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[M
             yield from _watch(nvml, task, mask(), backlog)
     except WrongResult as wrong:
         yield {"wrong": str(wrong)}
+    except KernelCrashed as crash:
+        yield {"trouble": str(crash), "crashed": True}
     except (Problem, OSError) as problem:
         yield {"problem": str(problem)}
 

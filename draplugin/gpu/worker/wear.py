@@ -39,9 +39,10 @@ class Wear:
             nvml.nvmlDeviceGetTotalEccErrors, handle, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
         )
         banks = if_it_answers(nvml.nvmlDeviceGetRowRemapperHistogram, handle)
+        generation = if_it_answers(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
         self._fields = {
-            "pcie_lanes": if_it_answers(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or None,
-            "pcie_generation": if_it_answers(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+            "pcie_lanes": if_it_answers(_lanes, nvml, handle, generation) or self._fields.get("pcie_lanes"),
+            "pcie_generation": generation,
             "pcie_replays_a_minute": per_minute(self._replays, replays, seconds),
             "corrected_errors_a_minute": per_minute(self._corrected, corrected, seconds),
             "banks_short_of_rows": None if banks is None else banks.low + banks.none,
@@ -49,6 +50,13 @@ class Wear:
         }
         self._read_at, self._replays, self._corrected = now, replays, corrected
         return self._fields
+
+
+def _lanes(nvml: Any, handle: object, best_generation: int | None) -> int | None:
+    """None while the link saves power, since an idle GPU may give up lanes as well as speed."""
+    lanes: int = nvml.nvmlDeviceGetCurrPcieLinkWidth(handle)
+    is_at_full_speed = nvml.nvmlDeviceGetCurrPcieLinkGeneration(handle) == best_generation
+    return lanes if is_at_full_speed or nvml.nvmlDeviceGetPerformanceState(handle) <= pynvml.NVML_PSTATE_2 else None
 
 
 def _is_past_sram_threshold(nvml: Any, handle: object) -> bool:

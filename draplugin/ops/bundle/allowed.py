@@ -39,6 +39,8 @@ SETTINGS = (
         "DRY_RUN",
         "BRAKE_PERCENT",
         "BRAKE_SECONDS",
+        "WATCH_MPS",
+        "WATCH_ROLLOUTS",
     ),
     *("NODE_LABELS", "MIG_STRATEGY", "SHARES_RENAMED", "GDRCOPY", "GDS", "MOFED"),
 )

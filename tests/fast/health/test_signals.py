@@ -67,6 +67,16 @@ def test_wear_is_read_rarely_and_a_query_that_fails_costs_only_itself(tmp_path):
     nvml.nvmlShutdown()
 
 
+def test_the_lanes_of_a_gpu_that_saves_power_are_not_judged(tmp_path):
+    (hardware := FakeHardware(tmp_path)).write(new_machine("node", 1, "h100"))
+    (nvml := FakeNvml(hardware)).nvmlInit()
+    wear = Wear(nvml, 0, 0)
+    assert wear.fields()["pcie_lanes"] == 16
+    faults.add_fault(hardware, hardware.read().gpus[0].uuid, "saving-power")
+    assert (wear.fields()["pcie_lanes"], Wear(nvml, 0, 0).fields()["pcie_lanes"]) == (16, None)
+    nvml.nvmlShutdown()
+
+
 @pytest.mark.parametrize("xids", list(itertools.permutations((64, 79, 119))))
 def test_the_gravest_fault_decides_in_any_order(xids):
     gpu = Gpu()

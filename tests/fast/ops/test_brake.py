@@ -1,5 +1,8 @@
 """The brake's decision. tests/cluster/test_fleet_healing.py has the retirer, the nodes and the command."""
 
+from dataclasses import replace
+
+import msgspec
 import pytest
 
 from draplugin.cluster.brake import BrakeName, BrakeState, NodeLease, Request
@@ -41,6 +44,19 @@ def test_it_stays_engaged_however_long_and_takes_back_nothing():
 def test_a_node_that_lies_about_its_gpus_wins_nothing_for_the_others(gpus):
     _, granted = decide(BrakeState(), [asks("liar", 1, gpus), asks("b", 8), asks("c", 8)], lambda: 10, LIMIT, NOW)
     assert len(granted["b"]) + len(granted["c"]) < 8
+
+
+def test_old_failures_that_ask_again_after_an_upgrade_are_not_counted():
+    again = [NodeLease(node, replace(asks(node, 1).request, granted_before=("GPU-0",)), frozenset()) for node in "ab"]
+    assert counts(BrakeState(), again, 2) == (BrakeState(), 2)
+    assert counts(BrakeState("why"), [*again, asks("c", 1)], 2) == (BrakeState("why"), 2)
+
+
+@pytest.mark.parametrize("percent", [99, 100])
+def test_the_state_of_the_largest_storm_fits_in_a_config_map(percent):
+    state, granted = counts(BrakeState(), [asks(f"{n:0200}", 8) for n in range(5000)], 5000, Limit(percent, 600))
+    assert len(msgspec.json.encode(state)) < 1_000_000
+    assert (granted == 40_000, bool(state.engaged)) == (percent == 100, percent < 100)
 
 
 def test_what_cannot_be_read_lets_nothing_through():

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from draplugin.cli import main, serve
+from draplugin.cli import main, retire, serve
 from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
 from draplugin.ops.bundle import allowed, collect
@@ -100,9 +100,11 @@ def test_other_text_stays():
     assert Scrubber(["true", "", "1"])(text) == text
 
 
-def test_the_settings_are_the_drivers_flags():
-    serve.add_arguments(parser := ArgumentParser())
-    variables = set(re.findall(r"DRAPLUGIN_(\w+)", " ".join(action.help for action in parser._actions)))
+def test_the_settings_are_the_flags_of_driver_and_retirer():
+    variables = set()
+    for command in (serve, retire):
+        command.add_arguments(parser := ArgumentParser())
+        variables |= set(re.findall(r"DRAPLUGIN_(\w+)", " ".join(action.help or "" for action in parser._actions)))
     assert set(allowed.SETTINGS) == variables - {"KUBECONFIG", "NODE_NAME", "POD_UID"}
 
 

@@ -120,7 +120,7 @@ class FakeNvml(FakeUsage):
         self._polls[handle] += 1
         if self._has(handle, "flaky-queries") and self._polls[handle] % 2:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
-        return pynvml.NVML_PSTATE_0
+        return pynvml.NVML_PSTATE_8 if self._has(handle, "saving-power") else pynvml.NVML_PSTATE_0
 
     def nvmlDeviceGetFieldValues(self, handle: int, fieldIds: list[int | tuple[int, int]]) -> Any:
         gpu, links = self._gpu(handle), self._links(handle)
@@ -152,7 +152,10 @@ class FakeNvml(FakeUsage):
 
     def nvmlDeviceGetCurrPcieLinkWidth(self, handle: int) -> int:
         self._described(handle)
-        return 8 if self._has(handle, "pcie-lanes") else 16
+        return 2 if self._has(handle, "saving-power") else 8 if self._has(handle, "pcie-lanes") else 16
+
+    def nvmlDeviceGetCurrPcieLinkGeneration(self, handle: int) -> int:
+        return 1 if self._has(handle, "saving-power") else self.nvmlDeviceGetMaxPcieLinkGeneration(handle)
 
     def nvmlDeviceGetMaxPcieLinkGeneration(self, handle: int) -> int:
         return {7: 3, 8: 4}.get(self._described(handle).compute_capability[0], 5)
