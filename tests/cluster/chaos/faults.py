@@ -29,6 +29,7 @@ OF_THE_CLUSTER = (
     "uninstall_and_reinstall",
     "make_the_service_account_anew",
     "install_under_another_driver_name",
+    "raise_a_storm",
 )
 # These need none of our processes and no API server, so another node can have one during a fault of the cluster.
 OF_GPUS_AND_FILES = ("fail_a_gpu", "hang_nvml", "remove_claims_files")
@@ -209,6 +210,24 @@ class Faults:
         if self.dice.random() < 0.5:
             self._kill("driver")
         self._wait_for_reset(before)
+
+    def do_raise_a_storm(self):
+        """The other faults run with no brake, or they would engage it too."""
+        self.install.upgrade(*self.settings, "brake.percent=10")
+        self.install.wait_until_ready()
+        for gpu in (before := self.install.hardware.read().gpus):
+            self.node.attempt("draplugin", "gpu", "clear", gpu.uuid)
+        for gpu in before:
+            gpu_faults.raise_xid(self.install.hardware, gpu.uuid, 119)
+        eventually(lambda: "is engaged" in self.cluster.attempt("draplugin", "brake")[1], "the brake", interval=2)
+        self._kill("driver")
+        self._linger(15)
+        after = self.install.hardware.read().gpus
+        assert sum(new.resets > old.resets for old, new in zip(before, after, strict=True)) <= 1
+        self.cluster.run("draplugin", "brake", "release")
+        self.install.upgrade(*self.settings)
+        for gpu in before:
+            self._wait_for_reset(gpu)
 
     def _wait_for_reset(self, before):
         eventually(
