@@ -124,12 +124,12 @@ def test_an_xid_in_the_kernels_log_counts_though_it_came_while_the_driver_was_do
 
     in_the_driver(chart, "gpu", "clear", "gpu-1")
     replace_the_driver()
-    kernel_says("NVRM: Xid (0000:1a:00): 54,")
-    eventually(lambda: "XID 54" in in_the_driver(chart, "gpu", "list"), "a later XID")
+    kernel_says("NVRM: Xid (0000:1a:00): 74,")
+    eventually(lambda: "XID 74" in in_the_driver(chart, "gpu", "list"), "a later XID")
     node.run("date --set '+3 hours'")
     replace_the_driver()
     listed = in_the_driver(chart, "gpu", "list")
-    assert ("XID 54" in listed, "XID 119" in listed) == (True, False)
+    assert ("XID 74" in listed, "XID 119" in listed) == (True, False)
     in_the_driver(chart, "gpu", "clear", "gpu-0")
     node.run(f"date --set '-3 hours'; rm {kmsg}; touch {kmsg}")
 
