@@ -83,7 +83,7 @@ def test_admin_access_and_a_force_deleted_pods_container_keep_a_gpu_from_its_res
     admin = node.allocate("monitor", "gpu-1")
     node.edit_claim(admin, lambda devices: devices["results"][0].update(adminAccess=True))
     assert node.prepare(admin).error == ""
-    assert "has admin access to it, and no controller would replace its pods" in command(
+    assert "has admin access to it, and no controller replaces its pods" in command(
         "gpu", "reset", "gpu-1", exit_code=1
     )
     node.unprepare(admin)
