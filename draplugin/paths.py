@@ -7,6 +7,7 @@ import os
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from draplugin.errors import Problem
@@ -27,7 +28,7 @@ class NodePaths:
     # The kubelet has it in DEFAULT_KUBELET_DIR, whatever its --root-dir is.
     device_plugins_dir: Path | None = None
 
-    @property
+    @cached_property
     def device_plugins(self) -> Path:
         return self.device_plugins_dir or self.kubelet_dir / "device-plugins"
 

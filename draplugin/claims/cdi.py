@@ -156,9 +156,9 @@ def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDe
     terms: dict[str, list[Edits]] = {}
     names = {}
     for allocated in sorted(allocated_devices, key=lambda allocated: allocated.admin_access):
-        if _terms(allocated) not in (seen := terms.setdefault(allocated.device, [])):
-            seen.append(_terms(allocated))
-        number = seen.index(_terms(allocated)) + 1
+        if (its := _terms(allocated)) not in (seen := terms.setdefault(allocated.device, [])):
+            seen.append(its)
+        number = seen.index(its) + 1
         names[allocated] = allocated.device if number == 1 else f"{allocated.device}_{number}"
     return names
 

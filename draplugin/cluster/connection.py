@@ -76,7 +76,7 @@ def _as_this_pod(server: str) -> Connection:
         if not os.access(file, os.R_OK):
             raise Problem(f"cannot use this pod's ServiceAccount ({file} cannot be read): check --kubeconfig")
     _tune(pool := urllib3.PoolManager(ca_certs=str(ca)), has_own_ca=True)
-    return Connection(server, pool, lambda: f"Bearer {token.read_text().strip()}")
+    return Connection(server, pool, lambda: f"Bearer {token.read_bytes().decode().strip()}")
 
 
 def _tune(pool: urllib3.PoolManager, *, has_own_ca: bool) -> None:

@@ -1,7 +1,8 @@
 """Kubernetes' device metadata file (KEP-5304), from which a container reads the attributes of its devices."""
 
-import json
 from collections.abc import Mapping
+
+import msgspec
 
 from draplugin.claims.cdi import Edits
 from draplugin.claims.checkpoint import Checkpoint
@@ -49,9 +50,9 @@ def write_metadata(
             **({"podClaimName": record.pod_claim_name} if record.pod_claim_name else {}),
             "requests": [{"name": request, "devices": devices}],
         }
-        stream = "".join(json.dumps({"apiVersion": version} | content) + "\n" for version in _API_VERSIONS)
+        stream = msgspec.json.Encoder().encode_lines({"apiVersion": version} | content for version in _API_VERSIONS)
         mount = {
-            "hostPath": str(checkpoint.metadata.write(claim.uid, name, stream.encode())),
+            "hostPath": str(checkpoint.metadata.write(claim.uid, name, stream)),
             "containerPath": f"{_DIRECTORY}/{place}/{name}/{driver}-metadata.json",
             "options": ["ro", "nosuid", "nodev", "bind"],
         }

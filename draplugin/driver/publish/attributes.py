@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from draplugin.cluster.types import JsonObject, SliceDevice
 from draplugin.driver.devices import Device
@@ -61,6 +62,7 @@ def quantities(counts: Mapping[str, int]) -> dict[str, JsonObject]:
     return {name: {"value": quantity(count)} for name, count in counts.items()}
 
 
+@cache
 def semver(version: str) -> str:
     """Three numbers with no leading zeros: anything else makes the server refuse the whole slice."""
     numbers = [*re.findall(r"\d+", version), "0", "0", "0"]
