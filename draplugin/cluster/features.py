@@ -33,7 +33,8 @@ class Feature(StrEnum):
     TAINT_EFFECT_NONE = "the taint effect None"
     # Up to 1.34 counters must be in the slice of their devices, and from 1.35 they must not.
     COUNTERS_BESIDE_DEVICES = "counters beside devices"
-    # No dry run shows this one, so it goes by the server's version.
+    # No dry run shows these two, so they go by the server's version.
+    TOLERATIONS = "an eviction controller that is told of tolerations"
     SAFE_COUNTERS = "a scheduler that counters cannot crash"
 
 
@@ -73,6 +74,8 @@ class Features:
     def has(self, feature: Feature) -> bool:
         if feature == Feature.SAFE_COUNTERS:
             return not crashes_on_counters(self.server_version())
+        if feature == Feature.TOLERATIONS:
+            return self.server_version() >= (1, 35)  # kubernetes#134479
         if feature not in self._known or time.monotonic() > self._known[feature][1]:
             self._known[feature] = (self._try(_SAMPLES[feature]), time.monotonic() + _REMEMBER_SECONDS)
         return self._known[feature][0]

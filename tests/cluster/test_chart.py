@@ -90,8 +90,8 @@ def test_the_shim_has_no_capabilities_and_no_heavy_imports_and_the_image_no_comp
     status, maps, mounts = (cluster.run("cat", f"/proc/{pid}/{name}") for name in ("status", "maps", "mounts"))
     assert "CapEff:\t0000000000000000" in status
     assert " / overlay ro," in mounts
-    assert "pydantic" not in maps
-    assert "pydantic" in cluster.run("cat", f"/proc/{install.pids('driver')[0]}/maps")
+    of_driver = cluster.run("cat", f"/proc/{install.pids('driver')[0]}/maps")
+    assert ("msgspec" in maps, "msgspec" in of_driver, "pydantic" in maps + of_driver) == (False, True, False)
     look = "for name in cc gcc g++ clang draplugin; do command -v $name; done; true"
     found = cluster.run("kubectl", "-n", NAMESPACE, "exec", "ds/draplugin-shim", "--", "sh", "-c", look)
     assert found.split() == ["/opt/draplugin/bin/draplugin"]

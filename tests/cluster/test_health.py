@@ -65,7 +65,7 @@ def test_a_taint_keeps_off_all_but_the_tolerant_and_evicts_only_when_asked_to(ch
     workloads.running(tolerant).delete().goes()
     assert "deletionTimestamp" not in victim.get()["metadata"]
 
-    chart.upgrade(*QUICK, "health.evict=true")
+    chart.upgrade(*QUICK, "health.evict=true", "brake.percent=100")
     eventually(lambda: victim.get() is None, "the eviction")
     chart.wait_until_ready()
     chart.repair()
@@ -135,6 +135,8 @@ def test_under_gpu_operator_the_driver_follows_its_label_and_the_shim_stays(clus
     assert "libcuda.so.590.01.02" in workloads.running().run("ls /usr/lib64")
     assert chart.pids("shim") == shim
     chart.change_hardware(driver_version="580.65.06")
+    chart.uninstall()
+    cluster.run("kubectl", "label", "node", "node1", "nvidia.com/gpu.deploy.client-")
 
 
 def test_a_nodes_token_writes_only_its_own_part_of_a_status(cluster, chart, workloads):

@@ -30,7 +30,7 @@ def tries(cluster, chart, part, node="node1", **metadata):
 
 
 def test_a_node_gets_its_gpu_labels_may_write_no_others_and_loses_them_with_the_uninstall(cluster, chart, workloads):
-    theirs = {PRESENT: "true", "nvidia.com/gpu.count": "8"}
+    theirs, earlier = {PRESENT: "true", "nvidia.com/gpu.count": "8"}, ours(cluster)
     cluster.request("PATCH", NODE, {"metadata": {"labels": theirs}})
     chart.install("nodeLabels.enabled=true")
     pod = workloads.running(nodeSelector={PRODUCT: H100, "nvidia.com/gpu.memory": "81559"})
@@ -52,7 +52,7 @@ def test_a_node_gets_its_gpu_labels_may_write_no_others_and_loses_them_with_the_
     assert "may only change node node1" in refusal
 
     chart.uninstall()
-    eventually(lambda: ours(cluster) == theirs, "our labels to go while a pod runs")
+    eventually(lambda: ours(cluster) == earlier | theirs, "our labels to go while a pod runs")
     cluster.request("PATCH", NODE, {"metadata": {"labels": dict.fromkeys(theirs)}})
     pod.delete().goes()
 

@@ -37,7 +37,9 @@ def test_what_argo_cd_renders_is_what_the_server_stores(cluster, install):
     as_argo_cd = (f"--kube-version={cluster.version}", f"--api-versions={cluster.resource_api}/DeviceClass")
     assert out_of_sync(*as_argo_cd) == []
     if cluster.minor in (34, 35):
-        wrongly_told = out_of_sync(*as_argo_cd, "--set=deviceClass.extendedResourceGate=true")
+        with_name = "--set=deviceClass.extendedResourceName=example.com/gpu"
+        assert out_of_sync(*as_argo_cd, with_name) == []
+        wrongly_told = out_of_sync(*as_argo_cd, with_name, "--set=deviceClass.extendedResourceGate=true")
         assert set(wrongly_told) == {"DeviceClass.spec.extendedResourceName"}
 
 

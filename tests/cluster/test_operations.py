@@ -106,7 +106,7 @@ def test_a_second_install_leaves_alone_the_gpus_that_the_first_has_given_away(cl
     pod = workloads.running(workloads.only("gpu-1"))
     values = chart.values("fakeGpus.count=2", f"driverName={second}", "shim.enabled=false")
     chart.helm("install", "second", "charts/draplugin", "--set=deviceClass.extendedResourceName=", *values)
-    chart.says("driver", "hands out this node's GPUs")
+    chart.says("driver", "gpu-0 is Healthy: not offered: it is offered by the DRA driver")
     assert "gpu-1" not in offered()
     chart.helm("uninstall", "draplugin")
     eventually(lambda: offered() == ["gpu-0"], "the second install to offer the free GPU")

@@ -228,7 +228,9 @@ def test_only_a_toleration_of_no_execute_spares_a_pod_and_the_monitor_has_one(cl
         lambda: "EvictionByGPUFailure" in cluster.run("kubectl", "events", f"--for=pod/{evicted.name}"), interval=1
     )
     evicted.goes()
-    eventually(lambda: chart.devices()["gpu-0"]["taints"][0]["effect"] == "NoExecute", "Kubernetes to be let evict")
+    effect = "NoExecute" if cluster.minor >= 35 else "NoSchedule"
+    eventually(lambda: chart.devices()["gpu-0"]["taints"][0]["effect"] == effect, f"the effect {effect}")
+    workloads.running(workloads.only("gpu-1")).delete().goes()
     assert "deletionTimestamp" not in spared.get()["metadata"]
     spared.delete().goes()
     with example(workloads, "admin-access") as (monitor,):

@@ -3,6 +3,8 @@
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from draplugin.cluster.api import Api
 from draplugin.cluster.informer import NodeCache
 from draplugin.demo.node import NODE_NAME
@@ -14,6 +16,11 @@ from tests.fast.helpers import QUICK, free_port, probe, says, taints
 from tests.waiting import eventually
 
 EVICT = (*QUICK, "--evict=true")
+
+
+@pytest.fixture(autouse=True)
+def on_a_version_that_gets_no_execute(node):
+    node.api.git_version = "v1.36.2"
 
 
 def add_pod(node, name, claim=None):

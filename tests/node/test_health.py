@@ -25,6 +25,7 @@ def workers(driver):
 
 
 def test_an_xid_takes_one_gpu_out_through_a_restart_until_it_is_reset(node, command):
+    node.api.git_version = "v1.36.2"
     driver = node.driver(*QUICK, "--evict=yes", "--node-condition=on")
     node.running("victim", "gpu-1")
     failures = iter([500, 429] * 3)

@@ -111,6 +111,9 @@ class SliceBuilder:
         if self.no_extended_resources:
             described["attributes"][NO_EXTENDED_RESOURCES] = {"string": self.no_extended_resources}
         taints = self.taints.of(state := self.snapshot.find(device.name))
+        for taint in taints:
+            if taint["effect"] == "NoExecute" and not self.has(Feature.TOLERATIONS):
+                taint["effect"] = "NoSchedule"
         if (informative := self.taints.informative(state)) and self.has(Feature.TAINT_EFFECT_NONE):
             taints += informative
         if taints:
