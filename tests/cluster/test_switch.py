@@ -126,7 +126,7 @@ def test_two_nodes_are_switched_and_switched_back_while_pods_run_come_and_go(clu
         keep_off_switched_nodes(cluster, plugin.path)
         plugin.wait_until_ready()
         report = switch(cluster, "--all", "--dry-run")
-        assert f"is in back-off: default/{old[1].name}\n" in report
+        assert f"through DRA: default/{old[1].name} " in " ".join(report.split())
         assert f"kubectl label --overwrite node node2 {SWITCHED}=true" in report
         assert list(map(state_of, nodes)) == [(False, False, False)] * 2
 
@@ -236,8 +236,8 @@ def test_a_node_of_nvidias_dra_driver_is_drained_both_ways(cluster, chart, workl
     if cluster.minor < 34:
         pytest.skip("the stand-in's slice is written for v1")
     theirs = DraDriver(cluster)
-    keep_off_switched_nodes(cluster, eventually(lambda: theirs.pods() and theirs.path), under="kubeletPlugin")
     theirs.publish()
+    keep_off_switched_nodes(cluster, theirs.path, under="kubeletPlugin")
     old = workloads.running()
     (values := cluster.home / "values.json").write_text(json.dumps(ask(cluster, "switch")[1]["values"]))
     chart.helm("install", "draplugin", "charts/draplugin", "--create-namespace", *chart.values(), f"--values={values}")
