@@ -3,7 +3,8 @@
 import pytest
 import yaml
 
-from tests.cluster.install import NAMESPACE
+from tests.cluster.install import NAMESPACE, TASKS
+from tests.cluster.test_node_trouble import container_id
 from tests.cluster.workloads import PODS, Pod
 from tests.waiting import eventually
 
@@ -191,9 +192,12 @@ def test_the_last_pod_outlives_a_stall_a_crash_and_a_freeze_during_its_drain(cha
     chart.helm("uninstall", "draplugin")
     chart.says("driver", "staying until")
     (driver,) = chart.pids("driver")
+    task = chart.node.path(f"{TASKS}/{container_id(first).rpartition('/')[2]}")
+    assert task.exists()
     chart.signal("STOP", "driver")
     first.delete()
-    first.wait_for(lambda: "terminated" in str(first.get()["status"]), "to stop")
+    # The pod's status may wait for the unprepare.
+    eventually(lambda: not task.exists(), "its container to stop")
     chart.signal("CONT", "driver")
     first.goes()
     assert chart.pids("driver") == [driver]
