@@ -141,7 +141,9 @@ def test_a_gpu_is_reset_beside_monitoring_pods_which_then_have_all_gpus_again(cl
         chart.on_node("fake", "fault", "gpu-1", "reset-hangs")
         chart.on_node("fake", "xid", "gpu-1", "48")
         chart.says("driver", "resetting gpu-1")
-        assert (staying([admin]), exporter.get(), labels()[EXPORTER]) == ([], None, "paused-for-gpu-reset")
+        assert (staying([admin, exporter]), labels()[EXPORTER]) == ([], "paused-for-gpu-reset")
+        # A pod that has ended stays in the API for a moment.
+        assert (exporter.get() or {}).get("status", {}).get("phase") != "Running"
         admin.goes()
         chart.signal("KILL", "driver")
         chart.hardware.change_gpu(chart.hardware.read().gpus[1].uuid, lambda _: {"faults": ()})
