@@ -15,25 +15,17 @@ from pathlib import Path
 
 import pytest
 
-from draplugin.demo.node import StandInNode
 from draplugin.driver.publish.attributes import semver
 from draplugin.driver.reports import read_report
-from draplugin.gpu.host_files.device_nodes import UVM, majors
 from draplugin.gpu.host_files.finder import FileFinder
-from draplugin.gpu.host_files.root import Root
-from draplugin.gpu.pci import gpus_on_bus
 from draplugin.gpu.reset import GpuReset
 from draplugin.gpu.scanner import scan
 from draplugin.storage.safe_dir import SafeDir
 from tests.gpu import container, record
-from tests.gpu.machine import real_machine
+from tests.gpu.machine import DRIVER_ROOT, HOST, real_machine, real_node
 from tests.harness.tools import REPO
 from tests.waiting import eventually
 
-HOST = Root(Path("/"))
-# The directory that has nvidia-smi in its bin, such as /usr/local/nvidia.
-_PREFIX = Path(shutil.which("nvidia-smi") or "/usr/bin/nvidia-smi").parents[1]
-DRIVER_ROOT = os.environ.get("DRAPLUGIN_DRIVER_ROOT") or str(_PREFIX if _PREFIX.name == "nvidia" else "/")
 RESULTS = Path(os.environ.get("GPU_RESULTS") or REPO / "gpu-results")
 # The machine's own Python, which may have PyTorch.
 PYTHON = shutil.which(os.environ.get("WORKLOAD_PYTHON", "python3"))
@@ -41,20 +33,11 @@ PYTHON = shutil.which(os.environ.get("WORKLOAD_PYTHON", "python3"))
 
 @pytest.fixture(scope="module", params=["none", "hook"])
 def node(request):
-    assert os.geteuid() == 0, "mounting a container's files needs root"
-    assert shutil.which("nvidia-smi") or DRIVER_ROOT != "/", "there is no nvidia-smi: set DRAPLUGIN_DRIVER_ROOT"
-    loaded = majors(HOST)
-    needs_module = UVM not in loaded and ("nvidia" in loaded or any(gpu.driver is None for gpu in gpus_on_bus(HOST)))
-    assert not needs_module, "the driver would load a kernel module: run 'nvidia-modprobe -u -c 0' first"
     hook = os.environ.get("DRAPLUGIN_CDI_HOOK", "auto") if request.param == "hook" else "none"
-    with StandInNode() as node:
-        driver = node.start("serve", f"--driver-root={DRIVER_ROOT}", f"--cdi-hook={hook}", "--poll-seconds=1")
-        eventually(lambda: node.offered() or "WARNING offering no GPUs" in driver.log, "discovery")
-        assert node.offered(), driver.log
+    with real_node(f"--cdi-hook={hook}") as node:
         if request.param == "hook" and "hooks" not in spec_of(node, next(iter(node.offered())))["containerEdits"]:
             pytest.skip("this machine has no nvidia-cdi-hook")
         yield node
-        print(driver.log)
 
 
 def spec_of(node, device):
@@ -95,6 +78,12 @@ def test_the_selftests_kernel_computes_on_each_gpu_and_sees_no_other(node, specs
         said = output(specs[name], sys.executable, "-m", "draplugin", "selftest", "--here", *only)
         assert "a kernel computed 262144 correct values" in said
         print(name, said)
+
+
+def test_the_thorough_selftest_passes(spec):
+    said = output(spec, sys.executable, "-m", "draplugin", "selftest", "--here", "--thorough")
+    assert "GB/s" in said
+    print(said)
 
 
 def test_the_test_that_follows_a_reset_passes_on_each_gpu(tmp_path):
