@@ -129,7 +129,8 @@ class FakeHardware:
 
     def _settings(self, name: str) -> dict[str, int]:
         """Each has a file of its own, since the previous release refuses a state.json with a new field."""
-        numbers = {file.suffix[1:]: int(file.read_text() or 0) for file in self.directory.glob(f"{name}.*")}
+        files = (self.directory / file for file in os.listdir(self.directory) if file.startswith(f"{name}."))
+        numbers = {file.suffix[1:]: int(file.read_text() or 0) for file in files}
         return {uuid: number for uuid, number in numbers.items() if number}
 
     def can_reach(self, socket: str) -> bool:

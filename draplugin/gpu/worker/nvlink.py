@@ -61,8 +61,8 @@ class Links:
         return optional(nvml.nvmlDeviceGetNvLinkState, self._handle, link)
 
     def _all_at_once(self) -> Mapping[int, int | None]:
-        fields = [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link) for link in _LINKS]
-        return dict(enumerate(field_values(self._nvml, self._handle, fields)))
+        fields = [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link) for link in self._existing]
+        return dict(zip(self._existing, field_values(self._nvml, self._handle, fields), strict=True))
 
 
 def _up(states: Mapping[int, int | None]) -> set[int]:

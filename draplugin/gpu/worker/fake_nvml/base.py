@@ -40,7 +40,8 @@ class FakeBase:
         gpus = self._state().gpus
         if not 0 <= handle < len(gpus):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        self._wait_while_stalled(handle)
+        if "stalls" in gpus[handle].faults:
+            self._wait_while_stalled(handle)
         if gpus[handle].lost:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
         if not gpus[handle].is_listed:
