@@ -1,5 +1,7 @@
 """Healing does less harm than the fault: the brake, PodDisruptionBudgets, and resets beside monitoring."""
 
+import json
+
 import pytest
 
 from tests.cluster.healing import DEPLOYMENTS, HEALING, HEALING_ALL, running_pods
@@ -37,6 +39,11 @@ def brake(cluster, *arguments):
     return cluster.attempt("draplugin", "brake", *arguments)
 
 
+def brake_checks(cluster):
+    checks = json.loads(cluster.attempt("draplugin", "doctor", "-o", "json")[1])["checks"]
+    return [check for check in checks if check["name"] == "brake"]
+
+
 def is_granted_anew(lease, earlier):
     is_new = lease["metadata"]["uid"] != earlier["metadata"]["uid"]
     return is_new and "GPU-" in lease["metadata"]["annotations"].get("draplugin/granted", "")
@@ -69,7 +76,10 @@ def test_a_storm_costs_no_more_than_the_brake_allows_and_one_value_puts_it_right
         running_pods(workloads, "service", count=6)
         assert (len(staying(replicas)) >= 5, resets(*installs)) == (True, 1)
         eventually(lambda: not cluster.items(LEASES), "the nodes' requests to go")
-        assert (brake(cluster, "release")[0], brake(cluster)[0]) == (0, 0)
+        (check,) = brake_checks(cluster)
+        assert check["result"] == "warn"
+        cluster.run(*check["fix"].partition("then: ")[2].split())
+        assert (brake(cluster)[0], [check["result"] for check in brake_checks(cluster)]) == (0, ["ok"])
         workloads.clear()
 
 

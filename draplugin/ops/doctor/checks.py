@@ -27,13 +27,14 @@ _CHECKS = (
     ("karpenter", neighbours.karpenter, ("nodes",)),
     ("argo-cd", neighbours.argo_cd, ("daemonsets", "deviceclasses")),
     ("usable-gpus", nodes.usable_gpus, ()),
+    ("brake", install.brake, ()),
     ("gpus", nodes.left_out, ()),
     ("cdi-hook", nodes.cdi_hook, ()),
     ("extended-resource", classes.extended_resources, ()),
     ("scheduler", features.scheduler_version, ()),
 )
 # These have nothing to say of some clusters, such as one in which no driver has published its GPUs.
-_MAY_BE_SILENT = ("usable-gpus", "gpus", "cdi-hook", "extended-resource", "scheduler")
+_MAY_BE_SILENT = ("usable-gpus", "brake", "gpus", "cdi-hook", "extended-resource", "scheduler")
 
 
 def run_checks(facts: Facts) -> list[Check]:

@@ -7,6 +7,7 @@ from functools import cache
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.brake import LABEL as BRAKE_LABEL
 from draplugin.cluster.types import JsonObject
 from draplugin.names import RESOURCE_API_VERSIONS
 from draplugin.ops.doctor.admission import harmless_pod, privileged_pod
@@ -65,6 +66,7 @@ def _read_cluster(api: Api, plan: Plan) -> Facts:
 def _read_release(api: Api, facts: Facts, gates_of: Callable[[str], dict[str, bool]]) -> Facts:
     lister, namespace = Lister(api), facts.namespace
     quotas = lister.core("resourcequotas", namespace)
+    brakes = lister.core("configmaps", namespace, {"labelSelector": BRAKE_LABEL})
     events = lister.core("events", namespace, {"fieldSelector": "type=Warning"})
     live = list(filter(is_ready, facts.gpu_nodes))
     one_of_each_version = list({kubelet_version(node): name_of(node) for node in live}.values())
@@ -78,6 +80,7 @@ def _read_release(api: Api, facts: Facts, gates_of: Callable[[str], dict[str, bo
         facts,
         snapshot=replace(facts.snapshot, events=events, forbidden=facts.snapshot.forbidden | lister.forbidden),
         quotas=quotas,
+        brakes=brakes,
         kubelet_gates={name: gates_of(name) for name in one_of_each_version[:_MOST_NODES_ASKED]},
         driver_logs={
             name_of(node): read_log(api, facts.component(node, "driver")) for node in ailing[:_MOST_NODES_ASKED]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from draplugin.cluster.brake import BrakeState
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import Node
 from draplugin.driver.rivals import is_named_for_gpus
@@ -154,3 +155,15 @@ def claims_without_shim(facts: Facts) -> Iterator[Check]:
 
     fine = "every node that has claims has a running shim" if in_use else f"no node has a claim of {ours}"
     yield from list(by_node(snapshot.nodes, judge)) or [ok(fine)]
+
+
+def brake(facts: Facts) -> Iterator[Check]:
+    """It stays engaged after its cause has gone, and no alert tells that until the next GPU fails."""
+    for config_map in facts.brakes:
+        metadata = config_map["metadata"]
+        if facts.release and metadata["labels"].get(INSTANCE_LABEL) == facts.release.name:
+            if why := BrakeState.of(config_map).engaged:
+                release = f"draplugin brake release -n {facts.namespace} --name {metadata['name']}"
+                yield warn(f"engaged, so no failed GPU is healed: {why}", f"mend the cause, then: {release}")
+            else:
+                yield ok("not engaged")

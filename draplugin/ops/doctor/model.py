@@ -99,6 +99,8 @@ class Facts:
     privileged_dry_run: DryRun | None = None
     harmless_dry_run: DryRun | None = None
     quotas: list[ResourceQuota] = field(default_factory=list)
+    # The ConfigMaps of the brakes in the release's namespace.
+    brakes: list[JsonObject] = field(default_factory=list)
     has_cluster_autoscaler: bool = False
     # Karpenter's.
     node_pools: list[JsonObject] = field(default_factory=list)
