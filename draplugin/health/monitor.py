@@ -389,8 +389,8 @@ class HealthMonitor:
         self._update()
         # This comes last, so that a fault is reported even if the disk is full.
         self._save()
-        # Each reading wakes this too.
-        return min(self._settings.poll_seconds, _GRACE_SECONDS)
+        # Each reading wakes this, so the timer is a little late and runs out only when none comes.
+        return min(self._settings.poll_seconds * 1.1, _GRACE_SECONDS)
 
     def _save(self) -> None:
         with self._saving:

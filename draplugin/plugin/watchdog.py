@@ -25,17 +25,22 @@ class MountedDirectories:
     def __init__(self, *paths: Path) -> None:
         self._originals = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in paths}
         self._sources = self._read_sources()
+        self._moved: list[Path] = []
+        self._seen: object = None
 
     def why_stale(self) -> str | None:
-        sources = self._read_sources()
-        for path in self._originals:
-            has_moved = path in sources and sources[path] != self._sources.get(path)
-            if has_moved or self._is_replaced(path):
+        originals = {path: os.fstat(descriptor) for path, descriptor in self._originals.items()}
+        # The table of mounts is slow to read. A move changes a directory's ctime, and that of a parent shows later.
+        seen = [status.st_ctime_ns for status in originals.values()], time.monotonic() // _FULL_CHECK_SECONDS
+        if seen != self._seen:
+            self._moved = [path for path, source in self._read_sources().items() if source != self._sources.get(path)]
+            self._seen = seen
+        for path, original in originals.items():
+            if path in self._moved or self._is_replaced(path, original):
                 return f"{path} was replaced, and this pod still has the old one"
         return None
 
-    def _is_replaced(self, path: Path) -> bool:
-        original = os.fstat(self._originals[path])
+    def _is_replaced(self, path: Path, original: os.stat_result) -> bool:
         try:
             is_same = os.path.samestat(original, os.stat(path))
         except OSError:

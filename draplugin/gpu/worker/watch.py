@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pynvml
@@ -242,40 +242,54 @@ def _slowdown_reasons(nvml: Any, handle: object) -> Any:
     return optional(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
 
 
-class _Call(threading.Thread):
-    def __init__(self, read: Callable[[str], Reading], uuid: str) -> None:
-        super().__init__(daemon=True)
-        self._read, self._uuid = read, uuid
-        self.began = time.monotonic()
-        self.reading: Reading | None = None
-        self.start()
-
-    def run(self) -> None:
-        self.reading = self._read(self._uuid)
+@dataclass
+class _Call:
+    began: float = field(default_factory=time.monotonic)
+    ended: threading.Event = field(default_factory=threading.Event)
+    reading: Reading | None = None
 
 
 class Poller:
-    """Reads each GPU in a thread of its own, so that one whose calls stall holds up no other, and no event."""
+    """Reads the GPUs in another thread, so that a call that stalls holds up no other GPU, and no event."""
 
     def __init__(self, read: Callable[[str], Reading], *, wait_seconds: float, stall_seconds: float) -> None:
         self._read = read
         self._wait_seconds = wait_seconds
         self._stall_seconds = stall_seconds
         self._calls: dict[str, _Call] = {}
+        self._latest_began = 0.0
 
     def poll(self, uuids: Iterable[str]) -> dict[str, Reading]:
         """One that is late comes with a later poll. If none answers it is NVML that hangs, and no GPU is blamed."""
-        nvml_answers = False
-        for uuid in [uuid for uuid in uuids if uuid not in self._calls]:
-            self._calls[uuid] = call = _Call(self._read, uuid)
-            call.join(self._wait_seconds)
-            nvml_answers |= call.reading is not None
+        due = [uuid for uuid in uuids if uuid not in self._calls]
+        unread = iter(due)
+        while not self._calls.keys() >= set(due):
+            self._read_until_one_is_late(unread)
+        nvml_answers = any(self._calls[uuid].reading for uuid in due)
         readings = {}
         for uuid, call in list(self._calls.items()):
             if may_have_stalled := nvml_answers and time.monotonic() >= call.began + self._stall_seconds:
-                call.join(_LAST_CHANCE_SECONDS)
-            if not call.is_alive() and (reading := self._calls.pop(uuid).reading):
+                call.ended.wait(_LAST_CHANCE_SECONDS)
+            if call.ended.is_set() and (reading := self._calls.pop(uuid).reading):
                 readings[uuid] = reading
             elif may_have_stalled:
                 readings[uuid] = Reading(began=time.monotonic(), ended=time.monotonic(), failure=Failure.STALLED)
         return readings
+
+    def _read_until_one_is_late(self, unread: Iterator[str]) -> None:
+        self._latest_began = time.monotonic()
+        reader = threading.Thread(target=self._read_each, args=[unread], daemon=True)
+        reader.start()
+        while reader.is_alive() and (seconds := self._latest_began + self._wait_seconds - time.monotonic()) > 0:
+            reader.join(seconds)
+
+    def _read_each(self, unread: Iterator[str]) -> None:
+        for uuid in unread:
+            self._calls[uuid] = call = _Call()
+            self._latest_began = call.began
+            try:
+                call.reading = self._read(uuid)
+            finally:
+                call.ended.set()
+            if time.monotonic() >= call.began + self._wait_seconds:
+                return  # Another thread has taken over.
