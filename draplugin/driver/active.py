@@ -37,6 +37,7 @@ from draplugin.driver.taints import Taints
 from draplugin.driver.usage import UsageReporter
 from draplugin.errors import NotActive, Problem
 from draplugin.gpu.direct import GpuDirect
+from draplugin.kubelet.checkpoint import tidy
 from draplugin.kubelet.services import health_updates
 from draplugin.plugin.service import refuse
 from draplugin.timing import UNTIL_WOKEN, Deadline, Loop, in_turn
@@ -220,8 +221,7 @@ class ActiveDriver:
 
     def _tidy(self) -> None:
         with suppress(OSError):
-            self._context.runtime.restore_holds()
-            self.state.checkpoint.tidy()
+            tidy(self.state.checkpoint)
             if (settings := self._context.settings).hook_dir not in (None, settings.paths.hooks):
                 remove_hooks(settings.paths.hooks, but=self.state.checkpoint.specs.hook_paths())
 

@@ -74,3 +74,10 @@ def restore_hold(checkpoint: Checkpoint, uid: str) -> bool:
         return True
     checkpoint.unprepare(uid)  # An unprepare had removed the hold, and not yet the spec.
     return False
+
+
+def tidy(checkpoint: Checkpoint) -> None:
+    """Remove the files of unprepared claims. Call it before giving up the active lock, which nobody may take again."""
+    for uid in checkpoint.unheld():
+        restore_hold(checkpoint, uid)
+    checkpoint.tidy()

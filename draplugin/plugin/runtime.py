@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from draplugin.claims.cdi import remove_hooks
 from draplugin.claims.checkpoint import Checkpoint
-from draplugin.kubelet.checkpoint import pending_unprepares, restore_hold
+from draplugin.kubelet.checkpoint import pending_unprepares
 from draplugin.kubelet.services import end_idle_threads
 from draplugin.logs import also_write
 from draplugin.plugin.drain import DrainHooks, drain
@@ -105,11 +105,6 @@ class PluginRuntime:
 
     def registration_is_overdue(self) -> bool:
         return not self._was_registered and time.monotonic() - self._started >= _REGISTRATION_SECONDS
-
-    def restore_holds(self) -> None:
-        """Call this before removing the files of claims that have no hold."""
-        for uid in self.checkpoint.unheld():
-            restore_hold(self.checkpoint, uid)
 
     def drain(self, hooks: DrainHooks) -> None:
         self._is_draining = True

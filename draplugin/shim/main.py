@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.errors import NotActive, Problem
-from draplugin.kubelet.checkpoint import pending_unprepares
+from draplugin.kubelet.checkpoint import pending_unprepares, tidy
 from draplugin.logs import ChangeLogger
 from draplugin.names import NODE_TAINT_FILE, evicting_taint_key
 from draplugin.plugin.peers import Flag, Role
@@ -170,8 +170,7 @@ class Shim:
         with suppress(OSError):
             if checkpoint.unheld() and (active_lock := try_lock_dir(checkpoint.folder)) is not None:
                 try:
-                    self._runtime.restore_holds()
-                    checkpoint.tidy()
+                    tidy(checkpoint)
                 finally:
                     os.close(active_lock)
 

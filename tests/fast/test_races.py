@@ -4,6 +4,7 @@ import fcntl
 import os
 import signal
 import subprocess
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,8 +16,10 @@ from draplugin.gpu.changes import Changes
 from draplugin.gpu.client import process_has_open
 from draplugin.gpu.configurator import ChangeHooks, GpuConfigurator
 from draplugin.kubelet.checkpoint import restore_hold
+from draplugin.ops.node import undo
 from draplugin.plugin.peers import Flag, Peers, Role
 from draplugin.storage.safe_dir import SafeDir
+from tests.fast.driver.test_crashes_in_gpu_changes import MachineWithAnH100
 from tests.fast.helpers import list_as_prepared
 from tests.fast.machine import Machine, claim
 from tests.harness import tools
@@ -113,3 +116,32 @@ def test_a_stand_in_starts_beside_a_process_that_cannot_be_killed(node):
             eventually(lambda: shell.send_signal(signal.SIGUSR1) or (node.home / "drain").exists(), "a stand-in")
         finally:
             os.kill(stuck, signal.SIGKILL)
+
+
+@pytest.fixture
+def last_claim():
+    """A node after an uninstall, whose one claim has a MIG instance. Its shim has no time to tidy up."""
+    with closing(MachineWithAnH100()) as machine:
+        machine.allocations["job"] = ("gpu-0-mig-7g80gb-0-0", None)
+        assert machine.prepare("job") is None
+        list_as_prepared(machine.paths, {claim("job"): ["gpu-0-mig-7g80gb-0-0"]})
+        yield machine
+
+
+def unprepare_the_last(machine):
+    machine.shim.unprepare("job")
+    list_as_prepared(machine.paths, {})
+
+
+def test_an_undo_that_has_the_active_lock_as_the_shim_leaves_removes_the_last_claims_files(last_claim):
+    unprepare_the_last(last_claim)
+    assert undo.undo_unprepared(last_claim.paths, last_claim.driver.hardware.machine) == []
+    assert last_claim.files() == []
+
+
+@pytest.mark.timeout(30)
+def test_an_unprepare_just_after_an_undo_has_read_the_kubelets_list_is_undone_too(last_claim, monkeypatch):
+    read = undo.read_kubelet_checkpoint
+    monkeypatch.setattr(undo, "read_kubelet_checkpoint", lambda paths: (read(paths), unprepare_the_last(last_claim))[0])
+    undo.undo_after_last_claims(last_claim.paths, last_claim.driver.hardware.machine, lambda: True)
+    assert ([gpu.mig_mode for gpu in last_claim.hardware.read().gpus], last_claim.files()) == ([False], [])

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from draplugin.claims.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.configurator import ChangeHooks
 from draplugin.gpu.scanner import Machine, scan
-from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.kubelet.checkpoint import pending_unprepares, read_kubelet_checkpoint, tidy
 from draplugin.logs import ChangeLogger
 from draplugin.mps.daemon_dir import daemon_dirs
 from draplugin.paths import NodePaths
@@ -74,6 +74,8 @@ def _in_place_of_a_driver(paths: NodePaths, machine: Machine) -> Iterator[tuple[
         mps = MpsDaemons(paths=paths, reservations=reservations, orphans=orphans)
         yield Hardware(machine=machine, reservations=reservations, orphans=orphans, hooks=ChangeHooks(), mps=mps), mps
     finally:
+        with suppress(OSError):
+            tidy(checkpoint)
         os.close(active_lock)
 
 
@@ -96,12 +98,14 @@ def undo_after_last_claims(paths: NodePaths, machine: Machine, is_uninstalled: C
 
     if not wait_until(lambda: not is_needed() or none_will_follow(), _DECIDING_SECONDS, interval=0.5):
         return
-    holds, waiting = Checkpoint(paths).holds, ChangeLogger(log)
+    checkpoint, waiting = Checkpoint(paths), ChangeLogger(log)
     orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
     seen, tries = None, 0
     while is_needed():
+        # A hold alone will not do: a try that overlaps an unprepare can make it again.
+        held = checkpoint.holds.uids() & {claim.uid for claim in pending_unprepares(checkpoint)}
         # Each try opens NVML, so it is made only when a claim or a container has ended.
-        users = holds.uids() | set(filter(orphans.has_claim, orphans.claim_uids() - holds.uids()))
+        users = held | set(filter(orphans.has_claim, orphans.claim_uids() - held))
         seen, tries = users, tries if users == seen else 0
         if tries < _TRIES:
             try:
