@@ -389,7 +389,7 @@ class HealthMonitor:
         self._update()
         # This comes last, so that a fault is reported even if the disk is full.
         self._save()
-        # Each reading wakes this, so the timer is a little late and runs out only when none comes.
+        # Each reading wakes this loop. Waiting a little longer than a poll spares a second wake-up beside it.
         return min(self._settings.poll_seconds * 1.1, _GRACE_SECONDS)
 
     def _save(self) -> None:

@@ -77,7 +77,7 @@ def restore_hold(checkpoint: Checkpoint, uid: str) -> bool:
 
 
 def tidy(checkpoint: Checkpoint) -> None:
-    """Remove the files of unprepared claims. Call it before giving up the active lock, which nobody may take again."""
+    """Remove the files of unprepared claims. Call it before giving up the active lock: this may be its last holder."""
     for uid in checkpoint.unheld():
         restore_hold(checkpoint, uid)
     checkpoint.tidy()

@@ -30,7 +30,8 @@ class MountedDirectories:
 
     def why_stale(self) -> str | None:
         originals = {path: os.fstat(descriptor) for path, descriptor in self._originals.items()}
-        # The table of mounts is slow to read. A move changes a directory's ctime, and that of a parent shows later.
+        # The mount table is slow to read, so we wait for the new ctime that a moved directory gets.
+        # Moving one of its parents changes no ctime here, so we also read the table every so often.
         seen = [status.st_ctime_ns for status in originals.values()], time.monotonic() // _FULL_CHECK_SECONDS
         if seen != self._seen:
             self._moved = [path for path, source in self._read_sources().items() if source != self._sources.get(path)]

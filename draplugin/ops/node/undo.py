@@ -102,7 +102,7 @@ def undo_after_last_claims(paths: NodePaths, machine: Machine, is_uninstalled: C
     orphans = OrphanContainers(paths.kubelet_dir, machine.processes, SafeDir(paths.state))
     seen, tries = None, 0
     while is_needed():
-        # A hold alone will not do: a try that overlaps an unprepare can make it again.
+        # The kubelet must list it too: a try that overlaps an unprepare can bring back that claim's hold.
         held = checkpoint.holds.uids() & {claim.uid for claim in pending_unprepares(checkpoint)}
         # Each try opens NVML, so it is made only when a claim or a container has ended.
         users = held | set(filter(orphans.has_claim, orphans.claim_uids() - held))
