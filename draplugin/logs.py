@@ -100,6 +100,7 @@ def configure(process: str, *, as_json: bool = False) -> None:
     formatter = JsonLine(process) if as_json else _OneLine("%(asctime)s %(levelname)s %(message)s")
     if not logging.root.handlers:
         logging.basicConfig(level=logging.INFO, handlers=[_NeverWaits(formatter, _to_stderr)])
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # No line shows them.
     logging.getLogger("urllib3").setLevel(logging.ERROR)
 
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _SUFFIX = ".json"
 _ADMIN_ACCESS = "DRA_ADMIN_ACCESS"
 _TEXTS = {"share": "DRAPLUGIN_SHARE", "mps": "DRAPLUGIN_MPS", "gpu_direct": "DRAPLUGIN_GPU_DIRECT"}
 _NUMBERS = {"time_slice": "DRAPLUGIN_TIME_SLICE", "memory": "DRAPLUGIN_MEMORY_BYTES", "shares": "DRAPLUGIN_SHARES"}
+_terms_of = attrgetter("admin_access", *_TEXTS, *_NUMBERS)
 HOOK = "nvidia-cdi-hook"
 # A hook is root on the host. If it has no environment, runc 1.1 gives it the container's (CVE-2025-23266).
 HOOK_ENV = ("NVIDIA_CTK_DEBUG=false",)
@@ -48,24 +50,22 @@ class Specs:
     def device_id(self, uid: str, device: str) -> str:
         return f"{self._kind}={uid}-{device}"
 
-    def render(self, uid: str, common: Edits, devices: Mapping[AllocatedDevice, Edits]) -> bytes:
+    def render(self, uid: str, common: Edits, devices: Mapping[AllocatedDevice, Edits]) -> dict[str, Any]:
         named: dict[str, Edits] = {}
         for allocated, name in spec_names(devices).items():
-            named[name] = merged(named.get(name, {}), _terms(allocated), devices[allocated])
-        spec = {
+            named[name] = merged(named.get(name, {}), _terms_as_env(allocated), devices[allocated])
+        return {
             "cdiVersion": _VERSION,
             "kind": self._kind,
             "containerEdits": common,
             "devices": [{"name": f"{uid}-{name}", "containerEdits": edits} for name, edits in named.items()],
         }
-        return json.dumps(spec).encode()
 
     def write(self, uid: str, spec: bytes) -> None:
         """Make the file say `spec`. An equal one is left alone: every change makes the runtime reload."""
-        if self._read(uid) != spec:
-            if not os.path.isdir(self.folder.path):
-                self.folder.path.mkdir(parents=True, exist_ok=True)
-            self.folder.write(self._name(uid), spec, durable=False, mode=0o644)
+        if not os.path.isdir(self.folder.path):
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+        _write_if_changed(self.folder, self._name(uid), spec)
 
     def allocated_devices(self, uid: str) -> tuple[AllocatedDevice, ...]:
         """The devices in the claim's spec, without the request names; empty if there is no usable spec."""
@@ -107,7 +107,7 @@ class Specs:
             return b""
 
     def has(self, uid: str) -> bool:
-        return os.path.lexists(self.folder.path / self._name(uid))
+        return os.path.lexists(f"{self.folder.path}/{self._name(uid)}")
 
     def device_nodes(self, uid: str) -> set[str]:
         """The paths that the spec's devices have in a container."""
@@ -125,6 +125,13 @@ class Specs:
 
     def remove_unfinished(self) -> None:
         self.folder.remove_unfinished(self._prefix)
+
+
+def _write_if_changed(folder: SafeDir, name: str, content: bytes) -> None:
+    with suppress(OSError):
+        if folder.read(name) == content:
+            return
+    folder.write(name, content, durable=False, mode=0o644)
 
 
 def remove_hooks(directory: Path, *, but: Collection[str]) -> None:
@@ -145,25 +152,26 @@ def without_mounts(edits: Edits, is_unwanted: Callable[[str], bool]) -> Edits:
 
 def merged(*edits: Edits) -> Edits:
     result: Edits = {}
-    for each in edits:
-        for key, items in each.items():
-            result[key] = [*result.get(key, []), *(item for item in items if item not in result.get(key, []))]
+    for part in edits:
+        for key, items in part.items():
+            earlier = result.get(key, [])
+            result[key] = earlier + [item for item in items if item not in earlier]
     return result
 
 
 def spec_names(allocated_devices: Iterable[AllocatedDevice]) -> dict[AllocatedDevice, str]:
     """What each is called in the spec: gpu-0, and gpu-0_2 if the claim has that device again on other terms."""
-    terms: dict[str, list[Edits]] = {}
+    terms: dict[str, list[object]] = {}
     names = {}
     for allocated in sorted(allocated_devices, key=lambda allocated: allocated.admin_access):
-        if (its := _terms(allocated)) not in (seen := terms.setdefault(allocated.device, [])):
+        if (its := _terms_of(allocated)) not in (seen := terms.setdefault(allocated.device, [])):
             seen.append(its)
         number = seen.index(its) + 1
         names[allocated] = allocated.device if number == 1 else f"{allocated.device}_{number}"
     return names
 
 
-def _terms(allocated: AllocatedDevice) -> Edits:
+def _terms_as_env(allocated: AllocatedDevice) -> Edits:
     terms = {_ADMIN_ACCESS: "true" if allocated.admin_access else ""}
     terms |= {variable: getattr(allocated, name) for name, variable in (_TEXTS | _NUMBERS).items()}
     return {"env": variables} if (variables := [f"{name}={value}" for name, value in terms.items() if value]) else {}
@@ -182,13 +190,10 @@ class MetadataFiles:
 
     folder: SafeDir
 
-    def write(self, uid: str, request: str, content: bytes) -> Path:
-        name, present = f"{uid}.{request}{_METADATA}", None
-        with suppress(OSError):
-            present = self.folder.read(name)
-        if present != content:
-            self.folder.write(name, content, durable=False, mode=0o644)
-        return self.folder.path / name
+    def write(self, uid: str, request: str, content: bytes) -> str:
+        """Returns the file's path."""
+        _write_if_changed(self.folder, name := f"{uid}.{request}{_METADATA}", content)
+        return f"{self.folder.path}/{name}"
 
     def uids(self) -> set[str]:
         return {name.partition(".")[0] for name in self.folder.names(suffix=_METADATA)}

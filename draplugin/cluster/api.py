@@ -183,10 +183,11 @@ class Api:
         headers = {"Accept": f"{encoding}, */*", "Content-Type": content_type, "User-Agent": USER_AGENT}
         if authorization := connection.authorization():
             headers["Authorization"] = authorization
+        is_watch = isinstance(timeout, urllib3.Timeout)
         limit = timeout if isinstance(timeout, urllib3.Timeout) else urllib3.Timeout(total=max(timeout, 0.001))
         for tries_left in reversed(range(self._tries)):
             response = connection.pool.urlopen(
-                method, url, body=content, headers=headers, timeout=limit, preload_content=False
+                method, url, body=content, headers=headers, timeout=limit, preload_content=not is_watch
             )
             # To an eviction, 429 is a PodDisruptionBudget's answer.
             if response.status != HTTPStatus.TOO_MANY_REQUESTS or not tries_left or path.endswith("/eviction"):

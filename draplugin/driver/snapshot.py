@@ -80,8 +80,9 @@ class NodeSnapshot:
         return name in self.withheld or gpu_of(name) in self.withheld
 
     def find(self, name: str) -> DeviceState | None:
-        gpu = next((gpu for gpu in self.gpus if gpu.name == gpu_of(name)), None)
-        return self.instances.get(name) or (gpu and replace(gpu, name=name))
+        whole = gpu_of(name)
+        gpu = next((gpu for gpu in self.gpus if gpu.name == whole), None)
+        return gpu if name == whole else self.instances.get(name) or (gpu and replace(gpu, name=name))
 
 
 def build_snapshot(

@@ -103,7 +103,7 @@ class Scan:
     library: Path = Path()
     libcuda: Path = Path()
     nvidia_smi: Path = Path()
-    stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    stamps: dict[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
     paused: bool = False
     # By UUID or PCI address, why a GPU is not among `gpus` although nothing shows that it has failed.
     set_up_faults: dict[str, str] = field(default_factory=dict)

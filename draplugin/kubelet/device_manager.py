@@ -40,7 +40,8 @@ def read_device_manager(device_plugins: Path) -> DeviceManagerState:
     Raises an OSError if the file is there and we cannot read it.
     """
     try:
-        return _parse((device_plugins / _CHECKPOINT).read_bytes())
+        with open(f"{device_plugins}/{_CHECKPOINT}", "rb", buffering=0) as file:
+            return _parse(file.read())
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return DeviceManagerState()
 

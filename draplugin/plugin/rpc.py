@@ -20,6 +20,7 @@ from draplugin.timing import Deadline
 
 _MOST_BYTES = 4 << 20
 _MOST_IDLE_CONNECTIONS = 16
+_ENCODER = json.JSONEncoder(default=vars, check_circular=False)
 
 
 class PeerHandler(Protocol):
@@ -33,7 +34,7 @@ class PeerHandler(Protocol):
 
 
 def _send(connection: socket.socket, message: object) -> None:
-    connection.sendall(json.dumps(message, default=vars).encode() + b"\n")
+    connection.sendall(_ENCODER.encode(message).encode() + b"\n")
 
 
 def _messages(connection: socket.socket) -> Iterator[Any]:

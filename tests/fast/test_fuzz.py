@@ -87,7 +87,7 @@ def test_a_config_gives_a_known_time_slice_or_a_short_refusal(parameters):
     assert outcome
 
 
-SPEC = json.loads(Specs(None, "d").render("u", {}, {AllocatedDevice("", "gpu-0", share="s", time_slice=1): {}}))
+SPEC = Specs(None, "d").render("u", {}, {AllocatedDevice("", "gpu-0", share="s", time_slice=1): {}})
 fuzz_files = settings(fuzz, max_examples=100)
 
 

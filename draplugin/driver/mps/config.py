@@ -87,11 +87,15 @@ def _mib(name: str, value: object) -> int:
     return quantity(text) // _MIB
 
 
+def _without_mps(devices: tuple[AllocatedDevice, ...]) -> list[AllocatedDevice]:
+    return [replace(device, mps="") for device in devices]
+
+
 def under_settings(
     allocated_devices: tuple[AllocatedDevice, ...], earlier: tuple[AllocatedDevice, ...], settings: MpsSettings
 ) -> tuple[AllocatedDevice, ...]:
     """A claim that was prepared `earlier` keeps what it has, whatever the settings have become."""
-    if [replace(each, mps="") for each in allocated_devices] == [replace(each, mps="") for each in earlier]:
+    if earlier and _without_mps(allocated_devices) == _without_mps(earlier):
         return earlier
     if not settings.enabled and any(each.mps for each in allocated_devices):
         raise Problem("sharing.strategy MPS is off on this node: set the chart value mps.enabled, or use TimeSlicing")

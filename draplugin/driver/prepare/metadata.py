@@ -52,7 +52,7 @@ def write_metadata(
         }
         stream = msgspec.json.Encoder().encode_lines({"apiVersion": version} | content for version in _API_VERSIONS)
         mount = {
-            "hostPath": str(checkpoint.metadata.write(claim.uid, name, stream)),
+            "hostPath": checkpoint.metadata.write(claim.uid, name, stream),
             "containerPath": f"{_DIRECTORY}/{place}/{name}/{driver}-metadata.json",
             "options": ["ro", "nosuid", "nodev", "bind"],
         }

@@ -62,7 +62,7 @@ class Reservations:
         # Grows with each change of the records.
         self.version = 0
         self._lock = threading.Lock()
-        self._claim_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._claim_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         for uid, entry in kubelet_claims.items():
             # The kubelet lists it as prepared, by another plugin before us or under a hold that has been lost.
             # If it was in fact unprepared just now, the reconciler unprepares it again.
@@ -77,7 +77,7 @@ class Reservations:
     def claim_lock(self, uid: str, seconds: float) -> Iterator[None]:
         """Held to write or remove a claim's record, and to write its spec. An unprepare removes the spec without it."""
         with self._lock:
-            lock = self._claim_locks.setdefault(uid, threading.Semaphore())
+            lock = self._claim_locks.setdefault(uid, threading.Lock())
         if not lock.acquire(timeout=seconds):
             raise Busy("an earlier prepare of this claim is still running")
         try:

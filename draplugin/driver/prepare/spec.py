@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from draplugin.claims.cdi import merged, without_mounts
 from draplugin.claims.checkpoint import Checkpoint
 from draplugin.claims.model import AllocatedDevice
@@ -57,14 +59,16 @@ class SpecBuilder:
             )
             for allocated in allocated_devices
         }
-        if not (theirs := [pod for pod in self.read_only if (record.claim.namespace, record.claim.name) in pod.claims]):
-            return self.checkpoint.specs.render(uid, scan.common_edits, edits)
+        common = scan.common_edits
+        theirs = [pod for pod in self.read_only if (record.claim.namespace, record.claim.name) in pod.claims]
 
         def cannot_be_mounted(path: str) -> bool:
             return not path.startswith(_NEEDED_FOR_CUDA) and any(pod.covers(path) for pod in theirs)
 
-        edits = {allocated: without_mounts(its, cannot_be_mounted) for allocated, its in edits.items()}
-        return self.checkpoint.specs.render(uid, without_mounts(scan.common_edits, cannot_be_mounted), edits)
+        if theirs:
+            edits = {allocated: without_mounts(its, cannot_be_mounted) for allocated, its in edits.items()}
+            common = without_mounts(common, cannot_be_mounted)
+        return msgspec.json.encode(self.checkpoint.specs.render(uid, common, edits))
 
     def check_known(self, allocated_devices: tuple[AllocatedDevice, ...], scan: Scan) -> None:
         catalog = self.names.catalog(scan)

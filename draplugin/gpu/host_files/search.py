@@ -17,10 +17,11 @@ class Search:
     """A candidate that cannot be used never ends a search: nodes collect leftovers of old drivers and containers."""
 
     def __init__(self) -> None:
-        self.stamps: dict[Path, tuple[int, ...]] = {}
+        self.stamps: dict[str, tuple[int, ...]] = {}
 
     def rely_on(self, root: Root, path: str) -> None:
-        self.stamps.setdefault(root.local(path), stamp(root.local(path)))
+        local = str(root.local(path))
+        self.stamps.setdefault(local, stamp(local))
 
     def first(self, root: Root, paths: Iterable[str], is_usable: Callable[[Path], object]) -> str | None:
         """The real path of the first that is there and can be used."""
@@ -31,12 +32,12 @@ class Search:
         return None
 
 
-def stamp(path: Path) -> tuple[int, ...]:
+def stamp(path: str) -> tuple[int, ...]:
     """Changes when the file is replaced, appears or goes."""
     try:
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode) and not status.st_size:
-            return (hash(path.read_bytes()),)  # A file of /proc shows a change only in what it says.
+            return (hash(Path(path).read_bytes()),)  # A file of /proc shows a change only in what it says.
     except OSError:
         return ()
     # A device's times change with use.

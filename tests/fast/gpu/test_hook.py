@@ -108,7 +108,7 @@ def test_a_damaged_copy_is_noticed_and_replaced(host, shipped):
     hook_with(shipped.source, NEWEST)
     host.edits(shipped=shipped)
     (copy,) = shipped.directory.iterdir()
-    assert copy in host.finder.stamps
+    assert str(copy) in host.finder.stamps
     copy.write_text("damaged")
     assert used(host.edits(shipped=shipped)) == (str(copy), NEWEST)
 
