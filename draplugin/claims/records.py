@@ -80,6 +80,13 @@ class Records:
     def write(self, record: Record) -> None:
         self.folder.write(record.claim.uid + _SUFFIX, encode(record), durable=True)
 
+    def begin(self, record: Record) -> None:
+        """For a claim that has none. It can be read at once, and is durable after `finish`."""
+        self.folder.write(record.claim.uid + _SUFFIX, encode(record), durable="soon")
+
+    def finish(self, record: Record) -> None:
+        self.folder.sync(record.claim.uid + _SUFFIX)
+
     def read(self, uid: str) -> Record | None:
         try:
             record = decode(self.folder.read(uid + _SUFFIX))

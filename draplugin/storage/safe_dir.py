@@ -5,9 +5,11 @@ by one from making the other read, write or delete somewhere else.
 """
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 _MAX_FILE_BYTES = 4 << 20
 _SCRATCH = ".new"
@@ -50,8 +52,12 @@ class SafeDir:
         finally:
             os.close(file)
 
-    def write(self, name: str, content: bytes, *, durable: bool, mode: int = 0o600) -> None:
-        """Replace a file, all or nothing. Each name may have only one writer at a time."""
+    def write(self, name: str, content: bytes, *, durable: bool | Literal["soon"], mode: int = 0o600) -> None:
+        """Replace a file, all or nothing. Each name may have only one writer at a time.
+
+        With "soon" the disk starts on it, and the caller goes on and calls `sync` later. A loss of power before then
+        can leave the file empty, so it must replace nothing that matters.
+        """
         scratch, flags = name + _SCRATCH, os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with self._inside() as directory:
             try:
@@ -63,15 +69,22 @@ class SafeDir:
                 with _Closing(descriptor):
                     while content:
                         content = content[os.write(descriptor, content) :]
-                    if durable:
+                    if durable is True:
                         os.fsync(descriptor)
+                    elif durable and sys.platform == "linux":
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)  # This starts the write-back.
                 os.replace(scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
             except OSError:
                 with suppress(OSError):
                     os.unlink(scratch, dir_fd=directory)
                 raise
-            if durable:
+            if durable is True:
                 os.fsync(directory)
+
+    def sync(self, name: str) -> None:
+        with _Closing(self.open(name)) as file, self._inside() as directory:
+            os.fsync(file)
+            os.fsync(directory)
 
     def overwrite(self, name: str, content: bytes) -> None:
         """Replace the start of a file in place, which takes no free space and is not atomic."""

@@ -149,18 +149,20 @@ class Preparer:
         def capacity(device: str) -> Capacity:
             return Capacity(capacities_of(catalog.devices[device]).get("memory", math.inf), self.shares or math.inf)
 
-        may_be_in_use = self.reservations.record(uid) is not None
+        records, may_be_in_use = self.checkpoint.records, self.reservations.record(uid) is not None
         # This can wait: after a force-deletion the scheduler reallocates a GPU while the old container still runs.
         call.retry_while_busy(self.reservations.reserve, record, catalog.overlapping, capacity, interval=0.05)
         try:
             call.retry_while_busy(self._check_no_orphan, record, catalog, capacity)
             call.retry_while_busy(self._check_no_mps_daemon, record, catalog, interval=0.1)
-            self._write_record(record)
+            self._store(records.write if may_be_in_use else records.begin, record)
             # This comes after the record, so that of two installs that prepare at once, at least one sees the other.
             call.retry_while_busy(self._check_not_taken, record, scan)
             if not may_be_in_use:
                 call.retry_while_busy(self.check_clean, record, scan, interval=0.2)
             yield
+            self._store(records.finish, record)
+            self._check_still_held(uid, call.hold)
         except Problem:
             if not may_be_in_use:
                 self.reservations.forget(uid)
@@ -189,7 +191,7 @@ class Preparer:
             record = self.reservations.record(uid)
             if record and record.hold in (hold.stamp, REBUILT):
                 if not self.checkpoint.records.matches(record):
-                    self._write_record(record)
+                    self._store(self.checkpoint.records.write, record)
                 if not self._spec_builder.may_name_another_device(record, scan):
                     self._write_spec(uid, self._spec_builder.render(record, scan), hold)
                     if self.mps and not all(home.request() for home in self._homes(record).values()):
@@ -205,8 +207,10 @@ class Preparer:
                 self._write_spec(uid, spec, hold)
 
     def _mps_requests(self, record: Record, scan: Scan) -> dict[DaemonDir, Request]:
+        if not (homes := self._homes(record)):
+            return {}
         self._spec_builder.check_known(record.allocated_devices, scan)
-        return RequestBuilder(self.hardware, scan, self.names.catalog(scan)).requests(record.claim, self._homes(record))
+        return RequestBuilder(self.hardware, scan, self.names.catalog(scan)).requests(record.claim, homes)
 
     def _homes(self, record: Record) -> dict[AllocatedDevice, DaemonDir]:
         return homes_of(self.checkpoint.paths, record.claim.uid, record.allocated_devices)
@@ -257,9 +261,9 @@ class Preparer:
                     return Allocation(trusted.allocated_devices)
                 call.wait(backoff.next(), otherwise=Problem(f"cannot read the claim: {error}"))
 
-    def _write_record(self, record: Record) -> None:
+    def _store(self, step: Callable[[Record], None], record: Record) -> None:
         try:
-            self.checkpoint.records.write(record)
+            step(record)
         except OSError as error:
             raise unwritable(self.checkpoint.folder.path, error, "--kubelet-dir") from error
 
@@ -269,6 +273,9 @@ class Preparer:
             specs.write(uid, spec)
         except OSError as error:
             raise unwritable(specs.folder.path, error, "--cdi-dir") from error
+        self._check_still_held(uid, hold)
+
+    def _check_still_held(self, uid: str, hold: OpenHold) -> None:
         if hold.is_gone():
             self.reservations.forget(uid)
             raise Unprepared

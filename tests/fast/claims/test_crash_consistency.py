@@ -1,6 +1,7 @@
 """No GPU is handed out twice and none leaks, wherever a process dies or an unprepare cuts in."""
 
 import itertools
+import os
 
 import pytest
 from hypothesis import seed, settings
@@ -85,6 +86,22 @@ def test_a_full_disk_at_every_write_of_a_prepare_leaves_nothing(machine, monkeyp
             assert machine.files() in ([], ["a.hold"])
         assert_nothing_leaked(machine)
     assert len(list(filter(None, errors))) > 15
+
+
+def test_a_prepare_answers_only_once_its_record_is_on_the_disk(machine, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.readlink(f"/proc/self/fd/{descriptor}")))
+    assert machine.prepare("a") is None
+    assert synced[-2:] == [str(machine.paths.claims / "a.json"), str(machine.paths.claims)]
+
+
+def test_a_loss_of_power_before_the_record_is_synced_costs_only_that_prepare(machine):
+    assert machine.prepare("a") is None
+    (machine.paths.claims / "a.json").write_bytes(b"")
+    machine.reboot()
+    assert machine.prepare("a") is None
+    assert "held by claim default/a" in machine.prepare("rival")
+    assert_nothing_leaked(machine)
 
 
 UIDS = st.sampled_from("abcd")
