@@ -42,9 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    stop = stop_signal()
-    if arguments.drain:
-        stop.set()
+    wait_for_stop = stop_signal()
     settings = node_settings(arguments)
     paths = settings.paths
 
@@ -67,4 +65,4 @@ def run(arguments: Namespace) -> None:
         Loop(
             "checking on this process", Watchdog(mounts.why_stale, mounts.why_stale, supervisor.will_be_restarted).step
         ).start()
-    supervisor.run(stop)
+    supervisor.run(None if arguments.drain else wait_for_stop)

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    stop = stop_signal()
+    wait_for_stop = stop_signal()
     api, release = Api(arguments.kubeconfig), Release(arguments.namespace, arguments.prefix)
     retiring = Loop("retiring", Retirer(api, release).step)
     parts = (["driver", "shim"] if arguments.watch_rollouts else []) + (["mps"] if arguments.watch_mps else [])
@@ -40,6 +40,6 @@ def run(arguments: Namespace) -> None:
         loops += Brake(api, release, Limit(arguments.brake_percent, arguments.brake_seconds)).loops
     for loop in loops:
         loop.start()
-    stop.wait()
+    wait_for_stop()
     # Its last step deletes its own Deployment and then one thing more, so a step is always finished.
     retiring.stop()

@@ -217,7 +217,7 @@ def _group(arguments: Namespace, given: GroupFlags) -> NodeGroup:
 
 
 def run(arguments: Namespace) -> None:
-    stop = stop_signal()
+    wait_for_stop = stop_signal()
     settings, boot_id = replace(node_settings(arguments), brake=arguments.brake), read_boot_id(arguments)
 
     def machine_for(gpus: GpuChoice) -> Machine:
@@ -232,5 +232,5 @@ def run(arguments: Namespace) -> None:
         return replace(machine, indexes=indexes, excluded=excluded, cdi_hook=cdi_hook, shipped_hook=shipped)
 
     driver = Driver(settings=settings, groups=groups_of(arguments), machine_for=machine_for, boot_id=boot_id)
-    driver.run(stop)
+    driver.run(wait_for_stop)
     undo_after_last_claims(settings.paths, machine_with_changes(arguments, settings.paths), driver.is_uninstalled)

@@ -16,10 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    stop = stop_signal()
+    wait_for_stop = stop_signal()
     with _without_openssl():
         from draplugin.shim.main import Shim
-    Shim(node_settings(arguments)).run(stop)
+    Shim(node_settings(arguments)).run(wait_for_stop)
 
 
 @contextmanager

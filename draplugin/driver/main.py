@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from http import HTTPStatus
@@ -69,8 +68,8 @@ class Driver:
         # ActiveDriver lists those that run only while it is active.
         self.loops = [*self._runtime.loops, *self._cache.loops, self._activation_loop]
 
-    def run(self, stop: threading.Event) -> None:
-        """Serve until `stop` is set, then drain."""
+    def run(self, wait_for_stop: Callable[[], object]) -> None:
+        """Serve until told to stop, then drain."""
         runtime = self._runtime
         if port := self._settings.probe_port:
             checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready}
@@ -84,7 +83,7 @@ class Driver:
         runtime.listen(self)
         for loop in self.loops:
             loop.start()
-        stop.wait()
+        wait_for_stop()
         runtime.drain(self)
         self._activation_loop.stop()
         self._deactivate()

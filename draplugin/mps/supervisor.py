@@ -7,8 +7,8 @@ claims of its own daemons have ended, while its successor takes the new ones.
 import logging
 import os
 import subprocess
-import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
@@ -51,12 +51,13 @@ class Supervisor:
         self._loop = Loop("supervising MPS control daemons", self._step)
         _make_private(shm)
 
-    def run(self, stop: threading.Event) -> None:
-        """Supervise until `stop` is set, then drain."""
-        self._is_draining = stop.is_set()
+    def run(self, wait_for_stop: Callable[[], object] | None) -> None:
+        """Supervise until told to stop, then drain. With None, only drain."""
+        self._is_draining = wait_for_stop is None
         self._loop.start()
         self._clean_up.loop.start()
-        stop.wait()
+        if wait_for_stop:
+            wait_for_stop()
         self._is_draining = True
         # A daemon may be starting just now.
         began = time.monotonic()

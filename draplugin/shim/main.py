@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -36,8 +35,8 @@ class Shim:
         self._slices_loop = Loop("withdrawing the node's slices", self._withdraw_if_no_driver, longest_retry=30)
         self.loops = [*self._runtime.loops, self._slices_loop, Loop("watching the driver", self._look_for_driver)]
 
-    def run(self, stop: threading.Event) -> None:
-        """Serve until `stop` is set, then drain."""
+    def run(self, wait_for_stop: Callable[[], object]) -> None:
+        """Serve until told to stop, then drain."""
         runtime = self._runtime
         if port := self._settings.probe_port:
             checks = {"/healthz": runtime.why_not_alive, "/readyz": self._why_not_ready, "/retirable": self._why_needed}
@@ -47,7 +46,7 @@ class Shim:
         runtime.listen(self)
         for loop in self.loops:
             loop.start()
-        stop.wait()
+        wait_for_stop()
         runtime.drain(self)
         runtime.close()
 
@@ -183,13 +182,9 @@ def serve_until_drained(
     metrics_port: int | None = None,
 ) -> None:
     """Run a shim that expects no driver, and return after the last unprepare, or once a peer takes over."""
-    leave = threading.Event()
-    timer = threading.Timer(at_least, leave.set)
-    timer.daemon = True
-    timer.start()
     settings = dataclasses.replace(settings, probe_port=None, metrics_port=None, patience=0)
     shim = Shim(settings, withdraws=withdraws)
     if metrics_port:
         with suppress(Problem):  # The drain matters more than its metrics.
             shim.serve_metrics(metrics_port)
-    shim.run(leave)
+    shim.run(lambda: time.sleep(at_least))

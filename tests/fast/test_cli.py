@@ -142,11 +142,25 @@ def test_a_sigterm_that_lands_on_another_thread_is_heard():
     script = """
 import signal, threading
 from draplugin.cli.common.options import stop_signal
-stop = stop_signal()
+wait_for_stop = stop_signal()
 threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
-stop.wait()
+wait_for_stop()
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize(("second", "status"), [("SIGTERM", 0), ("SIGINT", 130)])
+@pytest.mark.parametrize("first", ["SIGTERM", "SIGINT"])
+def test_only_a_sigint_cuts_a_drain_short(first, second, status):
+    script = f"""
+import signal
+from draplugin.cli.common.options import stop_signal
+wait_for_stop = stop_signal()
+signal.raise_signal(signal.{first})
+wait_for_stop()
+signal.raise_signal(signal.{second})
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == status
 
 
 @pytest.mark.parametrize("resource", ["volcano.sh/vgpu-number", "aliyun.com/gpu-mem", "tencent.com/vcuda-core"])

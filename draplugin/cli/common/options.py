@@ -4,7 +4,6 @@ import atexit
 import faulthandler
 import os
 import signal
-import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -142,23 +141,22 @@ def seconds(text: str) -> int:
         raise ArgumentTypeError(str(error)) from error
 
 
-def stop_signal() -> threading.Event:
-    """Set by SIGTERM or SIGINT. A SIGINT after that ends the process without a drain, and SIGUSR1 logs every stack."""
-    stop = threading.Event()
+def stop_signal() -> Callable[[], object]:
+    """Returns a function that waits for SIGTERM or SIGINT.
+
+    A SIGINT after that ends the process without a drain, and SIGUSR1 logs every stack.
+    """
+
+    def on_the_first(*_: object) -> None:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+
+    # The kernel may give a signal to any thread, and only this pipe then wakes the main one.
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-
-    def listen() -> None:
-        while os.read(reader, 1)[0] != signal.SIGINT or not stop.is_set():
-            stop.set()
-        os._exit(130)
-
-    # The kernel may give a signal to any thread, and a Python handler would then wait for the main one to wake.
     signal.set_wakeup_fd(writer)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, on_the_first)
     # Python drops its handlers as it exits. The kubelet's SIGTERM comes just then, and would look like a crash.
     atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
-    threading.Thread(target=listen, name="signals", daemon=True).start()
     faulthandler.register(signal.SIGUSR1)
-    return stop
+    return lambda: os.read(reader, 1)
