@@ -57,7 +57,7 @@ spec:
   validations:
     - expression: oldObject.spec.?serviceAccountName.orValue("") in ["{{ $prefix }}-driver", "{{ $prefix }}-shim"]
       message: this token may only write the status of its release's driver and shim pods
-    # But for one, which takes a draining MPS pod out of its DaemonSet (draplugin/retirer/mps_rollout.py).
+    # But for one, which takes a draining MPS pod out of its DaemonSet (draplugin/retirer/rollout.py).
     - expression: >-
         object.metadata.?annotations == oldObject.metadata.?annotations &&
         (object.metadata.?labels == oldObject.metadata.?labels ||
