@@ -19,10 +19,9 @@ from draplugin.cluster.types import Pod, ResourceClaim
 from draplugin.driver.reports import USAGE_PATH, DeviceUsage, HolderUsage, NodeUsage
 from draplugin.errors import Problem
 from draplugin.ops.text import naturally
-from draplugin.ops.uninstall.helm import driver_name_of, setting_of
-from draplugin.ops.view.components import Component, is_component, role_of
+from draplugin.ops.view.components import OURS, Component, driver_name_of, is_component, role_of, setting_of
 from draplugin.ops.view.objects import has_ended, name_of, status_of
-from draplugin.ops.view.snapshot import OURS, Lister, collection
+from draplugin.ops.view.snapshot import Lister, collection
 from draplugin.ops.why.requests import extended_limits
 
 # Called with how many nodes are done, and how many there are.
@@ -181,7 +180,7 @@ def _drivers_by_node(api: Api, scope: Scope) -> dict[str, list[Pod]]:
     lister, drivers = Lister(api), dict[str, list[Pod]]()
     query = OURS | ({"fieldSelector": f"spec.nodeName={scope.node}"} if scope.node else {})
     for pod in lister.items(collection("api/v1", "pods", scope.driver_namespace), query, is_component):
-        if driver_name_of([pod]) == scope.driver_name and (node := pod["spec"].get("nodeName")):
+        if driver_name_of(pod) == scope.driver_name and (node := pod["spec"].get("nodeName")):
             pods = drivers.setdefault(node, [])
             if role_of(pod) == "driver":
                 pods.append(pod)

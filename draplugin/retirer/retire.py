@@ -13,6 +13,7 @@ from http.client import HTTPConnection, HTTPException
 from draplugin.cluster.api import Api, unless_gone
 from draplugin.cluster.types import ApiObject, DaemonSet, ObjectReference, Pod
 from draplugin.logs import ChangeLogger
+from draplugin.ops.text import some
 from draplugin.ops.uninstall.helm import Release, label
 from draplugin.ops.view.components import Component
 
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _INSTALLED_SECONDS = 10
 _WAITING_SECONDS = 3
-_MOST_NODES_NAMED = 5
 
 
 class Retirer:
@@ -89,9 +89,7 @@ def _why_needed(shim: DaemonSet | None, pods: list[Pod]) -> str | None:
     with_shim = {pod["spec"].get("nodeName") for pod in pods if Component(pod).is_running}
     to_ask = [pod for pod in pods if Component(pod).is_running or pod["spec"].get("nodeName") not in with_shim]
     with ThreadPoolExecutor(32) as threads:
-        reasons = [reason for reason in threads.map(_ask, to_ask) if reason]
-    more = len(reasons) - _MOST_NODES_NAMED
-    return "; ".join(reasons[:_MOST_NODES_NAMED]) + (f"; and {more} more nodes" if more > 0 else "") or None
+        return some(filter(None, threads.map(_ask, to_ask)), "; ") or None
 
 
 def _ask(pod: Pod) -> str | None:

@@ -7,7 +7,6 @@ it is marked here. A refusal halts the rollout on every node, so a pod is marked
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -15,8 +14,19 @@ from typing import Self
 from draplugin.cluster.api import Api, unless_gone
 from draplugin.cluster.types import Pod
 from draplugin.names import selector
+from draplugin.ops.text import group_by
 from draplugin.ops.uninstall.helm import Release
-from draplugin.ops.view.objects import condition, is_staying, labels_of, moment, name_of, status_of
+from draplugin.ops.view.components import COMPONENT_LABEL
+from draplugin.ops.view.objects import (
+    annotations_of,
+    condition,
+    is_staying,
+    labels_of,
+    moment,
+    name_of,
+    node_affinity,
+    status_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +37,6 @@ _ROLLING_SECONDS = 1
 _AT_REST_SECONDS = 5
 # A pod that runs this long without being Ready is on a paused node, say, where its replacement will do no better.
 _RUNS_UNREADY_SECONDS = 60
-_COMPONENT = "app.kubernetes.io/component"
 
 
 @dataclass(frozen=True)
@@ -71,30 +80,19 @@ class PodState:
             is_protected=mark.get("status") == "False",
             changed_at=since,
             created_at=pod["metadata"]["creationTimestamp"],
-            is_outdated=_template_of(pod) != template,
+            is_outdated=annotations_of(pod).get(TEMPLATE) != template,
         )
-
-
-def _template_of(pod: Pod) -> str | None:
-    return (pod["metadata"].get("annotations") or {}).get(TEMPLATE)
 
 
 def _target_node(pod: Pod) -> str:
     """The controller names the node in the pod's affinity, and the scheduler may not have bound it yet."""
-    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
-    return str(required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0])
+    return str(node_affinity(pod)["nodeSelectorTerms"][0]["matchFields"][0]["values"][0])
 
 
 def _with_others_on_its_node(pods: Sequence[PodState]) -> Iterator[tuple[PodState, list[PodState]]]:
-    by_node = defaultdict(list)
-    for pod in pods:
-        by_node[pod.node].append(pod)
+    by_node = group_by(pods, lambda pod: pod.node)
     for pod in pods:
         yield pod, [other for other in by_node[pod.node] if other is not pod]
-
-
-def _working_revisions(pods: Sequence[PodState]) -> set[str]:
-    return {pod.revision for pod in pods if pod.unready_since is None}
 
 
 def replaceable(
@@ -104,7 +102,7 @@ def replaceable(
 
     With `all_are_updated`, each node that matches has a new pod.
     """
-    working_revisions = _working_revisions(pods)
+    working_revisions = {pod.revision for pod in pods if pod.unready_since is None}
     for pod, others in _with_others_on_its_node(pods):
         if pod.is_outdated and (reason := _why_replaced(pod, others, some_are_misscheduled and all_are_updated)):
             yield pod, reason
@@ -163,8 +161,8 @@ class RolloutWatcher:
         # After an uninstall the policy is gone, and so is our right to set a pod's condition.
         if not self._release.is_installed(self._api):
             return _AT_REST_SECONDS
-        listed, template = self._release.pods(self._api, self._part), _template_of(daemonset["spec"]["template"])
-        pods = [PodState.of(pod, template) for pod in listed if is_staying(pod)]
+        template = annotations_of(daemonset["spec"]["template"]).get(TEMPLATE)
+        pods = [PodState.of(pod, template) for pod in self._release.pods(self._api, self._part) if is_staying(pod)]
         is_observed = status.get("observedGeneration") == metadata["generation"]
         is_updated = status.get("updatedNumberScheduled", 0) >= status.get("desiredNumberScheduled", 0)
         self._update_conditions(pods, some_are_misscheduled=misscheduled, all_are_updated=is_observed and is_updated)
@@ -215,8 +213,7 @@ def detach_draining_mps_pods(api: Api, release: Release) -> float:
         if "deletionTimestamp" in pod["metadata"]:
             with unless_gone():
                 # By way of the status, which is all of a pod that the retirer may write.
-                api.request(
-                    "PATCH", f"{path}/{name_of(pod)}/status", {"metadata": {"labels": {_COMPONENT: "mps-draining"}}}
-                )
+                patch = {"metadata": {"labels": {COMPONENT_LABEL: "mps-draining"}}}
+                api.request("PATCH", f"{path}/{name_of(pod)}/status", patch)
                 log.info("pod %s is draining, and no longer counts for its DaemonSet", name_of(pod))
     return 5

@@ -10,8 +10,7 @@ from draplugin.cli.common.output import is_for_program, say, say_aside, say_body
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.uninstall.helm import driver_name_of, only_part
-from draplugin.ops.view.components import Component
+from draplugin.ops.view.components import Component, driver_name_of, only_part
 from draplugin.ops.view.objects import name_of
 from draplugin.ops.view.snapshot import collection
 from draplugin.paths import DEFAULT_CDI_DIR, DEFAULT_KUBELET_DIR, NodePaths
@@ -53,7 +52,7 @@ def executor(
     for part in parts:
         query = only_part(part) | {"fieldSelector": f"spec.nodeName={node}"}
         pods = api.items(collection("api/v1", "pods", namespace), query)
-        if running := [pod for pod in pods if driver_name_of([pod]) == driver and Component(pod).is_running]:
+        if running := [pod for pod in pods if driver_name_of(pod) == driver and Component(pod).is_running]:
             newest = max(running, key=lambda pod: str(pod["metadata"]["creationTimestamp"]))
             return partial(api.execute, newest["metadata"]["namespace"], name_of(newest), part)
     where = f"on node {node}" + (f" in namespace {namespace}: check -n and --node" if namespace else ": check --node")

@@ -15,10 +15,9 @@ from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.bundle.archive import Gap
 from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.text import some
-from draplugin.ops.uninstall.helm import driver_name_of
-from draplugin.ops.view.components import is_component
+from draplugin.ops.view.components import OURS, driver_name_of, is_component
 from draplugin.ops.view.objects import full_name, has_claims, last_seen, name_of
-from draplugin.ops.view.snapshot import OURS, collection, slim
+from draplugin.ops.view.snapshot import collection, slim
 
 _MOST_EVENTS = 10_000
 # Of a workload's Events, those about its claims. Others can quote its command, or the output of its probes.
@@ -69,7 +68,7 @@ class ClusterObjects:
     def our_drivers(self) -> set[str]:
         pods = (*self.our_pods, *(each["spec"]["template"] for each in self.daemonsets))
         published = {each["spec"]["driver"] for each in self.slices if is_labelled_ours(each)}
-        return published | set(filter(None, (driver_name_of([pod]) for pod in pods)))
+        return published | set(filter(None, map(driver_name_of, pods)))
 
 
 def read_cluster(api: Api, scope: Scope) -> ClusterObjects:

@@ -15,8 +15,7 @@ from draplugin.errors import Problem
 from draplugin.ops.bundle.archive import File, Gap, Part
 from draplugin.ops.bundle.cluster import Scope
 from draplugin.ops.bundle.scrub import Scrubber
-from draplugin.ops.uninstall.helm import driver_name_of
-from draplugin.ops.view.components import Component, role_of
+from draplugin.ops.view.components import Component, driver_name_of, role_of
 from draplugin.ops.view.objects import condition, full_name, name_of, status_of
 from draplugin.timing import Deadline
 
@@ -40,7 +39,7 @@ class NodeReader:
         deadline = Deadline(self.scope.seconds)
         # All at once, so that one which hangs does not take the others' time.
         logs = [start(partial(self.read_logs, pod, ("nodes", name), deadline)) for pod in pods]
-        drivers = sorted(set(filter(None, (driver_name_of([pod]) for pod in pods))))
+        drivers = sorted(set(filter(None, map(driver_name_of, pods))))
         states = [start(partial(self._read_state, name, driver, pods, deadline)) for driver in drivers]
         if not states:
             return [Gap(f"the logs and journal of node {name}", "none of our pods was found there")]
@@ -68,7 +67,7 @@ class NodeReader:
         return parts
 
     def _read_state(self, node: str, driver: str, pods: Sequence[Pod], deadline: Deadline) -> list[Part]:
-        running = [pod for pod in pods if driver_name_of([pod]) == driver and Component(pod).is_running]
+        running = [pod for pod in pods if driver_name_of(pod) == driver and Component(pod).is_running]
         candidates = [pod for role in _CAN_READ_THE_JOURNAL for pod in running if role_of(pod) == role]
         command = ["draplugin", "status", "--local", "--output=json", f"--journal={self.scope.lines}"]
         failures = []

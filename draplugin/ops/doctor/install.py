@@ -8,11 +8,9 @@ from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import Node
 from draplugin.driver.rivals import is_named_for_gpus
 from draplugin.ops.doctor.model import Check, Facts, by_node, fail, has_gpu_label, ok, warn
-from draplugin.ops.doctor.nodes import why_no_gpus
 from draplugin.ops.doctor.releases import how_to_select, selects
 from draplugin.ops.text import some
-from draplugin.ops.uninstall.helm import COMPONENT_LABEL, INSTANCE_LABEL
-from draplugin.ops.view.components import ComponentState, is_from_chart
+from draplugin.ops.view.components import COMPONENT_LABEL, INSTANCE_LABEL, ComponentState, is_from_chart
 from draplugin.ops.view.devices import Device
 from draplugin.ops.view.objects import has_allocatable, is_ready, name_of, status_of
 
@@ -119,7 +117,7 @@ def our_pods(facts: Facts) -> Iterator[Check]:
             if not component.pod and not selects(daemonset := facts.our_daemonsets[role], node):
                 return fail(f"the {role} does not select this node", how_to_select(daemonset, node))
             if component.state != ComponentState.READY:
-                reason = why_no_gpus(facts, node) if role == "driver" else ""
+                reason = facts.why_no_gpus(node).detail if role == "driver" else ""
                 fix = f"kubectl describe pods -n {facts.namespace} -l {INSTANCE_LABEL}={name},{COMPONENT_LABEL}={role}"
                 return fail(f"the {role} is {component.label}{reason and ': '}{reason}", fix)
             if new := facts.failing_replacement(node, role):

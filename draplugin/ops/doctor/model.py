@@ -10,9 +10,17 @@ from draplugin.cluster.features import version
 from draplugin.cluster.types import DaemonSet, DeviceClass, JsonObject, Node, Pod, ResourceQuota
 from draplugin.ops.doctor.releases import InstalledRelease, installed_releases, selects
 from draplugin.ops.text import some
-from draplugin.ops.view.components import Component, ComponentState, index_components, is_component, role_of
+from draplugin.ops.view.components import (
+    Component,
+    ComponentState,
+    index_components,
+    is_component,
+    role_of,
+    why_not_offering,
+)
 from draplugin.ops.view.objects import condition, drivers_of, is_staying, labels_of, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
+from draplugin.reasons import Message
 
 _STARTING_SECONDS = 60
 # Those of the chart's default affinity, with the value that each must have; None for any.
@@ -145,6 +153,10 @@ class Facts:
 
     def component(self, node: Node, role: str) -> Component:
         return self._components.get((self.plan.driver_name, name_of(node), role), Component())
+
+    def why_no_gpus(self, node: Node) -> Message:
+        """In the driver's own words, if its log was read."""
+        return why_not_offering(self.driver_logs.get(name_of(node), []))
 
     @cached_property
     def _own_pods(self) -> list[Pod]:

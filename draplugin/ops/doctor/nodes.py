@@ -15,8 +15,7 @@ from draplugin.ops.doctor.model import Check, Facts, by_node, fail, ok, unknown,
 from draplugin.ops.doctor.releases import InstalledRelease
 from draplugin.ops.status.shortfall import shortfalls
 from draplugin.ops.text import draplugin, some
-from draplugin.ops.uninstall.helm import setting_of
-from draplugin.ops.view.components import ComponentState, is_from_chart
+from draplugin.ops.view.components import ComponentState, is_from_chart, setting_of
 from draplugin.ops.view.objects import (
     deadlocks_when_idle,
     full_name,
@@ -27,7 +26,7 @@ from draplugin.ops.view.objects import (
     status_of,
 )
 from draplugin.paths import DEFAULT_KUBELET_DIR
-from draplugin.reasons import NOT_OFFERING, Message, Reason, parse
+from draplugin.reasons import Reason
 
 
 def kubelet_versions(facts: Facts) -> Iterator[Check]:
@@ -93,7 +92,7 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
         )
         if wanted == installed and any(_is_bad_mount(event, wanted) for event in events):
             return fail(f"our pods cannot start, because {wanted}/plugins_registry is not there", fix)
-        if wanted == installed and _not_offering(facts, node).reason == Reason.KUBELET_NOT_ANSWERING:
+        if wanted == installed and facts.why_no_gpus(node).reason == Reason.KUBELET_NOT_ANSWERING:
             return fail(f"no kubelet has answered in {wanted}", fix)
         return _by_sign(wanted, sign, evidence, fix if sign else look)
 
@@ -113,21 +112,11 @@ def driver_root(facts: Facts) -> Iterator[Check]:
             return ok(f"the driver has found NVIDIA's files under {wanted}")
         sign, evidence = _driver_root_by_labels(node)
         fix = f"set nvidiaDriverRoot={sign}" if sign and sign != wanted else f"correct nvidiaDriverRoot: {look}"
-        if is_tried and (message := _not_offering(facts, node)).reason == Reason.DRIVER_FILES_MISSING:
+        if is_tried and (message := facts.why_no_gpus(node)).reason == Reason.DRIVER_FILES_MISSING:
             return fail(message.detail, fix)
         return _by_sign(wanted, sign, evidence, fix if sign else look)
 
     return by_node(facts.own_nodes, judge)
-
-
-def why_no_gpus(facts: Facts, node: Node) -> str:
-    """In the driver's own words, if its log was read."""
-    return _not_offering(facts, node).detail
-
-
-def _not_offering(facts: Facts, node: Node) -> Message:
-    messages = map(parse, reversed(facts.driver_logs.get(name_of(node), [])))
-    return next((message for message in messages if message.reason in NOT_OFFERING), Message(None, ""))
 
 
 def _by_sign(wanted: str, sign: str, evidence: str, fix: str) -> Check:

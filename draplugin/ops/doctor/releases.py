@@ -11,8 +11,7 @@ from draplugin.cluster.selectors import is_met
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import DaemonSet, JsonObject, Node, Pod, Taint
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.uninstall.helm import INSTANCE_LABEL, driver_name_of, setting_of
-from draplugin.ops.view.components import is_from_chart, role_of
+from draplugin.ops.view.components import INSTANCE_LABEL, is_from_chart, role_of, setting_of
 from draplugin.ops.view.objects import labels_of, name_of, node_affinity
 
 # For a switch, for --consumable-shares, and for a count with its leading zeros taken off.
@@ -77,7 +76,7 @@ def _release_name(pod: Pod) -> str:
 
 def _driver_name(daemonsets: Mapping[str, DaemonSet]) -> str:
     templates = [daemonsets[component]["spec"]["template"] for component in sorted(daemonsets)]
-    return driver_name_of(templates) or DEFAULT_DRIVER_NAME
+    return setting_of(templates, "DRIVER_NAME") or DEFAULT_DRIVER_NAME
 
 
 def flag_of(variable: str) -> str:

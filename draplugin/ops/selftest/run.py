@@ -14,7 +14,7 @@ from draplugin.names import selector
 from draplugin.ops.selftest.manifests import Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target
 from draplugin.ops.text import some
-from draplugin.ops.uninstall.helm import INSTANCE_LABEL
+from draplugin.ops.view.components import INSTANCE_LABEL
 from draplugin.ops.view.objects import condition, container_states, full_name, labels_of, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, collection
 from draplugin.timing import wait_until

@@ -16,11 +16,10 @@ from draplugin.ops.status.model import GpuStatus, HealthTrouble, NodeStatus, Sta
 from draplugin.ops.status.shortfall import Shortfall, shortfalls
 from draplugin.ops.status.since import allocated_at, component_since, earliest, not_ready_since
 from draplugin.ops.text import group_by, naturally
-from draplugin.ops.uninstall.helm import driver_name_of
-from draplugin.ops.view.components import Component, ComponentState, is_component
+from draplugin.ops.view.components import OURS, Component, ComponentState, driver_name_of, is_component
 from draplugin.ops.view.devices import Device, Key, key_of
 from draplugin.ops.view.objects import is_ready
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, selector_query
+from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, collection, selector_query
 
 _ATTRIBUTES = ("type", "uuid", "parentUUID", "productName", "profile")
 _UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
@@ -52,7 +51,7 @@ def _refuse_if_elsewhere(api: Api, driver_name: str, namespace: str) -> None:
 
 
 def _namespaces_of(pods: list[Pod], driver_name: str) -> list[str]:
-    ours = (pod for pod in pods if is_component(pod) and driver_name_of([pod]) == driver_name)
+    ours = (pod for pod in pods if is_component(pod) and driver_name_of(pod) == driver_name)
     return sorted({pod["metadata"]["namespace"] for pod in ours})
 
 

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 
 from draplugin.cluster.api import Api
 from draplugin.cluster.types import ApiObject, Pod
-from draplugin.names import selector
+from draplugin.ops.view.components import OURS, only_part
 
 _RBAC = "apis/rbac.authorization.k8s.io/v1"
 _ADMISSION = "apis/admissionregistration.k8s.io/v1"
-APP_LABEL = {"app.kubernetes.io/name": "draplugin"}
-COMPONENT_LABEL = "app.kubernetes.io/component"
-INSTANCE_LABEL = "app.kubernetes.io/instance"
 
 
 @dataclass(frozen=True)
@@ -74,15 +71,11 @@ class Release:
     def retirer_support(self) -> list[str]:
         return [
             self._namespaced("api/v1", "serviceaccounts", "retirer"),
-            self.network_policy,
+            self._namespaced("apis/networking.k8s.io/v1", "networkpolicies", "retirer"),
             self._namespaced(_RBAC, "roles", "retirer"),
             self._namespaced(_RBAC, "rolebindings", "retirer"),
             self._cluster_wide(_RBAC, "clusterrolebindings", "retirer"),
         ]
-
-    @property
-    def network_policy(self) -> str:
-        return self._namespaced("apis/networking.k8s.io/v1", "networkpolicies", "retirer")
 
     @property
     def retirer_role(self) -> str:
@@ -95,28 +88,12 @@ class Release:
 
 def find_releases(api: Api) -> list[Release]:
     """By their ClusterRoles, which outlive even the namespace."""
-    roles = api.items(f"/{_RBAC}/clusterroles", {"labelSelector": selector(APP_LABEL)})
+    roles = api.items(f"/{_RBAC}/clusterroles", OURS)
     names = (role["metadata"]["name"].rpartition(".") for role in roles)
     found = {(namespace, name.rpartition("-")[0]) for name, _, namespace in names if name}
     return [Release(*pair) for pair in sorted(found)]
 
 
-def only_part(part: str) -> dict[str, str]:
-    """The query for one component's objects."""
-    return {"labelSelector": selector(APP_LABEL | {COMPONENT_LABEL: part})}
-
-
 def label(path: str) -> str:
     """An object's name for messages, such as daemonsets/draplugin-shim."""
     return "/".join(path.split("/")[-2:])
-
-
-def driver_name_of(pods: list[Pod]) -> str | None:
-    return setting_of(pods, "DRIVER_NAME")
-
-
-def setting_of(pods: list[Pod], name: str) -> str | None:
-    """A flag's value, as the chart puts it in the environment of these pods or pod templates."""
-    variables = (variable for pod in pods for variable in pod["spec"]["containers"][0].get("env", []))
-    values = (variable.get("value") for variable in variables if variable["name"] == f"DRAPLUGIN_{name}")
-    return value.replace("$$", "$") if (value := next(values, None)) else None

@@ -10,7 +10,8 @@ from draplugin.cluster.types import Pod
 from draplugin.errors import Problem
 from draplugin.names import OUR_LABEL, selector
 from draplugin.ops.eviction import evict_all
-from draplugin.ops.uninstall.helm import Release, driver_name_of, label, only_part
+from draplugin.ops.uninstall.helm import Release, label
+from draplugin.ops.view.components import driver_name_of, only_part, setting_of
 from draplugin.ops.view.workloads import Workload, workloads_of
 from draplugin.timing import wait_until
 
@@ -27,7 +28,7 @@ class Uninstall:
     def run(self, *, evict: bool) -> bool:
         """For a release whose driver is gone. True if nothing of it is left."""
         shims = self.release.shim_pods(self.api)
-        if driver_name := driver_name_of(shims):
+        if driver_name := setting_of(shims, "DRIVER_NAME"):
             self._remove_slices(driver_name)
             workloads = self._keeping_the_shim(driver_name, shims)
             if evict:
@@ -54,7 +55,7 @@ class Uninstall:
     def _remove_slices(self, driver_name: str) -> None:
         """Stale slices would draw evicted pods straight back. Those of a newer install are not stale."""
         drivers = self.api.items("/apis/apps/v1/daemonsets", only_part("driver"))
-        if not any(driver_name_of([driver["spec"]["template"]]) == driver_name for driver in drivers):
+        if not any(driver_name_of(driver["spec"]["template"]) == driver_name for driver in drivers):
             query = {"fieldSelector": f"spec.driver={driver_name}", "labelSelector": selector(OUR_LABEL)}
             for found in list(self.api.items(self._slices, query)):
                 self._remove(f"{self._slices}/{found['metadata']['name']}")

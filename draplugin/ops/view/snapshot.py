@@ -26,15 +26,12 @@ from draplugin.cluster.types import (
     ResourceSlice,
 )
 from draplugin.driver.reports import NodeNote, read_note
-from draplugin.names import NO_EXTENDED_RESOURCES, NODE_ANNOTATION, selector
+from draplugin.names import NO_EXTENDED_RESOURCES, NODE_ANNOTATION
 from draplugin.ops.text import group_by
-from draplugin.ops.uninstall.helm import APP_LABEL
-from draplugin.ops.view.components import Component, index_components
+from draplugin.ops.view.components import OURS, Component, index_components
 from draplugin.ops.view.devices import Device, Key, annotation, join_devices
 from draplugin.ops.view.objects import full_name, last_seen, name_of
 from draplugin.reasons import Message
-
-OURS = {"labelSelector": selector(APP_LABEL)}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from draplugin.cluster.features import version
 from draplugin.cluster.types import DeviceClass, DeviceTaintRule, JsonObject, Pod
 from draplugin.errors import Problem
 from draplugin.names import selector
-from draplugin.ops.view.components import read_log
+from draplugin.ops.view.components import OURS, read_log, why_not_offering
 from draplugin.ops.view.objects import has_claims
-from draplugin.ops.view.snapshot import OURS, ClusterSnapshot, Lister, collection, selector_query
+from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, collection, selector_query
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability
 from draplugin.ops.why.context import PodContext, volume_claims
@@ -22,7 +22,7 @@ from draplugin.ops.why.requests import extended_requests, extended_resources
 from draplugin.ops.why.scheduler.node_filters import Requests, requests_of_pod
 from draplugin.ops.why.targets import Target, find_target
 from draplugin.ops.why.verdict import Verdict
-from draplugin.reasons import NOT_OFFERING, Message, parse
+from draplugin.reasons import Message
 
 # With the resources that could not be listed.
 Answers = tuple[list[Answer], frozenset[str]]
@@ -156,7 +156,5 @@ def _why_no_slices(api: Api, snapshot: ClusterSnapshot) -> dict[tuple[str, str],
         for (driver, node, role), component in snapshot.components.items()
         if role == "driver" and component.is_running and not snapshot.slices_on(driver, node)
     ]
-    logs = {each: read_log(api, snapshot.component(*each, "driver")) for each in silent[:_MOST_LOGS_READ]}
-    return {
-        each: message for each, log in logs.items() for message in map(parse, log) if message.reason in NOT_OFFERING
-    }
+    logs = {place: read_log(api, snapshot.component(*place, "driver")) for place in silent[:_MOST_LOGS_READ]}
+    return {place: message for place, log in logs.items() if (message := why_not_offering(log)).reason}

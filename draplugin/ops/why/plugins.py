@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.ops.text import draplugin
-from draplugin.ops.uninstall.helm import setting_of
-from draplugin.ops.view.components import ComponentState
+from draplugin.ops.view.components import ComponentState, setting_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext
 from draplugin.paths import DEFAULT_KUBELET_DIR

@@ -21,7 +21,7 @@ from draplugin.demo.node import StandInNode
 from draplugin.driver.reports import DeviceUsage, HolderUsage, NodeUsage
 from draplugin.driver.taints import seconds_by_annotation
 from draplugin.names import DEFAULT_DRIVER_NAME, TOLERATION_ANNOTATION
-from draplugin.ops.uninstall.helm import APP_LABEL
+from draplugin.ops.view.components import APP_LABEL
 
 HOUR = 3600
 

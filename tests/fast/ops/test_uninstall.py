@@ -8,8 +8,9 @@ from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
 from draplugin.ops import eviction
 from draplugin.ops.uninstall import uninstall
-from draplugin.ops.uninstall.helm import APP_LABEL, Release
+from draplugin.ops.uninstall.helm import Release
 from draplugin.ops.uninstall.uninstall import Uninstall
+from draplugin.ops.view.components import APP_LABEL
 from draplugin.plugin.probes import serve_probes
 from draplugin.retirer.retire import Retirer
 from tests.fast import objects as o
