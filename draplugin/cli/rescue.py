@@ -18,7 +18,7 @@ from draplugin.cli.common.output import say
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.ops.rescue import Rescue, RescueJob, installed_image
-from draplugin.ops.view.workloads import workloads_of
+from draplugin.ops.workloads import workloads_of
 from draplugin.paths import NodePaths
 from draplugin.plugin.settings import NodeSettings
 from draplugin.shim.rescue import rescue_this_node

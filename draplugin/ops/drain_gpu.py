@@ -11,11 +11,10 @@ from draplugin.cluster.node_taint import DRAIN_RENEWAL_SECONDS, set_taint
 from draplugin.cluster.types import AllocationResult, ResourceClaim
 from draplugin.driver.devices import gpu_of
 from draplugin.names import draining_taint_key
-from draplugin.ops.eviction import evict_all
 from draplugin.ops.view.devices import join_devices
 from draplugin.ops.view.objects import full_name
 from draplugin.ops.view.snapshot import Lister
-from draplugin.ops.view.workloads import Workload, claims_with, workloads_with
+from draplugin.ops.workloads import Workload, claims_with, evict_all, workloads_with
 from draplugin.timing import Loop
 
 _POLL_SECONDS = 1

@@ -11,7 +11,7 @@ from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.types import JsonObject
 from draplugin.names import selector
 from draplugin.ops.view.components import APP_LABEL, COMPONENT_LABEL, OURS
-from draplugin.ops.view.workloads import workloads_of
+from draplugin.ops.workloads import workloads_of
 from draplugin.paths import NodePaths
 from draplugin.reasons import Reason, parse
 

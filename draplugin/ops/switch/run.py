@@ -9,15 +9,14 @@ from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import AllocationResult, JsonObject, Node, Pod
 from draplugin.errors import Problem
-from draplugin.ops.eviction import evict_all
 from draplugin.ops.selftest.plan import Result
 from draplugin.ops.selftest.run import Selftest, new_labels
 from draplugin.ops.switch.check import CheckManifests, choose
 from draplugin.ops.switch.fleet import GPU, UNDER_WAY, Fleet, Move, gpu_resources, is_plugins_pod, is_under_way
 from draplugin.ops.text import some
-from draplugin.ops.view.objects import full_name, name_of, status_of
+from draplugin.ops.view.objects import full_name, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister
-from draplugin.ops.view.workloads import Workload, claims_with, workloads_with
+from draplugin.ops.workloads import Workload, claims_with, evict_all, workloads_with
 
 _POLL_SECONDS = 2
 # The kubelet keeps a resource for five minutes after its plugin has gone, and the driver leaves it a margin.
@@ -159,7 +158,7 @@ class Switch:
             claims = list(claims_with(self.api, is_here))
             pods = workloads_with(self.api, claims, move.name)
         else:
-            claims, pods = [], [_workload(pod) for pod in self._pods(move) if is_plugins_pod(pod)]
+            claims, pods = [], [Workload.of(pod) for pod in self._pods(move) if is_plugins_pod(pod)]
         if self.may_evict:
             # One round, so that the other nodes get their turn.
             evict_all(self.api, pods, lambda: pods, 0.5, lambda result: self._say_once(f"{move.name}: {result}"))
@@ -217,9 +216,3 @@ class Switch:
         query = {"fieldSelector": f"spec.nodeName={move.name}"}
         slices = list(self.api.items(f"/apis/{self.api.resource_api()}/resourceslices", query))
         return ClusterSnapshot(nodes=[self._node(move)], slices=slices, our_pods=self._pods(move))
-
-
-def _workload(pod: Pod) -> Workload:
-    metadata = pod["metadata"]
-    is_going = "deletionTimestamp" in metadata
-    return Workload(pod["spec"]["nodeName"], metadata["namespace"], name_of(pod), metadata["uid"], is_going)

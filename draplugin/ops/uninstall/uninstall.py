@@ -9,10 +9,9 @@ from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.types import Pod
 from draplugin.errors import Problem
 from draplugin.names import OUR_LABEL, selector
-from draplugin.ops.eviction import evict_all
 from draplugin.ops.uninstall.helm import Release, label
 from draplugin.ops.view.components import driver_name_of, only_part, setting_of
-from draplugin.ops.view.workloads import Workload, workloads_of
+from draplugin.ops.workloads import Workload, evict_all, workloads_of
 from draplugin.timing import wait_until
 
 _POLL_SECONDS = 1

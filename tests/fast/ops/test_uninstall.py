@@ -6,7 +6,7 @@ import pytest
 
 from draplugin.cluster.api import ApiError
 from draplugin.errors import Problem
-from draplugin.ops import eviction
+from draplugin.ops import workloads
 from draplugin.ops.uninstall import uninstall
 from draplugin.ops.uninstall.helm import Release
 from draplugin.ops.uninstall.uninstall import Uninstall
@@ -24,7 +24,7 @@ SHIM_POD = "/api/v1/namespaces/draplugin/pods/shim-n1"
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    for module in (uninstall, eviction):
+    for module in (uninstall, workloads):
         monkeypatch.setattr(module, "_POLL_SECONDS", 0)
 
 
