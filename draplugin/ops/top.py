@@ -5,8 +5,8 @@ would start a Python process on each.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from http import HTTPStatus
 
 import msgspec
@@ -19,6 +19,7 @@ from draplugin.cluster.types import Pod, ResourceClaim
 from draplugin.driver.reports import USAGE_PATH, DeviceUsage, HolderUsage, NodeUsage
 from draplugin.errors import Problem
 from draplugin.ops.text import naturally
+from draplugin.ops.threads import concurrently
 from draplugin.ops.view.components import OURS, Component, driver_name_of, is_component, role_of, setting_of
 from draplugin.ops.view.objects import has_ended, name_of, status_of
 from draplugin.ops.view.snapshot import Lister, collection
@@ -200,16 +201,15 @@ def _ask_nodes(
     api: Api, drivers: Mapping[str, Sequence[Pod]], seconds: float, progress: Progress
 ) -> dict[str, NodeUsage | Silence]:
     """`drivers` has each node's driver pods."""
-    pool, answers = ThreadPoolExecutor(MOST_CONNECTIONS), dict[str, NodeUsage | Silence]()
-    try:
-        asked = {pool.submit(_ask_node, api, pods, seconds): node for node, pods in drivers.items()}
-        progress(0, len(asked))
-        for done in as_completed(asked):
-            answers[asked[done]] = done.result()
-            progress(len(answers), len(asked))
-    finally:
-        # After Ctrl-C or a refusal, the other nodes are not asked.
-        pool.shutdown(wait=False, cancel_futures=True)
+
+    def ask(node: str) -> tuple[str, NodeUsage | Silence]:
+        return node, _ask_node(api, drivers[node], seconds)
+
+    answers = {}
+    progress(0, len(drivers))
+    for node, answer in concurrently([partial(ask, node) for node in drivers], MOST_CONNECTIONS):
+        answers[node] = answer
+        progress(len(answers), len(drivers))
     return answers
 
 

@@ -15,10 +15,11 @@ from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.bundle.archive import File, Gap, Part
 from draplugin.ops.bundle.cluster import ClusterObjects, Scope, read_cluster
-from draplugin.ops.bundle.nodes import NodeReader, concurrently, start
+from draplugin.ops.bundle.nodes import NodeReader
 from draplugin.ops.bundle.objects import object_files, secrets_of_claims, secrets_of_our_pods
 from draplugin.ops.bundle.scrub import REDACTED, Scrubber
 from draplugin.ops.text import group_by, naturally
+from draplugin.ops.threads import concurrently, start
 from draplugin.ops.view.components import is_component, role_of
 from draplugin.ops.view.objects import labels_of, name_of
 from draplugin.timing import Deadline

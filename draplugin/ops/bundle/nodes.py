@@ -1,12 +1,9 @@
 """Asks one node for its pods' logs, and for its state and journal."""
 
 import json
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
 from draplugin.cluster.api import Api
@@ -15,6 +12,7 @@ from draplugin.errors import Problem
 from draplugin.ops.bundle.archive import File, Gap, Part
 from draplugin.ops.bundle.cluster import Scope
 from draplugin.ops.bundle.scrub import Scrubber
+from draplugin.ops.threads import start
 from draplugin.ops.view.components import Component, driver_name_of, role_of
 from draplugin.ops.view.objects import condition, full_name, name_of, status_of
 from draplugin.timing import Deadline
@@ -107,26 +105,3 @@ def _within(seconds: float, call: Callable[[], T]) -> T:
         return start(call).result(seconds)
     except TimeoutError:
         raise Problem(f"there was no answer in {seconds:.0f} s (see --timeout)") from None
-
-
-def start(call: Callable[[], T]) -> Future[T]:
-    """For a call that may never return. Its thread is a daemon, so neither Ctrl-C nor the exit waits for it."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def concurrently(calls: Sequence[Callable[[], T]], most: int) -> Iterator[T]:
-    """Their results, as they come."""
-    waiting = iter(calls)
-    running: set[Future[T]] = set()
-    while running := running | set(map(start, islice(waiting, most - len(running)))):
-        done, running = wait(running, return_when=FIRST_COMPLETED)
-        yield from (future.result() for future in done)

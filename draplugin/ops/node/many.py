@@ -1,15 +1,15 @@
 """Chooses GPUs all over a cluster by what their slices say, and runs a command for each on its node."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from functools import partial
+from queue import SimpleQueue
 
-from draplugin.errors import Problem
 from draplugin.gpu.model import canonical
 from draplugin.ops.status.model import NodeStatus
 from draplugin.ops.text import group_by
+from draplugin.ops.threads import start
 
 _NODES_AT_ONCE = 32
 # For the exec and the command's start, on top of the time that the command may wait.
@@ -69,24 +69,16 @@ def act_on_all(gpus: Sequence[FleetGpu], act: Act, seconds: float) -> Iterator[O
                 lines = (errors if status != 0 else output).strip().splitlines() or [f"it ended with {status}"]
                 outcomes.put((gpu, status == 0, lines[-1].removeprefix("draplugin: ")))
 
-    # Daemons, so that neither a hung connection nor Ctrl-C waits for them.
     for _ in range(min(_NODES_AT_ONCE, len(gpus))):
-        threading.Thread(target=work, daemon=True).start()
+        start(work)
     return (outcomes.get() for _ in gpus)
 
 
 def _within(seconds: float, act: Act, gpu: FleetGpu) -> tuple[int | None, str, str]:
     """The status is None if there was no answer. An exec's handshake has no timeout of its own."""
-    answer: SimpleQueue[tuple[int | None, str, str]] = SimpleQueue()
-
-    def ask() -> None:
-        try:
-            answer.put(act(gpu))
-        except Problem as problem:
-            answer.put((None, "", str(problem)))
-
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.get(timeout=seconds)
-    except Empty:
+        return start(partial(act, gpu)).result(seconds)
+    except TimeoutError:
         return None, "", f"no answer in {seconds:g} s; it may still be carried out"
+    except Exception as error:  # Whatever went wrong, each GPU's outcome is waited for.
+        return None, "", str(error)
