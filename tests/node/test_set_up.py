@@ -6,7 +6,7 @@ import pytest
 
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeInstance
-from draplugin.ops.doctor.checks import run_checks
+from draplugin.ops.doctor.checks import check_releases
 from draplugin.ops.doctor.model import Facts, Plan
 from draplugin.ops.status.nodes import node_statuses
 from tests.fast import objects as o
@@ -32,7 +32,7 @@ def told(node):
     """What `status` and `doctor` make of the node's slices."""
     survey = o.snapshot(nodes=[o.node("demo-node")], slices=node.api.items("resourceslices"), our_pods=[])
     (status,) = node_statuses(survey, o.DRIVER)
-    (check,) = (each for each in run_checks(Facts(Plan(o.DRIVER), survey)) if each.name == "gpus")
+    (check,) = (each for each in check_releases([Facts(Plan(o.DRIVER), survey)]) if each.name == "gpus")
     return "; ".join(status.troubles), f"{check.result}: {check.detail}"
 
 

@@ -37,10 +37,6 @@ _CHECKS = (
 _MAY_BE_SILENT = ("usable-gpus", "brake", "gpus", "cdi-hook", "extended-resource", "scheduler")
 
 
-def run_checks(facts: Facts) -> list[Check]:
-    return check_releases([facts])
-
-
 def check_releases(each_release: Sequence[Facts]) -> list[Check]:
     """Each release is judged by its own settings. A conclusion that is true of several is given once."""
     checks = []

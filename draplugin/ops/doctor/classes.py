@@ -22,7 +22,7 @@ _DOMAIN = re.compile(r"""device\.attributes\[\s*['"]([^'"]+)['"]\s*]\.type\s*==\
 
 
 def device_classes(facts: Facts) -> Iterator[Check]:
-    driver = facts.plan.driver_name
+    driver = facts.driver
     if not facts.is_installed:
         yield ok("not installed; the chart creates the DeviceClasses")
         return
@@ -35,13 +35,13 @@ def device_classes(facts: Facts) -> Iterator[Check]:
 
 def _expected(facts: Facts) -> dict[str, str]:
     """By the name that the chart gives each class, the `type` of the devices that it selects."""
-    driver = facts.plan.driver_name
+    driver = facts.driver
     expected = {driver: "gpu", mig_class(driver): "mig"}
     return expected | ({f"monitor.{driver}": "monitor"} if facts.needs("DYNAMIC_MIG") else {})
 
 
 def _judge(facts: Facts, name: str, kind: str) -> Check | None:
-    driver = facts.plan.driver_name
+    driver = facts.driver
     create = f"upgrade or sync release {facts.release} with deviceClass.create=true"
     if (device_class := facts.snapshot.device_class.get(name)) is None:
         return _missing(facts, name, kind, create)
@@ -62,7 +62,7 @@ def _judge(facts: Facts, name: str, kind: str) -> Check | None:
 
 
 def _open_to_padding(facts: Facts) -> Iterator[Check]:
-    driver = facts.plan.driver_name
+    driver = facts.driver
     if not any(each["spec"]["driver"] == driver and has_untainted_padding(each) for each in facts.snapshot.slices):
         return
     for name, found in facts.snapshot.device_class.items():
@@ -74,7 +74,7 @@ def _open_to_padding(facts: Facts) -> Iterator[Check]:
 
 def _missing(facts: Facts, name: str, kind: str, fix: str) -> Check | None:
     """With deviceClass.create=false the operator may have named classes otherwise, or left out those not in use."""
-    driver = facts.plan.driver_name
+    driver = facts.driver
     if not any(map(is_from_chart, facts.our_classes)):
         devices = (device for node in facts.own_nodes for device in facts.snapshot.devices_on(driver, name_of(node)))
         if kind != "gpu" and not any(device.attribute("type") == kind for device in devices):
@@ -154,7 +154,7 @@ def _open_to_old_kubelets(facts: Facts, ours: list[DeviceClass]) -> Iterator[Che
     names = [name_of(found) for found in ours if _resource(found) and NO_EXTENDED_RESOURCES not in str(found["spec"])]
     if names and any(_old_kubelets(facts)):
         detail = f"DeviceClass {some(names)} takes any kubelet, so a pod that asks for its resource may get no GPU"
-        selector = f"!has(device.attributes['{facts.plan.driver_name}'].{NO_EXTENDED_RESOURCES})"
+        selector = f"!has(device.attributes['{facts.driver}'].{NO_EXTENDED_RESOURCES})"
         yield fail(detail, f"add the selector {selector}")
 
 

@@ -22,11 +22,6 @@ _KARPENTER = "apis/karpenter.sh/v1"
 _GATE = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)".*\} ([01])$', re.MULTILINE)
 
 
-def collect_facts(api: Api, plan: Plan) -> Facts:
-    """For the first release that fits the plan."""
-    return collect_releases(api, plan)[0]
-
-
 def collect_releases(api: Api, plan: Plan, *, of_any_driver: bool = False) -> list[Facts]:
     """For each release that fits the plan, or else for the planned one. The cluster is read once for all."""
     cluster = _read_cluster(api, plan)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from draplugin.cluster.brake import BrakeState
-from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import Node
 from draplugin.driver.rivals import is_named_for_gpus
 from draplugin.ops.doctor.model import Check, Facts, by_node, fail, has_gpu_label, ok, warn
@@ -18,13 +17,13 @@ _LABEL_NODES = "kubectl label node NODE nvidia.com/gpu.present=true"
 
 
 def rivals(facts: Facts) -> Iterator[Check]:
-    ours = facts.plan.driver_name
+    ours = facts.driver
     remove = "draplugin offers no GPU that it does: 'draplugin switch' takes it off the node"
     others = _other_drivers_gpus(facts)
 
     def judge(node: Node) -> Check | None:
         for device in facts.snapshot.devices_on(ours, name_of(node)):
-            if device.plugin_pods and (claims := [str(holder) for holder in device.holders if not holder.is_admin]):
+            if device.plugin_pods and (claims := list(map(str, device.users))):
                 detail = f"{some(claims)} has {device.name}, and a device plugin gave it to {some(device.plugin_pods)}"
                 return fail(detail, "delete one of these pods; only 'draplugin switch --back' is a safe way back")
         rival = _rival_on(facts, node, others.get(name_of(node), {}))
@@ -32,7 +31,7 @@ def rivals(facts: Facts) -> Iterator[Check]:
             return warn(f"{rival}, so the release must stay off this node", f"to move it over, {remove}")
         if rival:
             return fail(rival, remove)
-        drivers = [each for each in facts.releases_on(node) if each.driver_name == ours and "driver" in each.daemonsets]
+        drivers = [release for release in facts.namesakes_on(node) if "driver" in release.daemonsets]
         if facts.is_installed and len(drivers) > 1:
             detail = f"releases {some(map(str, drivers))} all serve {ours} here, and only one's values take effect"
             return warn(detail, "give each release a nodeSelector of its own, or use nodeGroups")
@@ -53,7 +52,7 @@ def _other_drivers_gpus(facts: Facts) -> dict[str | None, dict[str, set[str]]]:
     """By node and driver, the UUIDs of NVIDIA's GPUs."""
     found: dict[str | None, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for device in facts.snapshot.devices.values():
-        if device.driver != facts.plan.driver_name and (uuid := _gpu_uuid(device)).startswith("GPU-"):
+        if device.driver != facts.driver and (uuid := _gpu_uuid(device)).startswith("GPU-"):
             found[device.node][device.driver].add(uuid)
     return found
 
@@ -63,13 +62,13 @@ def _gpu_uuid(device: Device) -> str:
 
 
 def _rival_on(facts: Facts, node: Node, others: Mapping[str, set[str]]) -> str | None:
-    snapshot, ours = facts.snapshot, facts.plan.driver_name
+    snapshot, ours = facts.snapshot, facts.driver
     # A driver that still publishes has seen by the plugin's IDs which GPUs it has to leave out.
     has_divided = snapshot.node_note(ours, name_of(node))
     for resource in () if has_divided else status_of(node).get("allocatable") or {}:
         if is_named_for_gpus(resource) and has_allocatable(node, resource):
             return f"a device plugin hands out this node's GPUs as {resource}"
-    if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):
+    if snapshot.has_foreign_slices(ours, name_of(node)):
         return f"another DRA driver publishes devices under the name {ours}"
     # Two drivers can divide a node's GPUs between them, with excludeGpus.
     offered = set(filter(None, map(_gpu_uuid, snapshot.devices_on(ours, name_of(node)))))
@@ -82,7 +81,7 @@ def our_pods(facts: Facts) -> Iterator[Check]:
         if "shim" in facts.our_daemonsets:
             fix = f"draplugin uninstall -n {facts.namespace}"
             yield warn("uninstalled, and the shim is still there", fix)
-        elif elsewhere := [each for each in facts.releases if each.driver_name == facts.plan.driver_name]:
+        elif elsewhere := [each for each in facts.releases if each.driver_name == facts.driver]:
             detail = f"not installed here, but as release {some(map(str, elsewhere))}"
             yield warn(detail, "to check that, leave out -n and --release")
         elif labelled := sum(map(has_gpu_label, facts.snapshot.nodes)):
@@ -132,10 +131,10 @@ def our_pods(facts: Facts) -> Iterator[Check]:
 
 
 def claims_without_shim(facts: Facts) -> Iterator[Check]:
-    snapshot, ours = facts.snapshot, facts.plan.driver_name
+    snapshot, ours = facts.snapshot, facts.driver
     in_use = {d.node or d.pool for d in snapshot.devices.values() if d.driver == ours and d.holders}
     for node in filter(facts.is_another_releases, snapshot.nodes):
-        if any(release.driver_name == ours for release in facts.releases_on(node)):
+        if facts.namesakes_on(node):
             in_use.discard(name_of(node))
 
     def judge(node: Node) -> Check | None:
@@ -145,7 +144,7 @@ def claims_without_shim(facts: Facts) -> Iterator[Check]:
         if snapshot.component(ours, name_of(node), "driver").is_running:
             detail = "has claims and no running shim, so its pods cannot be deleted while the driver is down"
             return warn(detail, "set shim.enabled=true, or mend the shim's pod")
-        if not all(map(is_labelled_ours, snapshot.slices_on(ours, name_of(node)))):
+        if snapshot.has_foreign_slices(ours, name_of(node)):
             detail = "has claims of another vendor's driver and no shim, so its pods stick if that is removed first"
             return warn(detail, "drain its GPU pods before you remove that driver")
         detail = "has claims, and neither a shim nor a driver to unprepare them, so its pods cannot be deleted"

@@ -115,6 +115,10 @@ class Facts:
     node_claims: list[JsonObject] = field(default_factory=list)
 
     @property
+    def driver(self) -> str:
+        return self.plan.driver_name
+
+    @property
     def server_minor(self) -> int:
         return (*version(self.server_version), 0, 0)[1]
 
@@ -152,7 +156,7 @@ class Facts:
         return any(self.setting_on(node, name) for node in self.own_nodes or [{"metadata": {}}])
 
     def component(self, node: Node, role: str) -> Component:
-        return self._components.get((self.plan.driver_name, name_of(node), role), Component())
+        return self._components.get((self.driver, name_of(node), role), Component())
 
     def why_no_gpus(self, node: Node) -> Message:
         """In the driver's own words, if its log was read."""
@@ -165,7 +169,7 @@ class Facts:
     @cached_property
     def our_classes(self) -> list[DeviceClass]:
         """Those that select the driver."""
-        return [found for found in self.snapshot.classes if self.plan.driver_name in (drivers_of(found) or ())]
+        return [found for found in self.snapshot.classes if self.driver in (drivers_of(found) or ())]
 
     @cached_property
     def _components(self) -> Mapping[tuple[str, str, str], Component]:
@@ -202,6 +206,10 @@ class Facts:
         """Those that have a pod there, or should have."""
         return self._releases_by_node[name_of(node)]
 
+    def namesakes_on(self, node: Node) -> list[InstalledRelease]:
+        """Those of the node's releases that have this driver name."""
+        return [release for release in self.releases_on(node) if release.driver_name == self.driver]
+
     @cached_property
     def _releases_by_node(self) -> Mapping[str, list[InstalledRelease]]:
         index = defaultdict(list)
@@ -223,7 +231,7 @@ class Facts:
             has_gpu_label(node)
             or labels_of(node).get("karpenter.k8s.aws/instance-gpu-manufacturer") == "nvidia"
             or "nvidia.com/gpu" in (status_of(node).get("allocatable") or {})
-            or self.snapshot.slices_on(self.plan.driver_name, name_of(node))
+            or self.snapshot.slices_on(self.driver, name_of(node))
             or self.component(node, "driver").pod
         )
 

@@ -12,7 +12,6 @@ from dataclasses import replace
 from draplugin.cluster.features import version
 from draplugin.cluster.types import CoreEvent, Node
 from draplugin.ops.doctor.model import Check, Facts, by_node, fail, ok, unknown, warn
-from draplugin.ops.doctor.releases import InstalledRelease
 from draplugin.ops.status.shortfall import shortfalls
 from draplugin.ops.text import draplugin, some
 from draplugin.ops.view.components import ComponentState, is_from_chart, setting_of
@@ -84,12 +83,8 @@ def kubelet_dir(facts: Facts) -> Iterator[Check]:
             _kubelet_dir_by_distribution(node) or others.get(wanted) or next(iter(others.values()), ("", ""))
         )
         fix = f"set kubeletDir={sign}" if sign and sign != wanted else f"correct kubeletDir: {look}"
-        events = (
-            e
-            for component in components
-            if component.pod and not component.is_running
-            for e in facts.snapshot.events_of(component.pod)
-        )
+        down = (component.pod for component in components if component.pod and not component.is_running)
+        events = (event for pod in down for event in facts.snapshot.events_of(pod))
         if wanted == installed and any(_is_bad_mount(event, wanted) for event in events):
             return fail(f"our pods cannot start, because {wanted}/plugins_registry is not there", fix)
         if wanted == installed and facts.why_no_gpus(node).reason == Reason.KUBELET_NOT_ANSWERING:
@@ -166,7 +161,7 @@ def _driver_root_by_labels(node: Node) -> tuple[str, str]:
 
 def usable_gpus(facts: Facts) -> Iterator[Check]:
     """One finding for each cause, however many nodes it has struck. A node with no slice fails `install`."""
-    driver, everywhere = facts.plan.driver_name, shortfalls(facts.snapshot, facts.plan.driver_name)
+    driver, everywhere = facts.driver, shortfalls(facts.snapshot, facts.driver)
     short = {name: everywhere[name] for name in map(name_of, facts.own_nodes) if name in everywhere}
     # By what is wrong and what to do, then by node, the GPUs.
     causes: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -190,7 +185,7 @@ def usable_gpus(facts: Facts) -> Iterator[Check]:
 
 
 def left_out(facts: Facts) -> Iterator[Check]:
-    driver = facts.plan.driver_name
+    driver = facts.driver
 
     def judge(node: Node) -> Check:
         devices = facts.snapshot.devices_on(driver, name_of(node))
@@ -205,8 +200,9 @@ def left_out(facts: Facts) -> Iterator[Check]:
 def cdi_hook(facts: Facts) -> Iterator[Check]:
 
     def judge(node: Node) -> Check:
-        note = facts.snapshot.node_note(facts.plan.driver_name, name_of(node))
-        if any(release.setting_on(node, "FAKE_GPUS") for release in _publishers(facts, node)):
+        note = facts.snapshot.node_note(facts.driver, name_of(node))
+        # Before an install, a node's slices are those of some other release.
+        if any(release.setting_on(node, "FAKE_GPUS") for release in facts.namesakes_on(node)):
             return ok("the GPUs are fake, and need no hook")
         if note.get("cdiHook"):
             return ok(f"containers are set up by {note['cdiHook']}")
@@ -222,10 +218,5 @@ def cdi_hook(facts: Facts) -> Iterator[Check]:
     return by_node(_reporting(facts), judge)
 
 
-def _publishers(facts: Facts, node: Node) -> list[InstalledRelease]:
-    """Before an install, a node's slices are those of some other release."""
-    return [each for each in facts.releases_on(node) if each.driver_name == facts.plan.driver_name]
-
-
 def _reporting(facts: Facts) -> list[Node]:
-    return [node for node in facts.own_nodes if facts.snapshot.node_note(facts.plan.driver_name, name_of(node))]
+    return [node for node in facts.own_nodes if facts.snapshot.node_note(facts.driver, name_of(node))]

@@ -81,7 +81,7 @@ def _target(snapshot: ClusterSnapshot, unit: Device, devices: list[Device], driv
     node, product, is_mig = unit.node or unit.pool, offered.attribute("productName"), offered.parent is not None
     if offered.health == Health.UNHEALTHY:
         return Row(node, unit.name, product, Result.FAILED, _why_withheld(offered))
-    if holders := [str(holder) for each in (unit, *parts) for holder in each.holders if not holder.is_admin]:
+    if holders := [str(holder) for part in (unit, *parts) for holder in part.users]:
         return Row(node, unit.name, product, Result.SKIPPED, f"held by {some(holders)}")
     if not offered.published or blocking(offered.taints, []):
         return Row(node, unit.name, product, Result.SKIPPED, _why_withheld(offered))

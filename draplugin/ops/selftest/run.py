@@ -169,6 +169,6 @@ class Selftest:
         for name, test in unschedulable.items():
             devices = snapshot.devices_on(self._manifests.driver_name, test.target.node)
             parts = (device for device in devices if test.target.name in (device.name, device.gpu))
-            claims = (holder.claim for part in parts for holder in part.holders if not holder.is_admin)
+            claims = (holder.claim for part in parts for holder in part.users)
             if others := [full_name(claim) for claim in claims if name_of(claim) != name]:
                 yield name, Progress(Result.SKIPPED, f"taken meanwhile by claim {some(others)}")

@@ -73,10 +73,9 @@ def _kind(device: Device, has_dynamic_mig: bool) -> Kind:
 def _status(
     device: Device, instances: Sequence[Device], kind: Kind, product: str | None, limits: NodeLimits
 ) -> GpuStatus:
-    own = _users(device)
-    users = [*own, *(holder for each in instances for holder in _users(each))]
+    users = [holder for part in (device, *instances) for holder in part.users]
     idle = standing = _if_idle(device, instances, limits)
-    is_used = users or any(each.plugin_pods for each in (device, *instances))
+    is_used = users or any(part.plugin_pods for part in (device, *instances))
     if is_used and idle.state != State.FAILED and not limits.down:
         standing = Standing(State.USED, since=earliest(allocated_at(holder.claim) for holder in users))
     return GpuStatus(
@@ -97,7 +96,7 @@ def _status(
         state_since=standing.since,
         health_since=_health_since(device, instances),
         # While an instance is held, no share of the whole GPU can be.
-        shares=_shares(device, own, idle.state) if len(own) == len(users) else None,
+        shares=None if any(instance.users for instance in instances) else _shares(device, idle.state),
     )
 
 
@@ -130,8 +129,8 @@ def _health_since(device: Device, instances: Sequence[Device]) -> str | None:
     return health_since(device) or max(filter(None, times), default=None)
 
 
-def _shares(device: Device, users: Sequence[Holder], rest: State) -> Shares | None:
-    published = device.published or {}
+def _shares(device: Device, rest: State) -> Shares | None:
+    users, published = device.users, device.published or {}
     # A claim from before shares were turned on has the whole device.
     is_shared = (
         all(each.result.get("shareID") for each in users) if users else published.get("allowMultipleAllocations")
@@ -152,10 +151,6 @@ def _shares(device: Device, users: Sequence[Holder], rest: State) -> Shares | No
 def _holder(holder: Holder) -> HolderStatus:
     claim, share_id = holder.claim, holder.result.get("shareID")
     return HolderStatus(full_name(claim), holder.pods, holder.is_admin, share_id, allocated_at(claim))
-
-
-def _users(device: Device) -> list[Holder]:
-    return [holder for holder in device.holders if not holder.is_admin]
 
 
 def _profile_in(name: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import cast
 from draplugin.cluster.types import JsonObject, Node, Pod, ResourceClaim
 from draplugin.health.model import Health
 from draplugin.ops.view.components import Component, ComponentState
-from draplugin.ops.view.devices import Device
+from draplugin.ops.view.devices import Device, key_of
 from draplugin.ops.view.objects import condition, status_of
 
 
@@ -44,7 +44,7 @@ def health_since(device: Device) -> str | None:
         each.get("lastTransitionTime")
         for holder in device.holders
         for entry in status_of(holder.claim).get("devices") or []
-        if (entry["driver"], entry["pool"], entry["device"]) == (device.driver, device.pool, device.name)
+        if key_of(entry) == device.key
         for each in entry.get("conditions") or []
         if (each["type"], each.get("status")) == ("Healthy", status)
     )

@@ -37,7 +37,7 @@ class CheckManifests(Manifests):
 
 def choose(fleet: Fleet, move: Move, now: ClusterSnapshot) -> tuple[Target | None, str | None]:
     """A free device, if there is one, and the resource by which to ask for it, if not by a claim."""
-    driver = fleet.facts.plan.driver_name
+    driver = fleet.facts.driver
     if move.is_back:
         return _of_old_plugin(fleet, move, now)
     planned = list(plan(now, driver, move.name))
@@ -53,7 +53,7 @@ def choose(fleet: Fleet, move: Move, now: ClusterSnapshot) -> tuple[Target | Non
 
 
 def _of_old_plugin(fleet: Fleet, move: Move, now: ClusterSnapshot) -> tuple[Target | None, str | None]:
-    driver, pod = fleet.facts.plan.driver_name, fleet.facts.our_daemonsets["driver"]["spec"]["template"]
+    driver, pod = fleet.facts.driver, fleet.facts.our_daemonsets["driver"]["spec"]["template"]
     if move.is_dra:
         devices = now.devices_on(driver, move.name)
         free = (each for each in devices if each.attribute("type") == "gpu" and not (each.holders or each.taints))

@@ -6,7 +6,7 @@ from typing import Any
 from draplugin.cluster.api import Api
 from draplugin.cluster.types import Pod
 from draplugin.errors import Problem
-from draplugin.ops.doctor.collect import collect_facts
+from draplugin.ops.doctor.collect import collect_releases
 from draplugin.ops.doctor.model import Plan
 from draplugin.ops.switch.fleet import Fleet, OldPlugin, old_plugins
 from draplugin.ops.view.objects import full_name, labels_of
@@ -18,7 +18,7 @@ _ESSENTIAL = {"nodes", "pods", "daemonsets", "resourceslices", "resourceclaims",
 
 def collect_fleet(api: Api, plan: Plan) -> Fleet:
     api.resource_api()  # It says so if there is no DRA.
-    facts, lister = collect_facts(api, plan), Lister(api)
+    facts, lister = collect_releases(api, plan)[0], Lister(api)
     live = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
     pods = lister.items(collection("api/v1", "pods"), live, _matters)
     if lacking := _ESSENTIAL & (facts.snapshot.forbidden | lister.forbidden):

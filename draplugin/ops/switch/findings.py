@@ -14,7 +14,6 @@ from draplugin.ops.switch.fleet import (
     Fleet,
     Move,
     asked_for,
-    containers_of,
     gpu_resources,
     is_plugins_pod,
     is_under_way,
@@ -26,6 +25,7 @@ from draplugin.ops.text import some
 from draplugin.ops.view.components import is_component
 from draplugin.ops.view.objects import (
     container_states,
+    containers_of,
     full_name,
     is_ready,
     labels_of,
@@ -139,8 +139,8 @@ def _pods_to_go(fleet: Fleet, moves: list[Move]) -> Iterator[str]:
         full_name(pod) for pod in fleet.pods if pod["spec"].get("nodeName") in of_plugin and is_plugins_pod(pod)
     )
     for name in (move.name for move in moves if move.name not in of_plugin):
-        for device in fleet.facts.snapshot.devices_on(fleet.facts.plan.driver_name, name):
-            yield from (str(holder) for holder in device.holders if not holder.is_admin)
+        for device in fleet.facts.snapshot.devices_on(fleet.facts.driver, name):
+            yield from map(str, device.users)
 
 
 def _limits(fleet: Fleet, move: Move) -> Check | None:
@@ -179,7 +179,7 @@ def _sharing(fleet: Fleet, move: Move) -> Check | None:
         return None
     detail = f"{config.replicas} pods share a GPU, which takes no new one until the last of the plugin's has ended"
     fix = "switch few such nodes at a time"
-    if not (fleet.facts.release and fleet.facts.release.setting_on(move.node, "CONSUMABLE_SHARES")):
+    if not fleet.facts.setting_on(move.node, "CONSUMABLE_SHARES"):
         detail, fix = f"{detail}. Each would then take a whole GPU", "set consumableShares as below"
     if config.has_mps:
         detail += ". A pod's limits bring no MPS"
@@ -257,7 +257,7 @@ def _labels(fleet: Fleet, moves: list[Move]) -> Iterator[Check]:
         return rules | (pod["spec"].get("nodeSelector") or {})
 
     def shares_alike(move: Move) -> bool:
-        shares = fleet.facts.release and fleet.facts.release.setting_on(move.node, "CONSUMABLE_SHARES")
+        shares = fleet.facts.setting_on(move.node, "CONSUMABLE_SHARES")
         return str(shares or 1) == str(config_of(fleet, move).replicas)
 
     is_shared_alike = all(map(shares_alike, moves))
@@ -289,7 +289,7 @@ def _quotas(fleet: Fleet) -> Iterator[Check]:
         hard = ((quota, status_of(quota).get("hard") or {}) for quota in fleet.quotas)
         return some(full_name(quota) for quota, keys in hard if any(key.startswith(prefixes) for key in keys))
 
-    driver = fleet.facts.plan.driver_name
+    driver = fleet.facts.driver
     whole = fleet.facts.snapshot.device_class.get(driver)
     if not (whole and whole["spec"].get("extendedResourceName")) and (quotas := limiting("requests.nvidia.com/")):
         detail = f"a pod with a claim of its own gets round ResourceQuota {quotas}"

@@ -10,7 +10,15 @@ from draplugin.cluster.pods import NodePod
 from draplugin.cluster.types import Container, DaemonSet, Node, Pod, ResourceQuota
 from draplugin.ops.doctor.model import Facts
 from draplugin.ops.doctor.releases import selects
-from draplugin.ops.view.objects import drivers_of, kubelet_version, labels_of, name_of, status_of
+from draplugin.ops.view.objects import (
+    annotations_of,
+    containers_of,
+    has_ended,
+    kubelet_version,
+    labels_of,
+    name_of,
+    status_of,
+)
 
 # A node with this label is ours: NVIDIA's plugin keeps off it, and the release may select it.
 SWITCHED = "draplugin/switched"
@@ -20,10 +28,6 @@ GPU = "nvidia.com/gpu"
 GATE = "DRAExtendedResource"
 _OPERATOR_LABEL = "nvidia.com/gpu.deploy."
 _RESOURCE = re.compile(r"nvidia\.com/(gpu($|\.)|mig-)")
-
-
-def containers_of(pod: Pod) -> list[Container]:
-    return [*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]]
 
 
 def gpu_resources(amounts: Mapping[str, str] | None) -> set[str]:
@@ -37,9 +41,8 @@ def asked_for(containers: Iterable[Container]) -> set[str]:
 
 def is_plugins_pod(pod: Pod) -> bool:
     """Whether it has its GPUs from a device plugin, or is about to."""
-    status = status_of(pod)
-    is_over = status.get("phase") in ("Succeeded", "Failed")
-    return bool(asked_for(containers_of(pod))) and not (is_over or status.get("extendedResourceClaimStatus"))
+    is_through_dra = status_of(pod).get("extendedResourceClaimStatus")
+    return bool(asked_for(containers_of(pod))) and not (has_ended(pod) or is_through_dra)
 
 
 def operator_labels(pod: Pod) -> list[str]:
@@ -79,7 +82,7 @@ def is_switched(node: Node) -> bool:
 
 
 def is_under_way(node: Node) -> bool:
-    return UNDER_WAY in (node["metadata"].get("annotations") or {})
+    return UNDER_WAY in annotations_of(node)
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,7 @@ class Fleet:
     @cached_property
     def served(self) -> set[str]:
         """The extended resources that the classes of our driver name have."""
-        ours = (each for each in self.facts.snapshot.classes if self.facts.plan.driver_name in (drivers_of(each) or ()))
-        return {name for each in ours if (name := each["spec"].get("extendedResourceName"))}
+        return {name for found in self.facts.our_classes if (name := found["spec"].get("extendedResourceName"))}
 
     @property
     def has_gate(self) -> bool:
@@ -151,7 +153,7 @@ class Fleet:
     def has_had_gpus(self, node: Node) -> bool:
         """A plugin's DaemonSet may select every node. A resource stays on the Node, as 0, after its plugin."""
         resources = (*(status_of(node).get("capacity") or ()), *(status_of(node).get("allocatable") or ()))
-        slices = self.facts.snapshot.slices_on(self.facts.plan.driver_name, name_of(node))
+        slices = self.facts.snapshot.slices_on(self.facts.driver, name_of(node))
         return bool(slices) or any(map(_RESOURCE.match, resources))
 
     def move(self, node: Node, *, is_back: bool) -> Move:

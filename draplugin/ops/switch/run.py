@@ -14,7 +14,7 @@ from draplugin.ops.selftest.run import Selftest, new_labels
 from draplugin.ops.switch.check import CheckManifests, choose
 from draplugin.ops.switch.fleet import GPU, UNDER_WAY, Fleet, Move, gpu_resources, is_plugins_pod, is_under_way
 from draplugin.ops.text import some
-from draplugin.ops.view.objects import full_name, status_of
+from draplugin.ops.view.objects import annotations_of, full_name, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister
 from draplugin.ops.workloads import Workload, claims_with, evict_all, workloads_with
 
@@ -28,7 +28,7 @@ _OUR_CORDON, _THEIR_CORDON = "cordoned", "was-cordoned"
 def steps(move: Move, *, may_evict: bool) -> list[str]:
     """For a dry run. They are also how to do it by hand."""
     labels = " ".join(f"{key}-" if value is None else f"{key}={value}" for key, value in move.labels.items())
-    cordons = not move.node["spec"].get("unschedulable") or _note(move.node) == _OUR_CORDON
+    cordons = not move.node["spec"].get("unschedulable") or _has_our_cordon(move.node)
     listed = (
         cordons and f"kubectl cordon {move.name}",
         move.why_drain
@@ -60,8 +60,8 @@ def awaited(move: Move, now: ClusterSnapshot, driver: str) -> str:
     return "" if are_ours == {True} else "draplugin to offer the GPUs"
 
 
-def _note(node: Node) -> str | None:
-    return (node["metadata"].get("annotations") or {}).get(UNDER_WAY)
+def _has_our_cordon(node: Node) -> bool:
+    return annotations_of(node).get(UNDER_WAY) == _OUR_CORDON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,14 +107,14 @@ class Switch:
         if not move.is_labelled:
             yield from self._wait(move, self._emptying if move.why_drain else self._admitting)
         self._patch(move, {"metadata": {"labels": move.labels}})
-        yield from self._wait(move, lambda move: awaited(move, self._look(move), self._driver))
+        yield from self._wait(move, lambda move: awaited(move, self._look(move), self.fleet.facts.driver))
         if move.waits_for_expiry:
             yield from self._wait(move, self._expiring, _EXPIRY_SECONDS)
         if move.is_back and not move.is_dra:
             # A pod that tolerates the cordon may have been given a claim meanwhile.
             yield from self._wait(move, self._emptying)
         self.say(f"{move.name}: {self._check(move)}")
-        spec = {"unschedulable": None} if _note(self._node(move)) == _OUR_CORDON else {}
+        spec = {"unschedulable": None} if _has_our_cordon(self._node(move)) else {}
         self._patch(move, {"metadata": {"annotations": {UNDER_WAY: None}}, "spec": spec})
         self.unfinished.remove(move.name)
 
@@ -140,7 +140,7 @@ class Switch:
 
     def _cordon(self, move: Move) -> None:
         node = self._node(move)
-        is_theirs = node["spec"].get("unschedulable") and _note(node) != _OUR_CORDON
+        is_theirs = node["spec"].get("unschedulable") and not _has_our_cordon(node)
         note = {UNDER_WAY: _THEIR_CORDON if is_theirs else _OUR_CORDON}
         self._patch(move, {"metadata": {"annotations": note}, "spec": {"unschedulable": True}})
         self.unfinished.add(move.name)
@@ -152,7 +152,9 @@ class Switch:
 
     def _emptying(self, move: Move) -> str:
         def is_here(result: AllocationResult) -> bool:
-            return (result["driver"], result["pool"]) == (self._driver, move.name) and not result.get("adminAccess")
+            return (result["driver"], result["pool"]) == (self.fleet.facts.driver, move.name) and not result.get(
+                "adminAccess"
+            )
 
         if move.is_back or move.is_dra:
             claims = list(claims_with(self.api, is_here))
@@ -179,7 +181,7 @@ class Switch:
             return "not checked with a pod, since no GPU is free"
         self.say(f"{move.name}: checking with a pod that asks for {resource or target.name}")
         manifests = CheckManifests(
-            driver_name=self._driver,
+            driver_name=self.fleet.facts.driver,
             resource_api=self.api.resource_api(),
             labels=new_labels(),
             seconds=self.seconds,
@@ -196,10 +198,6 @@ class Switch:
         if row.result == Result.FAILED and not (move.is_back and row.detail.startswith(_NO_IMAGE)):
             raise Problem(f"its check with a pod failed: {row.detail}")
         return f"the check {'passed' if row.result == Result.PASSED else f'was skipped: {row.detail}'}"
-
-    @property
-    def _driver(self) -> str:
-        return self.fleet.facts.plan.driver_name
 
     def _node(self, move: Move) -> Node:
         node: Node = self.api.request("GET", f"/api/v1/nodes/{move.name}")

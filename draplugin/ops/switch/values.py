@@ -7,17 +7,8 @@ import yaml
 
 from draplugin.cluster.types import JsonObject
 from draplugin.ops.doctor.releases import selects
-from draplugin.ops.switch.fleet import (
-    GPU,
-    SWITCHED,
-    Fleet,
-    Move,
-    OldPlugin,
-    containers_of,
-    is_switched,
-    operator_labels,
-)
-from draplugin.ops.view.objects import labels_of, node_affinity
+from draplugin.ops.switch.fleet import GPU, SWITCHED, Fleet, Move, OldPlugin, is_switched, operator_labels
+from draplugin.ops.view.objects import containers_of, labels_of, node_affinity
 
 _CONFIG_LABEL = "nvidia.com/device-plugin.config"
 # By their names in the plugin's config file.

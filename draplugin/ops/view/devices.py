@@ -7,7 +7,15 @@ from typing import cast
 
 from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.cluster.slices import devices_of
-from draplugin.cluster.types import AllocationResult, JsonObject, ResourceClaim, ResourceSlice, SliceDevice, Taint
+from draplugin.cluster.types import (
+    AllocationResult,
+    DeviceIdentity,
+    JsonObject,
+    ResourceClaim,
+    ResourceSlice,
+    SliceDevice,
+    Taint,
+)
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.reports import GpuNote, read_note
 from draplugin.health.model import Health
@@ -30,7 +38,6 @@ class Holder:
 
     @property
     def is_admin(self) -> bool:
-        """Admin access takes nothing from other claims."""
         return bool(self.result.get("adminAccess"))
 
     def __str__(self) -> str:
@@ -51,6 +58,15 @@ class Device:
     # For a MIG device, the name of its GPU.
     parent: str | None = None
     holders: tuple[Holder, ...] = ()
+
+    @property
+    def key(self) -> Key:
+        return self.driver, self.pool, self.name
+
+    @property
+    def users(self) -> list[Holder]:
+        """The holders without admin access, which takes nothing from other claims."""
+        return [holder for holder in self.holders if not holder.is_admin]
 
     @property
     def gpu(self) -> str:
@@ -109,7 +125,7 @@ class Device:
         return f"{self.name} on {self.node or self.pool}"
 
 
-def key_of(result: AllocationResult) -> Key:
+def key_of(result: DeviceIdentity) -> Key:
     return result["driver"], result["pool"], result["device"]
 
 

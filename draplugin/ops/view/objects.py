@@ -8,6 +8,7 @@ from draplugin.cluster.features import version
 from draplugin.cluster.types import (
     ApiObject,
     Condition,
+    Container,
     ContainerState,
     CoreEvent,
     DeviceClass,
@@ -69,6 +70,10 @@ def condition(found: Node | Pod, kind: str) -> Condition:
 
 def is_ready(found: Node | Pod) -> bool:
     return condition(found, "Ready").get("status") == "True"
+
+
+def containers_of(pod: Pod) -> list[Container]:
+    return [*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]]
 
 
 def container_states(pod: Pod) -> list[NamedState]:

@@ -61,9 +61,6 @@ class ClusterSnapshot:
     def knows(self, *resources: str) -> bool:
         return self.forbidden.isdisjoint(resources)
 
-    def knows_claims_in(self, namespace: str) -> bool:
-        return self.knows("resourceclaims") or namespace == self.claims_namespace
-
     @cached_property
     def node(self) -> Mapping[str, Node]:
         return {name_of(found): found for found in self.nodes}
@@ -107,6 +104,10 @@ class ClusterSnapshot:
     def slices_on(self, driver: str, node: str | None) -> list[ResourceSlice]:
         """With None for the node, those that belong to no one node."""
         return self._slices.get((driver, node), [])
+
+    def has_foreign_slices(self, driver: str, node: str) -> bool:
+        """Whether another vendor's plugin publishes there under this driver name."""
+        return not all(map(is_labelled_ours, self.slices_on(driver, node)))
 
     def devices_on(self, driver: str, node: str) -> list[Device]:
         return self._devices.get((driver, node), [])

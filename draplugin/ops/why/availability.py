@@ -76,7 +76,7 @@ class Availability:
     @cached_property
     def holdings(self) -> list[tuple[Holder, Booking]]:
         """Without admin access, which takes nothing from other claims."""
-        return [(h, _held(entry, h)) for entry in self.entries for h in entry.device.holders if not h.is_admin]
+        return [(holder, _held(entry, holder)) for entry in self.entries for holder in entry.device.users]
 
     def holdings_near(self, booking: Booking) -> list[tuple[Holder, Booking]]:
         """Those of the same device, or of one that draws on the same counters."""
@@ -143,8 +143,7 @@ class Availability:
         """By GPU."""
         index: dict[Key, list[Holder]] = defaultdict(list)
         for device in self.snapshot.devices.values():
-            shares = [holder for holder in device.holders if holder.result.get("shareID") and not holder.is_admin]
-            index[device.gpu_key] += shares
+            index[device.gpu_key] += [holder for holder in device.users if holder.result.get("shareID")]
         return index
 
 

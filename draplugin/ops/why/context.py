@@ -102,7 +102,8 @@ def node_down(context: PodContext, name: str) -> Iterator[Cause]:
 
 def missing_claims(context: PodContext) -> Iterator[Cause]:
     snapshot, namespace, where = context.snapshot, context.namespace, f"namespace {context.namespace}"
-    for name in context.claim_names if snapshot.knows_claims_in(context.namespace) else ():
+    knows_claims = snapshot.knows("resourceclaims") or namespace == snapshot.claims_namespace
+    for name in context.claim_names if knows_claims else ():
         claim = snapshot.claim.get(f"{context.namespace}/{name}")
         if claim is None:
             detail = f"ResourceClaim {name} does not exist. Create it, or name one of those in {where}:"

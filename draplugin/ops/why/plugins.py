@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator
 
-from draplugin.cluster.slices import is_labelled_ours
 from draplugin.ops.text import draplugin
 from draplugin.ops.view.components import ComponentState, setting_of
 from draplugin.ops.why.answers import Cause, Code
@@ -13,9 +12,7 @@ from draplugin.paths import DEFAULT_KUBELET_DIR
 
 def is_ours(context: PodContext, driver: str) -> bool:
     """A plugin of another vendor under the same name wins, and its slices show that it has."""
-    return driver in context.snapshot.our_drivers and all(
-        map(is_labelled_ours, context.snapshot.slices_on(driver, context.node))
-    )
+    return driver in context.snapshot.our_drivers and not context.snapshot.has_foreign_slices(driver, context.node)
 
 
 def nobody_prepares(context: PodContext) -> Iterator[Cause]:

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import cast
 
 from draplugin.cluster.features import Version
 from draplugin.cluster.quantity import quantity
-from draplugin.cluster.types import ClaimRequest, DeviceClass, JsonObject, Pod, ResourceClaim, Toleration
-from draplugin.ops.view.objects import drivers_of, expressions, moment, name_of, status_of
+from draplugin.cluster.types import ClaimRequest, Container, DeviceClass, Pod, ResourceClaim, Toleration
+from draplugin.ops.view.objects import containers_of, drivers_of, expressions, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.context import PodContext
 
@@ -98,7 +97,7 @@ def adds_init_containers(scheduler: Version) -> bool:
 
 def extended_limits(pod: Pod) -> Iterator[tuple[str, int]]:
     """Each extended resource that a container asks for, and how many."""
-    for container in _containers(pod):
+    for container in containers_of(pod):
         yield from _limits(container).items()
 
 
@@ -114,7 +113,7 @@ def _with_reuse(pod: Pod) -> Iterator[tuple[str, int]]:
     later: Counter[str] = Counter()
     lacking: Counter[str] = Counter()
     inits = len(pod["spec"].get("initContainers") or [])
-    for index, container in reversed(list(enumerate(_containers(pod)))):
+    for index, container in reversed(list(enumerate(containers_of(pod)))):
         if index < inits and container.get("restartPolicy") != "Always":
             lacking |= _limits(container) - later
         else:
@@ -123,11 +122,7 @@ def _with_reuse(pod: Pod) -> Iterator[tuple[str, int]]:
     yield from lacking.items()
 
 
-def _containers(pod: Pod) -> list[JsonObject]:
-    return cast(list[JsonObject], [*(pod["spec"].get("initContainers") or []), *pod["spec"]["containers"]])
-
-
-def _limits(container: JsonObject) -> Counter[str]:
+def _limits(container: Container) -> Counter[str]:
     limits = (container.get("resources") or {}).get("limits") or {}
     return +Counter({name: int(quantity(amount)) for name, amount in limits.items() if "/" in name})
 

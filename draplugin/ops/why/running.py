@@ -13,7 +13,7 @@ from draplugin.names import (
 )
 from draplugin.ops.text import some
 from draplugin.ops.view.devices import key_of
-from draplugin.ops.view.objects import status_of
+from draplugin.ops.view.objects import containers_of, status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
 from draplugin.ops.why.extended import added_by_init_containers, with_versions
@@ -60,16 +60,13 @@ def _of_extended_resources(context: PodContext) -> Iterator[Cause]:
 def unused_claims(context: PodContext) -> Iterator[Cause]:
     """Only for GPUs: other drivers, such as those for networks, serve the pod as a whole."""
     spec, snapshot = context.pod["spec"], context.snapshot
-    containers = (*(spec.get("initContainers") or []), *spec["containers"])
     named = {
-        (each["name"], each.get("request"))
-        for container in containers
-        for each in (container.get("resources") or {}).get("claims") or []
+        (use["name"], use.get("request"))
+        for container in containers_of(context.pod)
+        for use in (container.get("resources") or {}).get("claims") or []
     }
-    made = {
-        each["name"]: each.get("resourceClaimName")
-        for each in status_of(context.pod).get("resourceClaimStatuses") or []
-    }
+    statuses = status_of(context.pod).get("resourceClaimStatuses") or []
+    made = {status["name"]: status.get("resourceClaimName") for status in statuses}
     by_claim: dict[str | None, list[str]] = {}
     for entry in spec.get("resourceClaims") or []:
         by_claim.setdefault(entry.get("resourceClaimName") or made.get(entry["name"]), []).append(entry["name"])

@@ -101,8 +101,8 @@ def _not_allocated(context: PodContext) -> Iterator[Cause]:
 def _given_twice(context: PodContext) -> Iterator[Cause]:
     for result, device in context.allocated_devices:
         if not (result.get("adminAccess") or result.get("shareID")):
-            for other in device.holders:
-                if other.claim not in context.claims and not other.is_admin:
+            for other in device.users:
+                if other.claim not in context.claims:
                     detail = (
                         f"Its GPU, {device}, is also allocated to claim {full_name(other.claim)} ({other}). "
                         "Wait for that to end, or delete this pod, so that a new one gets another:"

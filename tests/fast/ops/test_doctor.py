@@ -2,7 +2,7 @@
 
 import pytest
 
-from draplugin.ops.doctor.checks import run_checks
+from draplugin.ops.doctor.checks import check_releases
 from draplugin.ops.doctor.collect import parse_gates
 from draplugin.ops.doctor.model import DryRun, Facts, Plan
 from tests.fast import objects as o
@@ -18,7 +18,7 @@ def daemonset(component, **settings):
 
 def conclusions(name, snapshot=None, plan=None, **facts):
     facts = {"server_version": "v1.34.3", "api_versions": ("v1",)} | facts
-    checks = run_checks(Facts(Plan(o.DRIVER, **plan or {}), snapshot or o.snapshot(**BARE), **facts))
+    checks = check_releases([Facts(Plan(o.DRIVER, **plan or {}), snapshot or o.snapshot(**BARE), **facts)])
     return [check for check in checks if check.name == name]
 
 

@@ -31,7 +31,7 @@ class Entry:
 
     @property
     def key(self) -> Key:
-        return self.device.driver, self.device.pool, self.device.name
+        return self.device.key
 
 
 def published_entries(snapshot: ClusterSnapshot) -> Iterator[Entry]:
