@@ -47,7 +47,7 @@ from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.selftest.container import check_container
 from draplugin.ops.selftest.manifests import TERMINATION_LOG, Manifests
 from draplugin.ops.selftest.plan import Result, Row, Target, plan
-from draplugin.ops.selftest.run import Selftest, new_labels
+from draplugin.ops.selftest.run import Selftest
 from draplugin.ops.text import naturally
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, selector_query
 
@@ -144,11 +144,8 @@ def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
     namespace = arguments.namespace or targets[0].driver_pod["metadata"]["namespace"]
     manifests = Manifests(
         driver_name=arguments.driver_name,
-        resource_api=api.resource_api(),
-        labels=new_labels(),
         seconds=arguments.timeout,
         image=arguments.image,
-        is_openshift=api.find("/apis/security.openshift.io") is not None,
         is_thorough=arguments.thorough,
     )
     selftest = Selftest(api, namespace, manifests, arguments.parallel)

@@ -1,10 +1,12 @@
 """The Job and the claim that test one GPU. Both remove themselves, even if the command is killed."""
 
 import json
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from draplugin.cluster.types import ApiObject, JsonObject
 from draplugin.ops.selftest.plan import Target
+from draplugin.ops.view.components import INSTANCE_LABEL
 from draplugin.ops.view.objects import name_of
 
 TERMINATION_LOG = "/dev/termination-log"
@@ -13,28 +15,32 @@ _LINGER_SECONDS = 60
 _NOBODY = 65534
 
 
-@dataclass(frozen=True)
+def _new_labels() -> dict[str, str]:
+    # Not the chart's name, which would make these pods look like a part of a Helm release.
+    return {"app.kubernetes.io/name": "draplugin-selftest", INSTANCE_LABEL: secrets.token_hex(4)}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifests:
     driver_name: str
-    resource_api: str
-    # On all that this run creates.
-    labels: dict[str, str]
     seconds: int
     # In place of the driver's.
     image: str | None = None
-    # OpenShift chooses a pod's user itself, and refuses one that names its own.
-    is_openshift: bool = False
     is_thorough: bool = False
+    # Whether it is enough that the container starts.
+    only_starts: bool = False
+    # On all that this run creates.
+    labels: dict[str, str] = field(default_factory=_new_labels)
 
-    def job(self, name: str, target: Target) -> JsonObject:
+    def job(self, name: str, target: Target, *, is_openshift: bool) -> JsonObject:
         driver = target.driver_pod["spec"]
-        flags = ([] if target.is_mig else [f"--uuid={target.uuid}"]) + (["--thorough"] if self.is_thorough else [])
+        gpu = {"limits": {target.resource: "1"}} if target.resource else {"claims": [{"name": "gpu"}]}
         container = {
             "name": "selftest",
             "image": self.image or driver["containers"][0]["image"],
             "imagePullPolicy": driver["containers"][0].get("imagePullPolicy", "IfNotPresent"),
-            "command": ["draplugin", "selftest", "--here", *flags],
-            "resources": {"claims": [{"name": "gpu"}], "requests": {"cpu": "10m", "memory": "32Mi"}},
+            "command": self._command(target),
+            "resources": {**gpu, "requests": {"cpu": "10m", "memory": "32Mi"}},
             "terminationMessagePath": TERMINATION_LOG,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             # No more than the least trusted workload has.
@@ -45,7 +51,8 @@ class Manifests:
                 "runAsNonRoot": True,
                 "seccompProfile": {"type": "RuntimeDefault"},
             }
-            | ({} if self.is_openshift else {"runAsUser": _NOBODY}),
+            # OpenShift chooses a pod's user itself, and refuses one that names its own.
+            | ({} if is_openshift else {"runAsUser": _NOBODY}),
         }
         on_its_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [target.node]}]}
         pod = {
@@ -56,12 +63,13 @@ class Manifests:
             "containers": [container],
             "enableServiceLinks": False,
             "imagePullSecrets": driver.get("imagePullSecrets") or [],
-            "resourceClaims": [{"name": "gpu", "resourceClaimName": name}],
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
             # A node is often tested while it is cordoned.
             "tolerations": [{"operator": "Exists"}],
         }
+        if not target.resource:
+            pod["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
         return {
             "metadata": {"name": name, "labels": self.labels},
             "spec": {
@@ -72,7 +80,13 @@ class Manifests:
             },
         }
 
-    def claim(self, job: ApiObject, target: Target) -> JsonObject:
+    def _command(self, target: Target) -> list[str]:
+        if self.only_starts:
+            return ["draplugin", "--version"]
+        uuid = [] if target.is_mig or target.resource else [f"--uuid={target.uuid}"]
+        return ["draplugin", "selftest", "--here", *uuid, *(["--thorough"] if self.is_thorough else [])]
+
+    def claim(self, job: ApiObject, target: Target, resource_api: str) -> JsonObject:
         expression = f"device.attributes['{self.driver_name}'].{target.attribute} == {json.dumps(target.uuid)}"
         # An instance that is made on demand has no UUID, and reading an attribute that is missing fails the claim.
         guard = f"'{target.attribute}' in device.attributes['{self.driver_name}']"
@@ -80,7 +94,7 @@ class Manifests:
             "deviceClassName": target.device_class,
             "selectors": [{"cel": {"expression": f"{guard} && {expression}"}}],
         }
-        request = {"name": "gpu"} | (wanted if self.resource_api.endswith("/v1beta1") else {"exactly": wanted})
+        request = {"name": "gpu"} | (wanted if resource_api.endswith("/v1beta1") else {"exactly": wanted})
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name_of(job), "uid": job["metadata"]["uid"]}
         return {
             "metadata": {"name": name_of(job), "labels": self.labels, "ownerReferences": [owner]},

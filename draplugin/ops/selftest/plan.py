@@ -41,6 +41,8 @@ class Target:
     is_mig: bool
     # The node's driver, whose image the test runs in.
     driver_pod: Pod
+    # To ask for in the pod's limits, in which case the claim goes unused.
+    resource: str | None = None
 
     def row(self, result: Result, detail: str) -> Row:
         return Row(self.node, self.name, self.product, result, detail)

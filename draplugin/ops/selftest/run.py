@@ -1,6 +1,5 @@
 """Runs the tests, a few at a time, follows their pods and Events, and removes all that it created."""
 
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -74,11 +73,6 @@ def _outcome(ended: ContainerStateDetail) -> Progress:
     return Progress(Result.FAILED, " ".join(lines[-3:]) or status)
 
 
-def new_labels() -> dict[str, str]:
-    # Not the chart's name, which would make these pods look like a part of a Helm release.
-    return {"app.kubernetes.io/name": "draplugin-selftest", INSTANCE_LABEL: secrets.token_hex(4)}
-
-
 @dataclass(frozen=True)
 class _Test:
     target: Target
@@ -91,9 +85,10 @@ class Selftest:
         self._api = api
         self._manifests = manifests
         self._parallel = parallel
+        self._is_openshift = api.find("/apis/security.openshift.io") is not None
         self._jobs = collection("apis/batch/v1", "jobs", namespace)
         self._pods = collection("api/v1", "pods", namespace)
-        self._claims = collection(f"apis/{manifests.resource_api}", "resourceclaims", namespace)
+        self._claims = collection(f"apis/{api.resource_api()}", "resourceclaims", namespace)
         self._events = collection("api/v1", "events", namespace)
         self._ours = {"labelSelector": selector(manifests.labels)}
         self._may_have_created = False
@@ -138,11 +133,13 @@ class Selftest:
         name = f"draplugin-selftest-{self._manifests.labels[INSTANCE_LABEL]}-{number}"
         before, self._may_have_created = self._may_have_created, True
         try:
-            job = self._api.request("POST", self._jobs, self._manifests.job(name, target))
+            job = self._api.request(
+                "POST", self._jobs, self._manifests.job(name, target, is_openshift=self._is_openshift)
+            )
         except ApiError as error:
             self._may_have_created = before or error.status is None
             raise
-        self._api.request("POST", self._claims, self._manifests.claim(job, target))
+        self._api.request("POST", self._claims, self._manifests.claim(job, target, self._api.resource_api()))
         return _Test(target, job, time.monotonic() + self._manifests.seconds)
 
     def _look(self, running: dict[str, _Test]) -> dict[str, Progress]:

@@ -1,21 +1,24 @@
 """Moves the nodes, a few at a time. All that a move has done shows on its Node, so another run can take it up."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 
 from draplugin.cluster.api import Api, ApiError
+from draplugin.cluster.quantity import quantity
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import AllocationResult, JsonObject, Node, Pod
 from draplugin.errors import Problem
-from draplugin.ops.selftest.plan import Result
-from draplugin.ops.selftest.run import Selftest, new_labels
-from draplugin.ops.switch.check import CheckManifests, choose
+from draplugin.ops.selftest.manifests import Manifests
+from draplugin.ops.selftest.plan import Result, Row, Target, plan
+from draplugin.ops.selftest.run import Selftest
 from draplugin.ops.switch.fleet import GPU, UNDER_WAY, Fleet, Move, gpu_resources, is_plugins_pod, is_under_way
 from draplugin.ops.text import some
 from draplugin.ops.view.objects import annotations_of, full_name, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister
+from draplugin.ops.why.requests import devices_needed
 from draplugin.ops.workloads import Workload, claims_with, evict_all, workloads_with
 
 _POLL_SECONDS = 2
@@ -58,6 +61,37 @@ def awaited(move: Move, now: ClusterSnapshot, driver: str) -> str:
     if not (component := now.component(driver, move.name, "driver")).is_running:
         return f"draplugin's driver, which is {component.label}"
     return "" if are_ours == {True} else "draplugin to offer the GPUs"
+
+
+def _free_device(fleet: Fleet, move: Move, now: ClusterSnapshot) -> Target | None:
+    """For the pod that checks a node once it has been moved. It asks for a GPU as the node's workloads will."""
+    if move.is_back:
+        return _free_of_old_plugin(fleet, move, now)
+    planned = list(plan(now, fleet.facts.driver, move.name))
+    if targets := [target for target in planned if isinstance(target, Target)]:
+        target = min(targets, key=lambda target: target.is_mig)
+        names = sorted(name for name in fleet.served if name.startswith(GPU))
+        by_limit = names and not (move.is_dra or move.why_no_limits or target.is_mig)
+        return replace(target, resource=names[0]) if by_limit else target
+    rows = [row for row in planned if isinstance(row, Row)]
+    if all(row.result == Result.FAILED for row in rows):
+        raise Problem(f"none of its GPUs can be used: {some((row.detail for row in rows), '; ') or 'it offers none'}")
+    return None
+
+
+def _free_of_old_plugin(fleet: Fleet, move: Move, now: ClusterSnapshot) -> Target | None:
+    driver, pod = fleet.facts.driver, fleet.facts.our_daemonsets["driver"]["spec"]["template"]
+    if move.is_dra:
+        for gpu in now.devices_on(driver, move.name):
+            if gpu.attribute("type") == "gpu" and not (gpu.holders or gpu.taints) and (uuid := gpu.attribute("uuid")):
+                return Target(move.name, gpu.name, None, driver, "uuid", uuid, False, pod)
+        return None
+    allocatable = status_of(now.node[move.name]).get("allocatable") or {}
+    used = sum(map(devices_needed, filter(is_plugins_pod, now.our_pods)), Counter[str]())
+    for resource in sorted(gpu_resources(allocatable)):
+        if quantity(allocatable[resource]) > used[resource]:
+            return Target(move.name, resource, None, driver, "uuid", "", False, pod, resource)
+    return None
 
 
 def _has_our_cordon(node: Node) -> bool:
@@ -176,19 +210,11 @@ class Switch:
             return "not checked with a pod, since there is no release to take an image from"
         lister = Lister(self.api)
         now = replace(self._look(move), claims=lister.dra("resourceclaims"), classes=lister.dra("deviceclasses"))
-        target, resource = choose(self.fleet, move, now)
-        if target is None:
+        if (target := _free_device(self.fleet, move, now)) is None:
             return "not checked with a pod, since no GPU is free"
-        self.say(f"{move.name}: checking with a pod that asks for {resource or target.name}")
-        manifests = CheckManifests(
-            driver_name=self.fleet.facts.driver,
-            resource_api=self.api.resource_api(),
-            labels=new_labels(),
-            seconds=self.seconds,
-            is_openshift=self.api.find("/apis/security.openshift.io") is not None,
-            resource=resource,
-            is_back=move.is_back,
-        )
+        self.say(f"{move.name}: checking with a pod that asks for {target.resource or target.name}")
+        # What NVIDIA's plugin gives a container depends on its runtime, so it is enough that this starts.
+        manifests = Manifests(driver_name=self.fleet.facts.driver, seconds=self.seconds, only_starts=move.is_back)
         selftest = Selftest(self.api, self.fleet.facts.namespace, manifests, 1)
         try:
             (row,) = selftest.run([target])
