@@ -24,6 +24,7 @@ from draplugin.ops.bundle.archive import check_target, write_archive
 from draplugin.ops.bundle.cluster import Scope
 from draplugin.ops.bundle.collect import Collector
 from draplugin.ops.bundle.scrub import Scrubber, operators_secrets
+from draplugin.ops.text import counted
 
 _MOST_GAPS_SHOWN = 20
 _NODES_FOR_A_LINE_OF_PROGRESS = 50
@@ -83,6 +84,6 @@ def run(arguments: Namespace) -> None:
 
 def _show_progress(done: int, total: int) -> None:
     if not done:
-        say_aside(f"Asking {total} node{'s' if total != 1 else ''} for logs and journals.")
+        say_aside(f"Asking {counted(total, 'node')} for logs and journals.")
     elif done % _NODES_FOR_A_LINE_OF_PROGRESS == 0:
         say_aside(f"{done} of {total} nodes are done.")

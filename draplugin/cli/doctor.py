@@ -24,7 +24,7 @@ from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.checks import check_releases
 from draplugin.ops.doctor.collect import collect_releases
-from draplugin.ops.doctor.model import Check, Facts, Plan, Result
+from draplugin.ops.doctor.model import Check, Plan, Result
 from draplugin.ops.text import some
 
 
@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> int:
         known = some(f"{each} ({each.driver_name})" for each in each_release[0].releases) or "none"
         raise Problem(f"no release {plan.release} fits: check --release, -n and --driver-name; installed are {known}")
     checks = [replace(check, fix=for_this_cluster(check.fix, arguments)) for check in check_releases(each_release)]
-    releases = _releases(each_release)
+    releases = [facts.release.identity for facts in each_release if facts.release]
     if is_for_program(arguments.output):
         is_installed = any(facts.is_installed for facts in each_release)
         body = {"installed": is_installed, "releases": releases, "checks": list(map(asdict, checks))}
@@ -62,11 +62,6 @@ def run(arguments: Namespace) -> int:
         for release in releases:
             say("Checked: release {namespace}/{name}, of the driver {driver_name}".format_map(release))
     return FOUND_TROUBLE if any(check.result == Result.FAIL for check in checks) else ALL_IS_WELL
-
-
-def _releases(each_release: list[Facts]) -> list[dict[str, str]]:
-    releases = (facts.release for facts in each_release if facts.release)
-    return [{"namespace": each.namespace, "name": each.name, "driver_name": each.driver_name} for each in releases]
 
 
 def say_checks(checks: list[Check], *, wide: bool = False) -> None:

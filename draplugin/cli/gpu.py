@@ -12,12 +12,12 @@ GPUs, with --all, -l, --xid or --code. A change to many shows them and asks firs
 """
 
 import json
-import signal
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict, replace
 
 import msgspec
 
+from draplugin.cli.common.diagnostics import signals_as_ctrl_c
 from draplugin.cli.common.many_gpus import add_choice_arguments, is_for_many, run_for_many
 from draplugin.cli.common.node_output import say_gpus, say_history
 from draplugin.cli.common.on_node import add_where_arguments, ask_node, local_paths, pass_to_node
@@ -128,12 +128,11 @@ def _drain(arguments: Namespace) -> int:
     arguments.reason = arguments.reason or row.cordon or ""
     if status := _on_node(arguments, "cordon"):
         return status
-    # The drain may have tainted the node, and removes that taint on its way out.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
     drain = GpuDrain(api=api, driver_name=arguments.driver_name, node=arguments.node, gpu=gpu_of(row.name), say=say)
-    if not drain.run(arguments.timeout):
-        raise Problem(f"{drain.gpu} is not drained after {arguments.timeout} s. It stays cordoned; run this again")
+    # The drain may have tainted the node, and removes that taint on its way out.
+    with signals_as_ctrl_c():
+        if not drain.run(arguments.timeout):
+            raise Problem(f"{drain.gpu} is not drained after {arguments.timeout} s. It stays cordoned; run this again")
     say(f"drain {drain.gpu}: done")
     return 0
 

@@ -12,7 +12,6 @@ it could not do its work.
   draplugin selftest -l nvidia.com/gpu.product=NVIDIA-H200 -o json
 """
 
-import signal
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ from draplugin.cli.common.diagnostics import (
     explaining_bad_selector,
     for_this_cluster,
     node_names,
+    signals_as_ctrl_c,
 )
 from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, option
 from draplugin.cli.common.output import (
@@ -50,8 +50,6 @@ from draplugin.ops.selftest.plan import Result, Row, Target, plan
 from draplugin.ops.selftest.run import Selftest
 from draplugin.ops.text import naturally
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, selector_query
-
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -123,8 +121,7 @@ def _snapshot(api: Api, labels: str | None) -> ClusterSnapshot:
 
 def _plan(snapshot: ClusterSnapshot, arguments: Namespace) -> Iterator[Target | Row]:
     driver = arguments.driver_name
-    for name in (name for name in arguments.node or () if name not in snapshot.node):
-        raise Problem(f"there is no node {name}: see 'kubectl get nodes'")
+    snapshot.check_nodes(arguments.node or ())
     with_gpus = [
         name
         for name, node in snapshot.node.items()
@@ -140,6 +137,7 @@ def _plan(snapshot: ClusterSnapshot, arguments: Namespace) -> Iterator[Target | 
         yield from plan(snapshot, driver, name, is_expected=is_expected)
 
 
+@signals_as_ctrl_c()
 def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
     namespace = arguments.namespace or targets[0].driver_pod["metadata"]["namespace"]
     manifests = Manifests(
@@ -150,7 +148,6 @@ def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
     )
     selftest = Selftest(api, namespace, manifests, arguments.parallel)
     rows: list[Row] = []
-    handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDING_SIGNALS}
     try:
         say_aside(f"GPUs to test: {len(targets)}, with pods in namespace {namespace}.")
         for row in selftest.run(targets):
@@ -162,6 +159,4 @@ def _test(api: Api, targets: list[Target], arguments: Namespace) -> list[Row]:
         if not selftest.clean_up():
             command = for_this_cluster(selftest.cleanup_command, arguments)
             say_aside(f"Some have not gone yet. To remove them: {command}")
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
     return rows

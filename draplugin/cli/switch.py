@@ -13,10 +13,7 @@ it could not do its work.
   draplugin switch --back --all --drain
 """
 
-import signal
-import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
 from dataclasses import asdict, replace
 
 from draplugin.cli.common.diagnostics import (
@@ -26,15 +23,15 @@ from draplugin.cli.common.diagnostics import (
     explaining_bad_selector,
     for_this_cluster,
     node_names,
+    signals_as_ctrl_c,
 )
 from draplugin.cli.common.options import add_cluster_arguments, between, driver_name, object_name, option
-from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_body
+from draplugin.cli.common.output import add_output_argument, is_for_program, say, say_aside, say_body
 from draplugin.cli.doctor import say_checks
 from draplugin.cluster.api import Api
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import JsonObject
 from draplugin.errors import Problem
-from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.doctor.model import Check, Plan, Result
 from draplugin.ops.switch.collect import collect_fleet
@@ -87,9 +84,9 @@ def run(arguments: Namespace) -> int:
     if not is_for_program(arguments.output):
         _say_report(report, checks, arguments)
     if is_blocked := any(check.result == Result.FAIL for check in checks):
-        _progress("Nothing was changed. Mend what fails, and run this again.")
+        say_aside("Nothing was changed. Mend what fails, and run this again.")
     elif moves and not (arguments.node or arguments.selector or arguments.all):
-        _progress("Nothing was changed. Choose nodes with --node, -l or --all.")
+        say_aside("Nothing was changed. Choose nodes with --node, -l or --all.")
     elif moves and not arguments.dry_run:
         report["failures"] = _move(api, fleet, moves, arguments)
     if is_for_program(arguments.output):
@@ -99,9 +96,8 @@ def run(arguments: Namespace) -> int:
 
 def _chosen(api: Api, fleet: Fleet, every: list[Move], arguments: Namespace) -> list[Move]:
     if arguments.node:
+        fleet.facts.snapshot.check_nodes(arguments.node)
         by_name = {move.name: move for move in every}
-        if unknown := [name for name in arguments.node if name not in by_name]:
-            raise Problem(f"there is no node {some(unknown)}: see 'kubectl get nodes'")
         return [by_name[name] for name in dict.fromkeys(arguments.node)]
 
     def is_meant(move: Move) -> bool:
@@ -146,21 +142,14 @@ def _say_report(report: JsonObject, checks: list[Check], arguments: Namespace) -
     say()
 
 
+@signals_as_ctrl_c()
 def _move(api: Api, fleet: Fleet, moves: list[Move], arguments: Namespace) -> dict[str, str]:
-    switch = Switch(api=api, fleet=fleet, may_evict=arguments.drain, seconds=arguments.timeout, say=_progress)
-    handlers = {each: signal.signal(each, signal.default_int_handler) for each in (signal.SIGTERM, signal.SIGHUP)}
+    switch = Switch(api=api, fleet=fleet, may_evict=arguments.drain, seconds=arguments.timeout, say=say_aside)
     try:
         # What an earlier run left cordoned comes first.
         return switch.run(sorted(moves, key=lambda move: not is_under_way(move.node)), arguments.parallel)
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         if names := sorted(switch.unfinished):
             undo = f"draplugin switch{'' if arguments.back else ' --back'} --node {','.join(names)}"
-            _progress(f"Still cordoned: {', '.join(names)}. To go on, run the same command again.")
-            _progress(f"To turn round: {for_this_cluster(undo, arguments)}")
-
-
-def _progress(line: str) -> None:
-    with suppress(OSError):  # A terminal that has closed must not stop a node halfway.
-        print(printable(line), file=sys.stderr, flush=True)
+            say_aside(f"Still cordoned: {', '.join(names)}. To go on, run the same command again.")
+            say_aside(f"To turn round: {for_this_cluster(undo, arguments)}")

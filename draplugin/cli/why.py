@@ -47,28 +47,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(refuse=parser.error)
 
 
-def pod_name(text: str) -> str:
-    kind, _, name = text.partition("/")
-    return object_name(name if name and kind_named(kind) == "Pod" else text)
-
-
 def _word(text: str) -> str:
-    kind, slash, name = text.strip().partition("/")
-    if not slash or kind_named(kind) == "Pod":
-        return f"Pod/{pod_name(text.strip())}" if slash else pod_name(kind)
-    if not kind_named(kind):
-        raise ArgumentTypeError(f"{kind!r} is not one of {', '.join(map(str.lower, KINDS))}: name its pods, or use -l")
-    return f"{kind_named(kind)}/{object_name(name)}"
+    word, slash, name = text.strip().partition("/")
+    if not slash:
+        return object_name(word)
+    if not (kind := kind_named(word)):
+        raise ArgumentTypeError(f"{word!r} is not one of {', '.join(map(str.lower, KINDS))}: name its pods, or use -l")
+    return f"{kind}/{object_name(name)}"
 
 
-def targets_of(words: list[str]) -> list[Target]:
+def _targets(words: list[str]) -> list[Target]:
     kind = kind_named(words[0]) if len(words) > 1 and not any("/" in word for word in words) else None
     named = (word if "/" in word else f"{kind or 'Pod'}/{word}" for word in words[bool(kind) :])
     return [Target(*word.split("/")) for word in named]
 
 
 def run(arguments: Namespace) -> int:
-    if (targets := targets_of(arguments.names)) and (arguments.selector or arguments.all_namespaces):
+    if (targets := _targets(arguments.names)) and (arguments.selector or arguments.all_namespaces):
         arguments.refuse("a name cannot be given together with -l or -A: give its namespace with -n")
     api = Api(arguments.kubeconfig, arguments.context)
 

@@ -54,3 +54,7 @@ def cut_middle(name: str, width: int) -> str:
     """For names. Most of what is kept is the start, but they often differ only at the end."""
     tail = max(1, (width - 3) // 3)
     return name if len(name) <= width else f"{name[: width - 3 - tail]}...{name[-tail:]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

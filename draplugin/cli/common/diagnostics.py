@@ -1,6 +1,7 @@
-"""What the commands that only look at a cluster share: kubectl's flags, exit codes, and suggested commands."""
+"""What the commands for a cluster share: kubectl's flags, exit codes, suggested commands and signals."""
 
 import shlex
+import signal
 from argparse import ArgumentParser, Namespace, _ActionsContainer
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,3 +56,15 @@ def explaining_bad_selector(selector: str | None) -> Iterator[None]:
         raise Problem(
             f"-l {selector!r} is not a label selector ({error}): write it as a=b, a!=b, 'a in (b,c)', a or '!a'"
         ) from error
+
+
+@contextmanager
+def signals_as_ctrl_c() -> Iterator[None]:
+    """For work that has to clean up after itself, however it is ended."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

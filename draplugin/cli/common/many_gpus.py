@@ -10,13 +10,13 @@ from functools import cache, partial
 
 from draplugin.cli.common.diagnostics import add_selector_argument, explaining_bad_selector
 from draplugin.cli.common.on_node import executor
-from draplugin.cli.common.output import is_for_program, listed, say, say_aside, say_body, say_fitted
+from draplugin.cli.common.output import cordon_cell, is_for_program, listed, say, say_aside, say_body, say_fitted
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.health.model import Health
 from draplugin.ops.node.many import FleetGpu, act_on_all, choose
 from draplugin.ops.status.nodes import read_status
-from draplugin.ops.text import cut, some
+from draplugin.ops.text import counted, some
 
 
 def xids(text: str) -> list[str]:
@@ -69,7 +69,7 @@ def run_for_many(arguments: Namespace, command: Sequence[str]) -> int:
     if not gpus:
         raise Problem(why_none)
     _say_gpus(gpus, wide=False)
-    what = f"{action} {_count(len(gpus), 'GPU')} on {_count(len({gpu.node for gpu in gpus}), 'node')}"
+    what = f"{action} {counted(len(gpus), 'GPU')} on {counted(len({gpu.node for gpu in gpus}), 'node')}"
     if arguments.dry_run:
         say(f"Would {what}.")
         return 0
@@ -81,7 +81,7 @@ def run_for_many(arguments: Namespace, command: Sequence[str]) -> int:
         say(f"{gpu.node}: {said}" if has_worked else f"{gpu.node}: {action} {gpu.name} failed: {said}")
         failed += [] if has_worked else [gpu.node]
     if failed:
-        raise Problem(f"{action} failed for {len(failed)} of {_count(len(gpus), 'GPU')}, on {some(failed)}")
+        raise Problem(f"{action} failed for {len(failed)} of {counted(len(gpus), 'GPU')}, on {some(failed)}")
     return 0
 
 
@@ -120,8 +120,8 @@ def _chosen(api: Api, arguments: Namespace) -> tuple[list[FleetGpu], str]:
 
 def _say_gpus(gpus: Sequence[FleetGpu], *, wide: bool) -> None:
     def row(gpu: FleetGpu) -> tuple[object, ...]:
-        cordon, more = "yes" if gpu.cordon == "" else gpu.cordon, (gpu.uuid, gpu.reason) if wide else ()
-        return gpu.node, gpu.name, gpu.health, gpu.code, cordon, listed(gpu.pods, ", ", cut), *more
+        more = (gpu.uuid, gpu.reason) if wide else ()
+        return gpu.node, gpu.name, gpu.health, gpu.code, cordon_cell(gpu.cordon), listed(gpu.pods), *more
 
     headings = ("NODE", "GPU", "HEALTH", "CODE", "CORDON", "HELD BY", *(("UUID", "REASON") if wide else ()))
     say_fitted(headings, map(row, gpus), wide=wide)
@@ -133,7 +133,3 @@ def _confirms(question: str) -> bool:
         with suppress(EOFError):
             return input().strip().lower() in ("y", "yes")
     return False
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

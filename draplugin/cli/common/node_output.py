@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from draplugin.cli.common.output import say, say_fitted, say_table, wrapped
+from draplugin.cli.common.output import cordon_cell, say, say_fitted, say_table, wrapped
 from draplugin.driver.reports import GpuRow
 from draplugin.health.timeline import TimelineEntry
 from draplugin.ops.node.status import NodeState, ProcessRow
@@ -14,8 +14,8 @@ def say_gpus(mode: str, why: str, gpus: Iterable[GpuRow], *, has_driver: bool, w
         say("No driver is running, or it does not answer. This is what one last reported.")
     say(f"Mode: {mode}" + (f" ({why})" if why else ""))
     rows = (
-        (g.name, g.health, "yes" if g.cordon == "" else g.cordon, g.product, g.pci_bus_id, g.uuid, wrapped(g.reason))
-        for g in gpus
+        (gpu.name, gpu.health, cordon_cell(gpu.cordon), gpu.product, gpu.pci_bus_id, gpu.uuid, wrapped(gpu.reason))
+        for gpu in gpus
     )
     headings = ("NAME", "HEALTH", "CORDON", "PRODUCT", "PCI", "UUID", "REASON")
     say_fitted(headings, rows, wide=wide, optional=("UUID", "PRODUCT", "PCI"))

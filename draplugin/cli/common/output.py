@@ -15,7 +15,7 @@ from itertools import zip_longest
 import yaml
 
 from draplugin.logs import printable
-from draplugin.ops.text import cut_middle
+from draplugin.ops.text import cut, cut_middle
 
 FORMATS = ("table", "wide", "json", "yaml")
 _WIDTH_IN_A_PIPE = 140
@@ -56,7 +56,7 @@ def say(line: str = "") -> None:
 
 def say_aside(line: str) -> None:
     """For progress and warnings."""
-    with suppress(OSError):  # A terminal that has closed must not stop a clean-up.
+    with suppress(OSError):  # A terminal that has closed must not stop a clean-up, or a switch halfway.
         print(printable(line), file=sys.stderr, flush=True)
 
 
@@ -107,7 +107,7 @@ def say_fitted(
     say_table(list(widths), _lines(columns, widths))
 
 
-def listed(items: Sequence[str], separator: str, shorten: Callable[[str, int], str]) -> Text:
+def listed(items: Sequence[str], separator: str = ", ") -> Text:
     """Shortened, it has as many items as fit, and the number of the rest."""
     items = list(map(printable, items))
     full = separator.join(items)
@@ -117,7 +117,7 @@ def listed(items: Sequence[str], separator: str, shorten: Callable[[str, int], s
         while rest > 1 and len(f"{shown}{separator}{items[-rest]} +{rest - 1}") <= width:
             shown, rest = f"{shown}{separator}{items[-rest]}", rest - 1
         more = f" +{rest}" if rest else ""
-        return [shorten(shown, width - len(more)) + more]
+        return [cut(shown, width - len(more)) + more]
 
     return Text(full, lines, also_in_a_pipe=True)
 
@@ -126,6 +126,10 @@ def wrapped(prose: str | None) -> Text:
     """For what has to be read in full."""
     full = printable(prose or "")
     return Text(full, partial(textwrap.wrap, full, break_on_hyphens=False))
+
+
+def cordon_cell(reason: str | None) -> str | None:
+    return "yes" if reason == "" else reason
 
 
 def _as_text(cell: object) -> Text:

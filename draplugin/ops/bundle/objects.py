@@ -66,9 +66,7 @@ def _parameters_in(value: object) -> Iterator[str]:
 def _releases(cluster: ClusterObjects) -> list[JsonObject]:
     return [
         {
-            "namespace": release.namespace,
-            "name": release.name,
-            "driver_name": release.driver_name,
+            **release.identity,
             "components": list(release.daemonsets),
             "settings": {flag_of(name): value for name in allowed.SETTINGS if (value := release.setting(name))},
         }

@@ -30,6 +30,10 @@ class InstalledRelease:
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"namespace": self.namespace, "name": self.name, "driver_name": self.driver_name}
+
     def owns(self, pod: Pod) -> bool:
         return (pod["metadata"]["namespace"], _release_name(pod)) == (self.namespace, self.name)
 

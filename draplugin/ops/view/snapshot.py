@@ -5,7 +5,7 @@ The lists are read one after another, so something that changes meanwhile can be
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
@@ -26,8 +26,9 @@ from draplugin.cluster.types import (
     ResourceSlice,
 )
 from draplugin.driver.reports import NodeNote, read_note
+from draplugin.errors import Problem
 from draplugin.names import NO_EXTENDED_RESOURCES, NODE_ANNOTATION
-from draplugin.ops.text import group_by
+from draplugin.ops.text import group_by, some
 from draplugin.ops.view.components import OURS, Component, index_components
 from draplugin.ops.view.devices import Device, Key, annotation, join_devices
 from draplugin.ops.view.objects import full_name, last_seen, name_of
@@ -60,6 +61,10 @@ class ClusterSnapshot:
 
     def knows(self, *resources: str) -> bool:
         return self.forbidden.isdisjoint(resources)
+
+    def check_nodes(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self.node]:
+            raise Problem(f"there is no node {some(unknown)}: see 'kubectl get nodes'")
 
     @cached_property
     def node(self) -> Mapping[str, Node]:

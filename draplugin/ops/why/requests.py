@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draplugin.cluster.features import Version
 from draplugin.cluster.quantity import quantity
 from draplugin.cluster.types import ClaimRequest, Container, DeviceClass, Pod, ResourceClaim, Toleration
+from draplugin.ops.text import counted
 from draplugin.ops.view.objects import containers_of, drivers_of, expressions, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.context import PodContext
@@ -45,7 +46,7 @@ class DeviceRequest:
     on_any_kubelet: bool = False
 
     def __str__(self) -> str:
-        amount = "all devices" if self.count is None else f"{self.count} device{'s' if self.count != 1 else ''}"
+        amount = "all devices" if self.count is None else counted(self.count, "device")
         amount += f" (as {self.resource})" if self.resource else ""
         capacity = " and ".join(f"{name} {value}" for name, value in self.capacity.items())
         where = " and where ".join(" ".join(selector.split()) for selector in self.selectors)

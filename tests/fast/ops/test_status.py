@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from draplugin.cli.status import say_nodes
+from draplugin.cli.status import Tables
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.names import GPUS_ANNOTATION
@@ -45,7 +45,7 @@ def test_every_holder_is_printed_and_the_clusters_text_stays_text(capsys):
     claims = [o.holding("gpu-0", name, name, shareID=name) for name in "ab"]
     claims.append(o.holding("gpu-0", "dcgm", "dcgm", adminAccess=True))
     slices = [o.resource_slice(o.gpu("gpu-0"), notes=o.note("gpu-0", "Degraded", "\x1b[31mhot\n"))]
-    say_nodes([status(claims=claims, slices=slices)])
+    Tables(wide=True).say_all([status(claims=claims, slices=slices)])
     assert r"team/a (share), team/b (share), team/dcgm (admin)  \x1b[31mhot\n" in capsys.readouterr().out
 
 
