@@ -9,7 +9,7 @@ from draplugin.errors import Problem
 from draplugin.ops.doctor.collect import collect_releases
 from draplugin.ops.doctor.model import Plan
 from draplugin.ops.switch.fleet import Fleet, OldPlugin, old_plugins
-from draplugin.ops.view.objects import full_name, labels_of
+from draplugin.ops.view.objects import NOT_ENDED, full_name, labels_of
 from draplugin.ops.view.snapshot import Lister, collection
 
 _KINDS = {"deployment": "apps", "statefulset": "apps", "daemonset": "apps", "cronjob": "batch", "job": "batch"}
@@ -19,8 +19,7 @@ _ESSENTIAL = {"nodes", "pods", "daemonsets", "resourceslices", "resourceclaims",
 def collect_fleet(api: Api, plan: Plan) -> Fleet:
     api.resource_api()  # It says so if there is no DRA.
     facts, lister = collect_releases(api, plan)[0], Lister(api)
-    live = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
-    pods = lister.items(collection("api/v1", "pods"), live, _matters)
+    pods = lister.items("/api/v1/pods", {"fieldSelector": NOT_ENDED}, _matters)
     if lacking := _ESSENTIAL & (facts.snapshot.forbidden | lister.forbidden):
         raise Problem(f"you may not list the cluster's {', '.join(sorted(lacking))}: ask for that permission")
     workloads = [*_templates(lister), *((_workload_of(pod), pod) for pod in pods)]

@@ -22,6 +22,9 @@ from draplugin.cluster.types import (
 )
 from draplugin.names import DEFAULT_DRIVER_NAME
 
+# A field selector for pods.
+NOT_ENDED = "status.phase!=Succeeded,status.phase!=Failed"
+
 _TEXT = r"""(?:'[^']*'|"[^"]*")"""
 _DRIVER_TEST = re.compile(rf"device\.driver\s*(?:==\s*({_TEXT})|in\s*(\[[^]]*]))|({_TEXT})\s*==\s*device\.driver")
 

@@ -12,9 +12,10 @@ from http import HTTPStatus
 from typing import Any
 
 from draplugin.cluster.api import Api, ApiError, Query
-from draplugin.cluster.claims import consumers_of
+from draplugin.cluster.claims import consumers_of, results_of
 from draplugin.cluster.slices import is_labelled_ours
 from draplugin.cluster.types import (
+    AllocationResult,
     ApiObject,
     CoreEvent,
     DeviceClass,
@@ -30,7 +31,7 @@ from draplugin.errors import Problem
 from draplugin.names import NO_EXTENDED_RESOURCES, NODE_ANNOTATION
 from draplugin.ops.text import group_by, some
 from draplugin.ops.view.components import OURS, Component, index_components
-from draplugin.ops.view.devices import Device, Key, annotation, join_devices
+from draplugin.ops.view.devices import Device, Key, annotation, join_devices, key_of
 from draplugin.ops.view.objects import full_name, last_seen, name_of
 from draplugin.reasons import Message
 
@@ -116,6 +117,10 @@ class ClusterSnapshot:
 
     def devices_on(self, driver: str, node: str) -> list[Device]:
         return self._devices.get((driver, node), [])
+
+    def devices_of(self, claim: ResourceClaim) -> list[tuple[AllocationResult, Device]]:
+        """Each allocation result, with its device."""
+        return [(result, self.devices[key_of(result)]) for result in results_of(claim)]
 
     def node_note(self, driver: str, node: str) -> NodeNote:
         """What our driver says of the node as a whole; empty if it has no slice there, or is of an older version."""

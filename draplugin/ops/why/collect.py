@@ -11,7 +11,7 @@ from draplugin.cluster.types import DeviceClass, DeviceTaintRule, JsonObject, Po
 from draplugin.errors import Problem
 from draplugin.names import selector
 from draplugin.ops.view.components import OURS, read_log, why_not_offering
-from draplugin.ops.view.objects import has_claims
+from draplugin.ops.view.objects import NOT_ENDED, has_claims
 from draplugin.ops.view.snapshot import ClusterSnapshot, Lister, collection, selector_query
 from draplugin.ops.why.answers import Answer, Code, State
 from draplugin.ops.why.availability import Availability
@@ -143,9 +143,7 @@ def _requests_by_node(lister: Lister) -> dict[str, dict[str, Requests]]:
         by_node[pod["spec"]["nodeName"]][pod["metadata"]["uid"]] = requests_of_pod(pod)
         return False  # Every pod of a large cluster would not fit in memory.
 
-    lister.items(
-        "/api/v1/pods", {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}, note
-    )
+    lister.items("/api/v1/pods", {"fieldSelector": f"spec.nodeName!=,{NOT_ENDED}"}, note)
     return by_node
 
 

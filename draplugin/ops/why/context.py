@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from draplugin.cluster.claims import consumers_of, is_shared_by_name, results_of, tolerations_of
+from draplugin.cluster.claims import consumers_of, is_shared_by_name, tolerations_of
 from draplugin.cluster.tolerations import blocking
 from draplugin.cluster.types import AllocationResult, CoreEvent, JsonObject, Pod, ResourceClaim, Taint
 from draplugin.health.model import Health
 from draplugin.ops.text import draplugin, duration
-from draplugin.ops.view.devices import Device, key_of
+from draplugin.ops.view.devices import Device
 from draplugin.ops.view.objects import claims_named_by, condition, full_name, is_ready, moment, name_of, status_of
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.answers import Cause, Code
@@ -48,10 +48,7 @@ class PodContext:
 
     @cached_property
     def allocated_devices(self) -> list[tuple[AllocationResult, Device]]:
-        """Each allocation result, with its device."""
-        return [
-            (result, self.snapshot.devices[key_of(result)]) for claim in self.claims for result in results_of(claim)
-        ]
+        return [pair for claim in self.claims for pair in self.snapshot.devices_of(claim)]
 
     @property
     def drivers(self) -> list[str]:
@@ -66,9 +63,6 @@ class PodContext:
     def event(self, *reasons: str) -> CoreEvent | None:
         """The newest Event with one of these reasons."""
         return next((event for event in self.snapshot.events_of(self.pod) if event.get("reason") in reasons), None)
-
-    def ago(self, timestamp: str) -> str:
-        return duration(self.snapshot.now - moment(timestamp))
 
     def kubectl(self, verb: str, *more: str) -> str:
         return " ".join(["kubectl", verb, "-n", self.namespace, f"pod/{name_of(self.pod)}", *more])
@@ -90,7 +84,11 @@ def node_down(context: PodContext, name: str) -> Iterator[Cause]:
         yield Cause(Code.NODE_DOWN, detail, context.kubectl("delete", "--force"), gist=("gone", other_node))
     elif not is_ready(node):
         ready = condition(node, "Ready")
-        since = f" for {context.ago(ready['lastTransitionTime'])}" if ready.get("lastTransitionTime") else ""
+        since = (
+            f" for {duration(context.snapshot.now - moment(changed))}"
+            if (changed := ready.get("lastTransitionTime"))
+            else ""
+        )
         detail = f"Node {name} has been down{since} ({ready.get('message') or 'it never was Ready'})."
         if "deletionTimestamp" in context.pod["metadata"]:
             advice = "Bring it back. Or, only if its machine is powered off, let all its pods go:"
@@ -127,8 +125,7 @@ def missing_claims(context: PodContext) -> Iterator[Cause]:
 
 def unhealthy_gpus(context: PodContext) -> Iterator[Cause]:
     for claim in context.claims:
-        for result in results_of(claim):
-            device = context.snapshot.devices[key_of(result)]
+        for result, device in context.snapshot.devices_of(claim):
             if device.health == Health.UNHEALTHY and not _may_use_unhealthy(claim, result, device):
                 advice, fix = "A new pod gets another, so delete this one:", context.kubectl("delete")
                 # A pod with no controller has no replacement, so deleting the last one frees its claim.

@@ -170,7 +170,8 @@ def faults(placement: Placement, allocations: Mapping[str, list[Pick]]) -> Cause
     if _is_withheld(device):
         return Cause(Code.DEVICE_TAINTED, f"{detail} Its state is shown by:", draplugin("status", device.driver))
     has_rules = placement.snapshot.taint_rules
-    fix = "kubectl get devicetaintrules -o yaml" if has_rules else f"kubectl describe resourceslices{_of_node(device)}"
+    of_node = f" --field-selector spec.nodeName={device.node}" if device.node else ""
+    fix = "kubectl get devicetaintrules -o yaml" if has_rules else f"kubectl describe resourceslices{of_node}"
     return Cause(Code.DEVICE_TAINTED, f"{detail} Remove the taint's cause, or tolerate it in the claim; see:", fix)
 
 
@@ -232,7 +233,3 @@ def _is_withheld(device: Device) -> bool:
     """Whether our driver keeps the device back and says why, as for a GPU that has not joined its fabric."""
     is_passing = any(taint["key"].endswith(("/starting", "/resetting")) for taint in device.taints)
     return bool(device.reason) and (not device.published or is_passing)
-
-
-def _of_node(device: Device) -> str:
-    return f" --field-selector spec.nodeName={device.node}" if device.node else ""

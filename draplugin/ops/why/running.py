@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from itertools import product
 
-from draplugin.cluster.claims import results_of
 from draplugin.names import (
     DEFAULT_DRIVER_NAME,
     FAULTY_WORKLOAD,
@@ -12,7 +12,6 @@ from draplugin.names import (
     NoExtendedResources,
 )
 from draplugin.ops.text import some
-from draplugin.ops.view.devices import key_of
 from draplugin.ops.view.objects import containers_of, status_of
 from draplugin.ops.why.answers import Cause, Code
 from draplugin.ops.why.context import PodContext, node_down, unhealthy_gpus
@@ -45,7 +44,7 @@ def _of_extended_resources(context: PodContext) -> Iterator[Cause]:
     name = (status_of(context.pod).get("extendedResourceClaimStatus") or {}).get("resourceClaimName")
     if (claim := context.snapshot.claim.get(f"{context.namespace}/{name}")) is None:
         return
-    devices = [context.snapshot.devices[key_of(result)] for result in results_of(claim)]
+    devices = [device for _, device in context.snapshot.devices_of(claim)]
     if any(device.attribute(NO_EXTENDED_RESOURCES) == NoExtendedResources.KUBELET for device in devices):
         detail = (
             f"It holds {some(map(str, devices))}, and its containers have no GPU: the kubelet of "
@@ -73,12 +72,10 @@ def unused_claims(context: PodContext) -> Iterator[Cause]:
     for claim_name, names in by_claim.items():
         claim = snapshot.claim.get(f"{context.namespace}/{claim_name}")
         unseen = [
-            snapshot.devices[key_of(result)]
-            for result in (results_of(claim) if claim else ())
-            if result["driver"] in {DEFAULT_DRIVER_NAME, *snapshot.our_drivers}
-            and named.isdisjoint(
-                (name, each) for name in names for each in (None, result.get("request", "").partition("/")[0])
-            )
+            device
+            for result, device in (snapshot.devices_of(claim) if claim else ())
+            if device.driver in {DEFAULT_DRIVER_NAME, *snapshot.our_drivers}
+            and named.isdisjoint(product(names, (None, result.get("request", "").partition("/")[0])))
         ]
         if unseen:
             detail = (

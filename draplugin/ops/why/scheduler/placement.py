@@ -14,8 +14,7 @@ from draplugin.ops.view.objects import has_allocatable
 from draplugin.ops.view.snapshot import ClusterSnapshot
 from draplugin.ops.why.availability import Availability, Candidate
 from draplugin.ops.why.requests import DeviceRequest
-from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate
-from draplugin.ops.why.scheduler.doubts import allocate_for_sure
+from draplugin.ops.why.scheduler.allocator import Aborted, Option, Pick, Undecided, allocate, allocate_for_sure
 from draplugin.ops.why.scheduler.inventory import Entry
 from draplugin.ops.why.scheduler.usage import Booking, Usage
 
@@ -79,11 +78,10 @@ class Placement:
 
     def candidates(self, request: DeviceRequest, node: str) -> list[Candidate]:
         by_node = self.availability.candidates(request)
-        return by_node.get(node, []) + [each for each in by_node.get(None, []) if self.reaches(each.entry, node)]
+        return by_node.get(node, []) + [remote for remote in by_node.get(None, []) if self._reaches(remote.entry, node)]
 
-    def reaches(self, entry: Entry, node: str) -> bool:
-        if entry.device.node:
-            return entry.device.node == node
+    def _reaches(self, entry: Entry, node: str) -> bool:
+        """For a device that belongs to no one node."""
         found = self.snapshot.node.get(node)
         return not (entry.node_selector and found) or selects_node(entry.node_selector, found)
 
