@@ -78,7 +78,7 @@ def test_a_storm_costs_no_more_than_the_brake_allows_and_one_value_puts_it_right
         eventually(lambda: not cluster.items(LEASES), "the nodes' requests to go")
         (check,) = brake_checks(cluster)
         assert check["result"] == "warn"
-        cluster.run(*check["fix"].partition("then: ")[2].split())
+        cluster.run(*check["fix"].split())
         assert (brake(cluster)[0], [check["result"] for check in brake_checks(cluster)]) == (0, ["ok"])
         workloads.clear()
 

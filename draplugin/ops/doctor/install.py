@@ -18,7 +18,7 @@ _LABEL_NODES = "kubectl label node NODE nvidia.com/gpu.present=true"
 
 def rivals(facts: Facts) -> Iterator[Check]:
     ours = facts.driver
-    remove = "draplugin offers no GPU that it does: 'draplugin switch' takes it off the node"
+    remove = "'draplugin switch' takes it off the node; until then, draplugin offers no GPU that it does"
     others = _other_drivers_gpus(facts)
 
     def judge(node: Node) -> Check | None:
@@ -161,6 +161,6 @@ def brake(facts: Facts) -> Iterator[Check]:
         if facts.release and metadata["labels"].get(INSTANCE_LABEL) == facts.release.name:
             if why := BrakeState.of(config_map).engaged:
                 release = f"draplugin brake release -n {facts.namespace} --name {metadata['name']}"
-                yield warn(f"engaged, so no failed GPU is healed: {why}", f"mend the cause, then: {release}")
+                yield warn(f"engaged, so no failed GPU is healed: {why}. Mend the cause, then release it", release)
             else:
                 yield ok("not engaged")

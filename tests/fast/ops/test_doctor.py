@@ -1,10 +1,15 @@
 """What `doctor` concludes of clusters that the test cluster cannot be."""
 
+from argparse import Namespace
+
 import pytest
 
+from draplugin.cli.common.diagnostics import for_this_cluster
+from draplugin.cluster.brake import STATE
 from draplugin.ops.doctor.checks import check_releases
 from draplugin.ops.doctor.collect import parse_gates
 from draplugin.ops.doctor.model import DryRun, Facts, Plan
+from draplugin.ops.view.components import INSTANCE_LABEL
 from tests.fast import objects as o
 
 BARE = {"slices": [], "classes": [], "our_pods": []}
@@ -92,6 +97,23 @@ def test_before_an_install_the_directories_are_judged_by_signs():
 def test_only_a_driver_of_gpus_is_a_conflict(driver, device, expected):
     slices = [o.resource_slice(device, driver=driver, ours=False)]
     assert result("rivals", o.snapshot(**BARE | {"slices": slices})) == expected
+
+
+def fix_in_prod(name, *arguments, **facts):
+    (check,) = conclusions(name, *arguments, **facts)
+    return for_this_cluster(check.fix, Namespace(kubeconfig=None, context="prod"))
+
+
+def test_advice_in_words_is_not_taken_for_a_command():
+    slices = [o.resource_slice(o.gpu("gpu-0"), ours=False)]
+    assert "--context" not in fix_in_prod("rivals", o.snapshot(**BARE | {"slices": slices}))
+
+
+def test_the_command_that_releases_a_brake_is_for_the_cluster_that_was_checked():
+    metadata = o.meta("draplugin-brake", "draplugin", labels={INSTANCE_LABEL: "draplugin"})
+    brake = {"metadata": metadata, "data": {STATE: '{"engaged": "3 GPUs had failed"}'}}
+    fix = fix_in_prod("brake", daemonsets=[daemonset("driver")], brakes=[brake])
+    assert fix == "draplugin brake release -n draplugin --name draplugin-brake --context=prod"
 
 
 @pytest.mark.parametrize(("running", "expected"), [(["shim"], "ok"), (["driver"], "warn"), ([], "fail")])
