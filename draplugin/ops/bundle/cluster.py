@@ -9,7 +9,7 @@ from typing import Any
 from draplugin.cluster.api import Api, ApiError, Query
 from draplugin.cluster.claims import results_of
 from draplugin.cluster.slices import is_labelled_ours
-from draplugin.cluster.types import CoreEvent, DaemonSet, DeviceClass, Node, Pod, ResourceClaim, ResourceSlice
+from draplugin.cluster.types import CoreEvent, DaemonSet, Node, Pod, ResourceClaim
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
 from draplugin.ops.bundle.archive import Gap
@@ -17,7 +17,7 @@ from draplugin.ops.doctor.model import has_gpu_label
 from draplugin.ops.text import some
 from draplugin.ops.view.components import OURS, driver_name_of, is_component
 from draplugin.ops.view.objects import full_name, has_claims, last_seen, name_of
-from draplugin.ops.view.snapshot import collection, slim
+from draplugin.ops.view.snapshot import ClusterSnapshot, collection, slim
 
 _MOST_EVENTS = 10_000
 # Of a workload's Events, those about its claims. Others can quote its command, or the output of its probes.
@@ -44,42 +44,37 @@ class Scope:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterObjects:
-    """As the API server has them, secrets and all."""
+class ClusterObjects(ClusterSnapshot):
+    """As the API server has them, secrets and all. `forbidden` has the resources of which some list failed."""
 
-    server_version: str
+    git_version: str
     resource_api: str | None
-    nodes: list[Node]
     daemonsets: list[DaemonSet]
-    our_pods: list[Pod]
-    slices: list[ResourceSlice]
-    classes: list[DeviceClass]
-    claims: list[ResourceClaim]
     # The nodes to ask. If Nodes may not be listed, there are names here that `nodes` lacks.
     node_names: frozenset[str] = frozenset()
     # The pods that have claims.
     workloads: list[Pod] = field(default_factory=list)
-    events: list[CoreEvent] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    # The resources of which some list failed.
-    unread: frozenset[str] = frozenset()
+
+    @cached_property
+    def pods_and_templates(self) -> list[Pod]:
+        return [*self.our_pods, *(daemonset["spec"]["template"] for daemonset in self.daemonsets)]
 
     @cached_property
     def our_drivers(self) -> set[str]:
-        pods = (*self.our_pods, *(each["spec"]["template"] for each in self.daemonsets))
-        published = {each["spec"]["driver"] for each in self.slices if is_labelled_ours(each)}
-        return published | set(filter(None, map(driver_name_of, pods)))
+        """Also of a release that has no pod on any node."""
+        return super().our_drivers | set(filter(None, map(driver_name_of, self.pods_and_templates)))
 
 
 def read_cluster(api: Api, scope: Scope) -> ClusterObjects:
     """Raises Problem if the API server does not answer at all, or if the scope names nodes that are not there."""
-    server_version = api.request("GET", "/version").get("gitVersion", "")
+    git_version = api.request("GET", "/version").get("gitVersion", "")
     reader = _Reader(api, scope.namespace)
     nodes = _nodes(reader, scope)
     resource_api = reader.resource_api()
     group = f"apis/{resource_api}"
     cluster = ClusterObjects(
-        server_version=server_version,
+        git_version=git_version,
         resource_api=resource_api,
         nodes=nodes,
         daemonsets=reader.items("our DaemonSets", collection("apis/apps/v1", "daemonsets", scope.namespace), OURS),
@@ -96,7 +91,7 @@ def read_cluster(api: Api, scope: Scope) -> ClusterObjects:
     events = sorted(reader.everywhere("Events", "api/v1", "events", _is_relevant(cluster)), key=last_seen)
     if len(events) > _MOST_EVENTS:
         reader.gaps.append(Gap("the older Events", f"there are more than {_MOST_EVENTS}: use --node or -l"))
-    return replace(cluster, events=events[-_MOST_EVENTS:], gaps=reader.gaps, unread=frozenset(reader.unread))
+    return replace(cluster, events=events[-_MOST_EVENTS:], gaps=reader.gaps, forbidden=frozenset(reader.unread))
 
 
 def _narrowed(cluster: ClusterObjects, names: set[str]) -> ClusterObjects:

@@ -21,7 +21,7 @@ from draplugin.ops.bundle.scrub import REDACTED, Scrubber
 from draplugin.ops.text import group_by, naturally
 from draplugin.ops.threads import concurrently, start
 from draplugin.ops.view.components import is_component, role_of
-from draplugin.ops.view.objects import labels_of, name_of
+from draplugin.ops.view.objects import labels_of
 from draplugin.timing import Deadline
 
 _HOSTNAME = "kubernetes.io/hostname"
@@ -107,10 +107,9 @@ class Collector:
         return f"{_HOSTNAME} in ({','.join(hostnames)})" if hostnames and all(hostnames) else self.scope.selector
 
     def _node_parts(self, reader: NodeReader, cluster: ClusterObjects) -> Iterator[Part]:
-        nodes = {name_of(node): node for node in cluster.nodes}
         pods = group_by(filter(is_component, cluster.our_pods), lambda pod: pod["spec"].get("nodeName"))
         names = sorted(cluster.node_names, key=naturally)
-        calls = [partial(reader.read_node, name, nodes.get(name), pods[name]) for name in names]
+        calls = [partial(reader.read_node, name, cluster.node.get(name), pods[name]) for name in names]
         self.on_progress(0, len(calls))
         for done, parts in enumerate(concurrently(calls, _NODES_AT_ONCE), 1):
             yield from parts

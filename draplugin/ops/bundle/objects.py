@@ -12,7 +12,6 @@ from draplugin.ops.bundle.archive import File
 from draplugin.ops.bundle.cluster import ClusterObjects
 from draplugin.ops.bundle.scrub import Scrubber, pods_secrets
 from draplugin.ops.doctor.releases import flag_of, installed_releases
-from draplugin.ops.view.devices import join_devices
 from draplugin.ops.view.objects import node_info
 
 
@@ -31,14 +30,13 @@ def object_files(cluster: ClusterObjects, scrub: Scrubber) -> Iterator[File]:
     }
     for name, (objects, rule) in kinds.items():
         # An empty list would say that there are none.
-        if objects or ("pods" if name == "workloads" else name) not in cluster.unread:
-            yield File.of_json(("cluster", f"{name}.json"), [select(each, rule) for each in objects])
+        if objects or cluster.knows("pods" if name == "workloads" else name):
+            yield File.of_json(("cluster", f"{name}.json"), [select(found, rule) for found in objects])
 
 
 def secrets_of_our_pods(cluster: ClusterObjects) -> set[str]:
     """Values that our logs might quote. One that is a name or a setting here, too, is no secret."""
-    pods = [*cluster.our_pods, *(each["spec"]["template"] for each in cluster.daemonsets)]
-    secrets = {secret for pod in pods for secret in pods_secrets(pod)}
+    secrets = {secret for pod in cluster.pods_and_templates for secret in pods_secrets(pod)}
     return secrets - {*strings_in(_releases(cluster)), *cluster.node_names}
 
 
@@ -78,19 +76,19 @@ def _versions(cluster: ClusterObjects) -> JsonObject:
     def on_nodes(field: str) -> dict[str, int]:
         return _counted(node_info(node, field) for node in cluster.nodes)
 
-    devices = (each for each in join_devices(cluster.slices, []).values() if each.driver in cluster.our_drivers)
-    attributes = ((each.published or {}).get("attributes") or {} for each in devices)
+    devices = (device for device in cluster.devices.values() if device.driver in cluster.our_drivers)
+    attributes = ((device.published or {}).get("attributes") or {} for device in devices)
     return {
         "draplugin": __version__,
         "python": platform.python_version(),
-        "kubernetes": cluster.server_version,
+        "kubernetes": cluster.git_version,
         "resource_api": cluster.resource_api,
         "pods_by_image": _counted(pod["spec"]["containers"][0].get("image", "") for pod in cluster.our_pods),
         "nodes_by_kubelet": on_nodes("kubeletVersion"),
         "nodes_by_runtime": on_nodes("containerRuntimeVersion"),
         "nodes_by_kernel": on_nodes("kernelVersion"),
         "nodes_by_os": on_nodes("osImage"),
-        "devices_by_nvidia_driver": _counted(each.get("driverVersion", {}).get("version", "") for each in attributes),
+        "devices_by_nvidia_driver": _counted(table.get("driverVersion", {}).get("version", "") for table in attributes),
     }
 
 
