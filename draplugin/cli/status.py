@@ -146,7 +146,7 @@ class Tables:
 
         def row(node: NodeStatus) -> list[object]:
             states = Counter(gpu.state for gpu in node.gpus if gpu.kind == Kind.GPU)
-            troubles = [self._aged(each.message, each.since) for each in node.trouble_details]
+            troubles = [self._aged(trouble.message, trouble.since) for trouble in node.trouble_details]
             parts = (_yes(node.ready), node.driver, node.shim, states.total(), states[State.FREE])
             return [node.name, *([node.group] if has_groups else []), *parts, listed(troubles, "; ")]
 
@@ -174,16 +174,16 @@ class Tables:
     def _gpu_rows(self, node: NodeStatus, has_parts: bool) -> Iterator[list[object]]:
         children = group_by(node.gpus, lambda gpu: gpu.parent)
         by_name = {gpu.name: gpu for gpu in node.gpus}
-        for gpu in (each for each in node.gpus if each.kind != Kind.MONITOR):
-            instances = [each for each in children[gpu.name] if each.kind != Kind.MONITOR]
-            monitors = [holder for each in children[gpu.name] if each.kind == Kind.MONITOR for holder in each.holders]
+        for gpu in (gpu for gpu in node.gpus if gpu.kind != Kind.MONITOR):
+            instances = [part for part in children[gpu.name] if part.kind != Kind.MONITOR]
+            monitors = [holder for part in children[gpu.name] if part.kind == Kind.MONITOR for holder in part.holders]
             product = gpu.product if gpu.kind == Kind.GPU else f"MIG {gpu.profile or 'instance'}"
             health = self._aged(gpu.health, None if gpu.health_since == gpu.state_since else gpu.health_since)
             state = (gpu.state, self._age(gpu.state_since), *([_usage(gpu, instances)] if has_parts else []))
             more = (gpu.uuid, _yes(gpu.offered), cordon_cell(gpu.cordon)) if self.wide else ()
             reasons = self._reasons(gpu)
             if gpu.parent and not self.wide:
-                reasons = [each for each in reasons if each not in self._reasons(by_name[gpu.parent])]
+                reasons = [reason for reason in reasons if reason not in self._reasons(by_name[gpu.parent])]
             texts = (self._holders([*gpu.holders, *monitors]), listed(reasons, "; "))
             yield [gpu.name, product, health, *state, *more, *texts]
 
@@ -199,7 +199,7 @@ class Tables:
 
         # Admin access comes last, so that a shortened list names a pod that uses the GPU.
         ordered = sorted(holders, key=lambda holder: holder.admin_access)
-        names = (marked(name, each) for each in ordered for name in each.pods or [f"claim {each.claim}"])
+        names = (marked(name, holder) for holder in ordered for name in holder.pods or [f"claim {holder.claim}"])
         return listed(list(dict.fromkeys(names)))
 
     def _age(self, since: str | None) -> str:
@@ -220,10 +220,10 @@ def _say_totals(totals: Sequence[ModelTotals], nodes: Sequence[NodeStatus], *, w
         total, free, *rest = astuple(model.gpus)
         as_mig = f" ({model.free_as_mig} as MIG)" if model.free_as_mig else ""
         yield model.product or "(not known)", total, f"{free}{as_mig}", *rest
-        for each in model.mig:
-            total, free, *rest = astuple(each.instances)
-            name = f"  MIG {each.profile or 'instances'}"
-            yield (f"{name}, dynamic", total, None, *rest) if each.dynamic else (name, total, free, *rest)
+        for mig in model.mig:
+            total, free, *rest = astuple(mig.instances)
+            name = f"  MIG {mig.profile or 'instances'}"
+            yield (f"{name}, dynamic", total, None, *rest) if mig.dynamic else (name, total, free, *rest)
         if model.shares:
             yield "  shares", *astuple(model.shares)
 
@@ -239,8 +239,8 @@ def _say_totals(totals: Sequence[ModelTotals], nodes: Sequence[NodeStatus], *, w
 
 def _usage(gpu: GpuStatus, instances: Sequence[GpuStatus]) -> str:
     if instances:
-        used = sum(any(not holder.admin_access for holder in each.holders) for each in instances)
-        is_static = all(each.kind == Kind.STATIC_MIG for each in instances)
+        used = sum(any(not holder.admin_access for holder in instance.holders) for instance in instances)
+        is_static = all(instance.kind == Kind.STATIC_MIG for instance in instances)
         return f"{used}/{len(instances)} MIG" if is_static else f"{used} MIG"
     return _shares_used(gpu.shares) if gpu.shares else ""
 

@@ -42,7 +42,7 @@ def rivals(facts: Facts) -> Iterator[Check]:
         if not is_from_chart(device_class):
             detail = f"DeviceClass {ours} belongs to something else, so Helm will refuse to create it"
             found.append(warn(detail, "delete it, or set deviceClass.create=false"))
-        elif any(each.driver_name == ours and "driver" in each.daemonsets for each in facts.releases):
+        elif any(other.driver_name == ours and "driver" in other.daemonsets for other in facts.releases):
             detail = f"DeviceClass {ours} belongs to another release, so Helm will refuse to create it"
             found.append(warn(detail, "set deviceClass.create=false, or another driverName"))
     yield from found or [ok("no device plugin or other DRA driver hands out NVIDIA GPUs")]
@@ -81,7 +81,7 @@ def our_pods(facts: Facts) -> Iterator[Check]:
         if "shim" in facts.our_daemonsets:
             fix = f"draplugin uninstall -n {facts.namespace}"
             yield warn("uninstalled, and the shim is still there", fix)
-        elif elsewhere := [each for each in facts.releases if each.driver_name == facts.driver]:
+        elif elsewhere := [other for other in facts.releases if other.driver_name == facts.driver]:
             detail = f"not installed here, but as release {some(map(str, elsewhere))}"
             yield warn(detail, "to check that, leave out -n and --release")
         elif labelled := sum(map(has_gpu_label, facts.snapshot.nodes)):

@@ -120,9 +120,8 @@ def argo_cd(facts: Facts) -> Iterator[Check]:
 
 
 def _is_tracked(found: ApiObject) -> bool:
-    return "argocd.argoproj.io/tracking-id" in annotations_of(found) or "argocd.argoproj.io/instance" in labels_of(
-        found
-    )
+    is_annotated = "argocd.argoproj.io/tracking-id" in annotations_of(found)
+    return is_annotated or "argocd.argoproj.io/instance" in labels_of(found)
 
 
 def _lost_its_resource_name(device_class: DeviceClass) -> bool:

@@ -131,11 +131,10 @@ class Selftest:
 
     def _start(self, number: int, target: Target) -> _Test:
         name = f"draplugin-selftest-{self._manifests.labels[INSTANCE_LABEL]}-{number}"
+        manifest = self._manifests.job(name, target, is_openshift=self._is_openshift)
         before, self._may_have_created = self._may_have_created, True
         try:
-            job = self._api.request(
-                "POST", self._jobs, self._manifests.job(name, target, is_openshift=self._is_openshift)
-            )
+            job = self._api.request("POST", self._jobs, manifest)
         except ApiError as error:
             self._may_have_created = before or error.status is None
             raise

@@ -133,13 +133,13 @@ def _shares(device: Device, rest: State) -> Shares | None:
     users, published = device.users, device.published or {}
     # A claim from before shares were turned on has the whole device.
     is_shared = (
-        all(each.result.get("shareID") for each in users) if users else published.get("allowMultipleAllocations")
+        all(user.result.get("shareID") for user in users) if users else published.get("allowMultipleAllocations")
     )
     if not is_shared:
         return None
-    capacity = {name: int(quantity(each["value"])) for name, each in (published.get("capacity") or {}).items()}
-    consumed = [each.result.get("consumedCapacity") or {} for each in users]
-    used = sum(int(quantity(each.get("shares", "1"))) for each in consumed)
+    capacity = {name: int(quantity(limit["value"])) for name, limit in (published.get("capacity") or {}).items()}
+    consumed = [user.result.get("consumedCapacity") or {} for user in users]
+    used = sum(int(quantity(share.get("shares", "1"))) for share in consumed)
     policy = (published.get("capacity") or {}).get("memory", {}).get("requestPolicy") or {}
     # In the other modes, a share takes no memory unless it asks for some.
     if not quantity(policy.get("default", "0")):

@@ -54,15 +54,11 @@ def findings(fleet: Fleet, chosen: list[Move], *, may_evict: bool) -> list[Check
     found = [*of_nodes(_node), *of_nodes(_old_plugin), *_drain(fleet, moves, may_evict)]
     found += _fragile_pods(fleet, [move for move in chosen if not move.is_back])
     if forward := [move for move in moves if not move.is_back]:
-        found += [each for judge in (_release, _limits, _mig, _sharing, _compute_domains) for each in of_nodes(judge)]
+        for judge in (_release, _limits, _mig, _sharing, _compute_domains):
+            found += of_nodes(judge)
         if from_plugin := [move for move in forward if not move.is_dra]:
-            found += [
-                *_mixed_configs(fleet),
-                *_runtime(fleet),
-                *_labels(fleet, from_plugin),
-                *_quotas(fleet),
-            ]
-            found += _priorities(fleet)
+            found += [*_mixed_configs(fleet), *_runtime(fleet), *_labels(fleet, from_plugin)]
+            found += [*_quotas(fleet), *_priorities(fleet)]
         if fleet.unread:
             detail = f"you may not list {some(sorted(fleet.unread))}, so findings may be missing"
             found.append(Check("access", Result.UNKNOWN, detail, "ask for that permission"))
@@ -110,9 +106,8 @@ def _release(fleet: Fleet, move: Move) -> Check | None:
     node = relabelled(move.node, move.labels)
     if selects(driver := fleet.facts.our_daemonsets["driver"], node):
         return None
-    return Check(
-        "release", Result.FAIL, f"release {fleet.facts.release} would not run there", how_to_select(driver, node)
-    )
+    detail = f"release {fleet.facts.release} would not run there"
+    return Check("release", Result.FAIL, detail, how_to_select(driver, node))
 
 
 def _drain(fleet: Fleet, moves: list[Move], may_evict: bool) -> Iterator[Check]:
@@ -241,9 +236,8 @@ def _runtime(fleet: Fleet) -> Iterator[Check]:
 
     if workloads := _named(fleet, lambda pod: str(pod["spec"].get("runtimeClassName")).startswith("nvidia")):
         detail = f"these name NVIDIA's RuntimeClass, and would not start once it has gone: {workloads}"
-        yield Check(
-            "runtime-class", Result.WARN, detail, "keep it and the toolkit, or drop runtimeClassName once switched"
-        )
+        fix = "keep it and the toolkit, or drop runtimeClassName once switched"
+        yield Check("runtime-class", Result.WARN, detail, fix)
     if workloads := _named(fleet, uses_variable):
         detail = f"with a GPU of ours {_VISIBLE} is void, and without one nothing books what it names: {workloads}"
         fix = "ask for GPUs in limits or a claim, and use a claim with admin access to monitor them all"

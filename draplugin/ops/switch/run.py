@@ -186,9 +186,8 @@ class Switch:
 
     def _emptying(self, move: Move) -> str:
         def is_here(result: AllocationResult) -> bool:
-            return (result["driver"], result["pool"]) == (self.fleet.facts.driver, move.name) and not result.get(
-                "adminAccess"
-            )
+            is_of_node = (result["driver"], result["pool"]) == (self.fleet.facts.driver, move.name)
+            return is_of_node and not result.get("adminAccess")
 
         if move.is_back or move.is_dra:
             claims = list(claims_with(self.api, is_here))
