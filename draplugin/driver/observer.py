@@ -6,13 +6,12 @@ from dataclasses import replace
 from draplugin.claims.model import Claim
 from draplugin.cluster.features import Feature
 from draplugin.driver.mps.monitor import MpsMonitor
-from draplugin.driver.rivals import Taken, conflict_over_all
-from draplugin.driver.snapshot import NodeSnapshot, build_snapshot
+from draplugin.driver.rivals import Rival, Taken, conflict_over_all
+from draplugin.driver.snapshot import Facts, NodeSnapshot, build_snapshot
 from draplugin.driver.state import NodeState
 from draplugin.gpu.configurator import PROHIBITED
 from draplugin.health.model import REMAP_PENDING
 from draplugin.health.monitor import HealthSnapshot
-from draplugin.health.tested import with_slowness
 from draplugin.timing import Signal
 
 # `changed` is notified this often in any case, so that a loop which has missed something still converges.
@@ -52,49 +51,34 @@ class NodeObserver:
         """None until every GPU has had its first reading."""
         if (health := self._monitor.latest) is None:
             return None
-        changes, stuck, mps_troubles = self._hardware.changes(), self._hardware.stuck, self._mps_troubles()
-        rivals, shares, unwritable, resets = self._rivals, self._uncounted_shares, self._unwritable, self._resets.latest
-        conflict, api_failure = self._conflicts.under_our_name(), self._cache.failure
         has_counters = self.missing_features.isdisjoint((Feature.COUNTERS, Feature.SAFE_COUNTERS))
-        rivals, tested = (*rivals, *self._dirty.rivals), self._tested.latest
-        inputs = (
-            health,
-            tested,
-            changes,
-            stuck,
-            mps_troubles,
-            rivals,
-            shares,
-            unwritable,
-            resets,
-            conflict,
-            api_failure,
-            has_counters,
-            remarks := self._restraint.remarks,
+        facts = Facts(
+            health=health,
+            tested=self._tested.latest,
+            changes=self._hardware.changes(),
+            stuck=self._hardware.stuck,
+            resets=self._resets.latest,
+            remarks=self._restraint.remarks,
+            dirty={dirt.gpu_uuid for dirt in self._dirty.latest.values()},
+            mps_troubles=self._mps_troubles(),
+            conflict=self._conflicts.under_our_name(),
+            unwritable=self._unwritable,
+            api_failure=self._cache.failure,
+            dynamic_mig=self._sharing.dynamic_mig and has_counters,
+            auto_reset=self._auto_reset,
         )
+        inputs = (facts, (*self._rivals, *self._dirty.rivals), self._uncounted_shares)
         if (cached := self._cached) is None or cached[0] != inputs:
-            catalog, taken = self._names.catalog(health.scan), self._conflicts.taken(health.scan, rivals)
-            snapshot = build_snapshot(
-                replace(health, verdicts=with_slowness(health.verdicts, tested)),
-                self._names.uuids(health.scan),
-                catalog,
-                changes,
-                stuck,
-                conflict or conflict_over_all(taken, catalog),
-                api_failure,
-                dynamic_mig=self._sharing.dynamic_mig and has_counters,
-                withheld=self._withheld(health, taken, shares) | self._group.leaving(catalog),
-                resets=resets,
-                auto_reset=self._auto_reset,
-                mps_troubles=mps_troubles,
-                node_group=self._group.name,
-                unwritable=unwritable,
-                remarks=remarks,
-                dirty={dirt.gpu_uuid for dirt in self._dirty.latest.values()},
-            )
-            shared = shares if self._sharing.shares else frozenset()
-            self._cached = cached = (inputs, replace(snapshot, shared=shared, taken=taken))
+            self._cached = cached = (inputs, self._build(*inputs))
         return cached[1]
+
+    def _build(self, facts: Facts, rivals: tuple[Rival, ...], shares: frozenset[str]) -> NodeSnapshot:
+        catalog, taken = self._names.catalog(facts.health.scan), self._conflicts.taken(facts.health.scan, rivals)
+        facts = facts._replace(conflict=facts.conflict or conflict_over_all(taken, catalog))
+        withheld = self._withheld(facts.health, taken, shares) | self._group.leaving(catalog)
+        snapshot = build_snapshot(facts, self._names, withheld)
+        shared = shares if self._sharing.shares else frozenset()
+        return replace(snapshot, node_group=self._group.name, shared=shared, taken=taken)
 
     def _mps_troubles(self) -> dict[Claim, str]:
         records = filter(None, map(self._reservations.record, troubles := self._mps.troubles))

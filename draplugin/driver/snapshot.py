@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.pods import NodePod
 from draplugin.driver.device_state import DeviceState
-from draplugin.driver.devices import Catalog, gpu_of, why_not_offered
+from draplugin.driver.devices import Catalog, DeviceNames, gpu_of, why_not_offered
 from draplugin.driver.prepare.hardware import FailingUndo
 from draplugin.driver.rivals import Taken
 from draplugin.gpu.changes import NO_CHANGES, Changes
@@ -16,6 +17,7 @@ from draplugin.health.model import Cure, Health, Identity
 from draplugin.health.monitor import HealthSnapshot, instance_key
 from draplugin.health.overrides import Overrides
 from draplugin.health.resets import ResetState
+from draplugin.health.tested import Tested, with_slowness
 
 
 class Mode(StrEnum):
@@ -85,35 +87,39 @@ class NodeSnapshot:
         return gpu if name == whole else self.instances.get(name) or (gpu and replace(gpu, name=name))
 
 
-def build_snapshot(
-    health: HealthSnapshot,
-    names: Mapping[str, str],
-    catalog: Catalog,
-    changes: Mapping[str, Changes],
-    stuck: Mapping[str, FailingUndo],
-    conflict: str | None,
-    api_failure: str | None,
-    dynamic_mig: bool = False,
-    withheld: Mapping[str, str] | None = None,
-    resets: Mapping[str, ResetState] | None = None,
-    auto_reset: bool = False,
-    mps_troubles: Mapping[Claim, str] | None = None,
-    node_group: str = "",
-    unwritable: str | None = None,
-    remarks: Mapping[str, str] | None = None,
-    dirty: Collection[str] = (),
-) -> NodeSnapshot:
-    scan, verdicts = health.scan, health.verdicts
-    usable = {each.gpu.uuid: each for each in scan.gpus}
-    idle = {uuid: why_not_offered(each.gpu, dynamic_mig=dynamic_mig) for uuid, each in usable.items()}
-    if not dynamic_mig:
+class Facts(NamedTuple):
+    """What the driver's parts know. A snapshot is built anew only when this has changed."""
+
+    health: HealthSnapshot
+    # These six are by UUID.
+    tested: Mapping[str, Tested] = {}
+    changes: Mapping[str, Changes] = {}
+    stuck: Mapping[str, FailingUndo] = {}
+    resets: Mapping[str, ResetState] = {}
+    remarks: Mapping[str, str] = {}
+    dirty: Collection[str] = ()
+    mps_troubles: Mapping[Claim, str] = {}
+    conflict: str | None = None
+    unwritable: str | None = None
+    api_failure: str | None = None
+    dynamic_mig: bool = False
+    auto_reset: bool = False
+
+
+def build_snapshot(facts: Facts, device_names: DeviceNames, withheld: Mapping[str, str]) -> NodeSnapshot:
+    health, scan, changes = facts.health, facts.health.scan, facts.changes
+    verdicts = with_slowness(health.verdicts, facts.tested)
+    uuids, catalog = device_names.uuids(scan), device_names.catalog(scan)
+    usable = {found.gpu.uuid: found for found in scan.gpus}
+    idle = {uuid: why_not_offered(found.gpu, dynamic_mig=facts.dynamic_mig) for uuid, found in usable.items()}
+    if not facts.dynamic_mig:
         why = "it still has MIG instances from when dynamic MIG was on"
         idle |= {uuid: why for uuid, changed in changes.items() if changed.mig_mode}
-    idle |= {names[gpu_of(name)]: why for name, why in (withheld or {}).items() if gpu_of(name) in names}
+    idle |= {uuids[gpu_of(name)]: why for name, why in withheld.items() if gpu_of(name) in uuids}
 
     def state_of(name: str, uuid: str) -> DeviceState:
-        reset, outage = (resets or {}).get(uuid, ResetState()), health.outages.get(uuid)
-        beyond_a_reset = outage.cure if auto_reset and outage and outage.cure != Cure.RESET else None
+        reset, outage = facts.resets.get(uuid, ResetState()), health.outages.get(uuid)
+        beyond_a_reset = outage.cure if facts.auto_reset and outage and outage.cure != Cure.RESET else None
         return DeviceState(
             name=name,
             uuid=uuid,
@@ -125,34 +131,22 @@ def build_snapshot(
             identity=health.identities.get(uuid, Identity()),
             is_resetting=reset.to_restore is not None and not reset.needs,
             awaits_monitors=reset.awaits_monitors,
-            remark=(remarks or {}).get(uuid, ""),
-            unfit="dirty" if uuid in dirty else "prohibited" if uuid in health.prohibited else "",
+            remark=facts.remarks.get(uuid, ""),
+            unfit="dirty" if uuid in facts.dirty else "prohibited" if uuid in health.prohibited else "",
             needs=reset.needs or (None if reset.to_restore else beyond_a_reset),
         )
 
-    gpus = [state_of(name, uuid) for name, uuid in names.items() if uuid in verdicts]
+    gpus = [state_of(name, uuid) for name, uuid in uuids.items() if uuid in verdicts]
     instances = {}
     for gpu in gpus:
         for name, number in instance_ids(gpu, catalog, changes).items():
             own = verdicts.get(key := instance_key(gpu.uuid, number))
             if own and own.health.is_worse_than(gpu.verdict.health):
-                own = (resets or {}).get(gpu.uuid, ResetState()).applied_to(own)
+                own = facts.resets.get(gpu.uuid, ResetState()).applied_to(own)
                 instances[name] = replace(gpu, name=name, verdict=own, not_offered="", outage=health.outages.get(key))
-    mps_troubles = mps_troubles or {}
-    mode, why = _mode(scan, [*gpus, *instances.values()], conflict, unwritable, api_failure, describe_mps(mps_troubles))
+    mode, why = _mode(facts, [*gpus, *instances.values()])
     return NodeSnapshot(
-        scan,
-        health.overrides,
-        catalog,
-        changes,
-        stuck,
-        gpus,
-        instances,
-        mode,
-        why,
-        withheld or {},
-        mps_troubles,
-        node_group,
+        scan, health.overrides, catalog, changes, facts.stuck, gpus, instances, mode, why, withheld, facts.mps_troubles
     )
 
 
@@ -166,26 +160,20 @@ def describe_mps(troubles: Mapping[Claim, str]) -> list[str]:
     return [f"claim {claim.namespace}/{claim.name}: {trouble}" for claim, trouble in troubles.items()]
 
 
-def _mode(
-    scan: Scan,
-    gpus: list[DeviceState],
-    conflict: str | None,
-    unwritable: str | None,
-    api_failure: str | None,
-    mps: list[str],
-) -> tuple[Mode, str]:
+def _mode(facts: Facts, gpus: list[DeviceState]) -> tuple[Mode, str]:
     """The mode, and why."""
+    scan = facts.health.scan
     if not scan.gpus:
         return Mode.PAUSED if scan.paused else Mode.NO_GPUS, "; ".join(scan.troubles)
-    if conflict:
-        return Mode.YIELDING, conflict
-    if unwritable:
-        return Mode.NO_DISK, unwritable
-    if api_failure:
-        return Mode.NO_API_SERVER, api_failure
+    if facts.conflict:
+        return Mode.YIELDING, facts.conflict
+    if facts.unwritable:
+        return Mode.NO_DISK, facts.unwritable
+    if facts.api_failure:
+        return Mode.NO_API_SERVER, facts.api_failure
     if unknown := [gpu.verdict.reason for gpu in gpus if gpu.usable and gpu.verdict.health == Health.UNKNOWN]:
         return Mode.BLIND, unknown[0]
-    if troubles := [*unhealthy_ones(gpus), *scan.troubles, *mps]:
+    if troubles := [*unhealthy_ones(gpus), *scan.troubles, *describe_mps(facts.mps_troubles)]:
         return Mode.PARTIAL, "; ".join(troubles)
     return Mode.NORMAL, ""
 

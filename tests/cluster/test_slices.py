@@ -13,7 +13,7 @@ from draplugin.cluster.features import Feature, optional_fields
 from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.publish.padding import padded
 from draplugin.driver.publish.slices import SliceBuilder
-from draplugin.driver.snapshot import build_snapshot
+from draplugin.driver.snapshot import Facts, build_snapshot
 from draplugin.driver.taints import Taints
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
@@ -43,7 +43,7 @@ def board_of(model, home):
     found, names = scan(the_machine(flags, paths, fake=True), lambda: True), DeviceNames(SafeDir(home))
     verdicts = {each.gpu.uuid: HEALTHY for each in found.gpus} | {failed.uuid: unhealthy("xid-79", "lost", "reboot")}
     health = HealthSnapshot(found, Overrides(cordons={failed.uuid: ""}), verdicts)
-    return build_snapshot(health, names.uuids(found), names.catalog(found), {}, {}, None, None)
+    return build_snapshot(Facts(health), names, {})
 
 
 def slices(snapshot, has):

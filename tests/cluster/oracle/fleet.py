@@ -11,7 +11,7 @@ from draplugin.cluster.features import Feature
 from draplugin.driver.devices import DeviceNames, Sharing
 from draplugin.driver.publish.padding import padded
 from draplugin.driver.publish.slices import SliceBuilder
-from draplugin.driver.snapshot import build_snapshot
+from draplugin.driver.snapshot import Facts, build_snapshot
 from draplugin.driver.taints import Taints
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.hardware import FakeHardware
@@ -98,7 +98,7 @@ class Fleet:
             uuid: unhealthy("xid-48", "XID 48", "reset it") if n in failed else HEALTHY for n, uuid in enumerate(uuids)
         }
         health = HealthSnapshot(found, Overrides(cordons={uuids[n]: "fan" for n in cordoned}), verdicts)
-        snapshot = build_snapshot(health, names.uuids(found), names.catalog(found), {}, {}, None, None)
+        snapshot = build_snapshot(Facts(health), names, {})
 
         def has(feature):
             return has_feature(self.cluster, feature)

@@ -12,7 +12,7 @@ from draplugin.driver.devices import DeviceNames, Sharing, gpu_of
 from draplugin.driver.publish.counters import counters_of, essential
 from draplugin.driver.publish.offer_cache import OfferCache
 from draplugin.driver.publish.slices import SliceBuilder
-from draplugin.driver.snapshot import build_snapshot
+from draplugin.driver.snapshot import Facts, build_snapshot
 from draplugin.driver.taints import Taints
 from draplugin.gpu.changes import Changes, OurInstance
 from draplugin.gpu.fake import faults
@@ -37,7 +37,7 @@ def snapshot_of(home, model, count, static=()):
     flags = SimpleNamespace(host_root=home, boot_id_file=home / "none")
     found, names = scan(the_machine(flags, paths, fake=True), lambda: True), DeviceNames(SafeDir(home))
     health = HealthSnapshot(found, Overrides(), {each.gpu.uuid: HEALTHY for each in found.gpus})
-    return build_snapshot(health, names.uuids(found), names.catalog(found), {}, {}, None, None)
+    return build_snapshot(Facts(health), names, {})
 
 
 def slices(snapshot, *, beside, shares=None):
