@@ -14,7 +14,7 @@ from draplugin.driver.observer import NodeObserver
 from draplugin.driver.snapshot import NodeSnapshot, instance_ids
 from draplugin.driver.state import NodeState
 from draplugin.errors import Problem
-from draplugin.health.monitor import Sighting
+from draplugin.health.intake import Sighting
 from draplugin.health.timeline import Happening
 from draplugin.health.xids import PROGRAM_ERRORS
 from draplugin.names import FAULTY_WORKLOAD, PROGRAM_ERROR

@@ -13,8 +13,9 @@ from draplugin.driver.prepare.hardware import FailingUndo
 from draplugin.driver.rivals import Taken
 from draplugin.gpu.changes import NO_CHANGES, Changes
 from draplugin.gpu.scanner import Scan
+from draplugin.health.histories import instance_key
 from draplugin.health.model import Cure, Health, Identity
-from draplugin.health.monitor import HealthSnapshot, instance_key
+from draplugin.health.monitor import HealthSnapshot
 from draplugin.health.overrides import Overrides
 from draplugin.health.resets import ResetState
 from draplugin.health.tested import Tested, with_slowness

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +42,7 @@ class LoggedXid:
 
 @dataclass(frozen=True)
 class Bookmark:
-    """Where a driver has left off."""
+    """Where a driver has left off: records up to `sequence` have been read, and `backlog` was left of them."""
 
     boot_id: str = ""
     sequence: int = -1
@@ -67,15 +67,15 @@ def _process_in(text: str) -> tuple[int, str] | None:
 class KernelLog:
     """One thread at a time may use it."""
 
-    def __init__(self, path: Path, position: int, backlog: Iterable[LoggedXid] = ()) -> None:
-        """Records up to the sequence number `position` have been read, and `backlog` was left of them."""
+    def __init__(self, path: Path, bookmark: Bookmark) -> None:
         self._path = path
         self._descriptor: int | None = None
         self._unfinished = b""
         self._trouble = ChangeLogger(log)
-        self.position = position
+        self._boot_id = bookmark.boot_id
+        self._position = bookmark.sequence
         # Each XID counts once for a GPU, however often it came, so a storm cannot make this grow.
-        self._backlog = {(xid.pci_bus_id, xid.event): xid for xid in backlog}
+        self._backlog = {(xid.pci_bus_id, xid.event): xid for xid in bookmark.backlog}
 
     @property
     def backlog(self) -> list[LoggedXid]:
@@ -86,21 +86,24 @@ class KernelLog:
     def is_open(self) -> bool:
         return self._descriptor is not None
 
+    def bookmark(self) -> Bookmark:
+        return Bookmark(self._boot_id, self._position, tuple(self.backlog))
+
     def read(self) -> None:
         """Call this often even if nobody can take the XIDs yet, since the kernel overwrites its oldest records."""
         for record in filter(None, map(_RECORD.match, self._lines())):
             sequence, text = int(record[1]), record[3]
-            if sequence <= self.position:
+            if sequence <= self._position:
                 continue
             if text.startswith(_MODULE_LOADED):
                 self._backlog.clear()  # Every GPU has been started anew.
-                self.position = sequence
+                self._position = sequence
             elif found := _xid_in(text):
                 at, earlier = int(record[2]) / 1e6, self._backlog.get(found)
                 # One error can take several lines, of which only some name the process.
                 same = (earlier.pid, earlier.process) if earlier and at - earlier.seconds_after_boot < 1 else (None, "")
                 self._backlog[found] = LoggedXid(at, *found, *(_process_in(text) or same))
-                self.position = sequence
+                self._position = sequence
 
     def take(self, addresses: Container[str | None], *, before: float = math.inf) -> list[LoggedXid]:
         """Those of the GPUs at these PCI addresses. `before` is in seconds after the boot."""

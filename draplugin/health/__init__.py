@@ -1,1 +1,1 @@
-"""Decides each GPU's health. monitor.py gathers XIDs and readings, and xids.py, rules.py and history.py judge them."""
+"""Decides each GPU's health. Start at monitor.py. The rules are in xids.py, rules.py and history.py."""

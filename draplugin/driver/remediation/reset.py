@@ -18,7 +18,7 @@ from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
 from draplugin.gpu.model import Reading
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
 from draplugin.health.model import REMAP_PENDING, Cure, Finding, Health
-from draplugin.health.monitor import POLLS_TO_FAIL
+from draplugin.health.polls import POLLS_TO_FAIL
 from draplugin.health.resets import ResetState
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening

@@ -7,7 +7,7 @@ import pytest
 from draplugin.cluster.pods import NodePod
 from draplugin.driver.culprits import Culprits, _Budget
 from draplugin.gpu.model import Event, EventKind
-from draplugin.health.monitor import Sighting
+from draplugin.health.intake import Sighting
 from draplugin.storage import clock
 
 POD = NodePod("a-1", kubelet_uid="a-1")

@@ -2,14 +2,14 @@
 
 import pytest
 
-from draplugin.gpu.kernel_log import NVSWITCHES, KernelLog
+from draplugin.gpu.kernel_log import NVSWITCHES, Bookmark, KernelLog
 
 ADDRESS = "0000:3b:00.0"
 
 
 def taken(tmp_path, *records, after=-1):
     (log := tmp_path / "kmsg").write_text("".join(f"{record}\n" for record in records))
-    (kernel_log := KernelLog(log, after)).read()
+    (kernel_log := KernelLog(log, Bookmark(sequence=after))).read()
     return [(xid.pci_bus_id, xid.event.number, xid.event.instance) for xid in kernel_log.backlog]
 
 
@@ -64,7 +64,7 @@ def test_the_process_is_the_one_that_follows_the_number_and_its_name_stays_text(
     (log := tmp_path / "kmsg").write_text(
         "".join(f"4,{n},1,-;NVRM: Xid (PCI:0000:3b:00): 13, {lines[n]}\n" for n in (0, 1))
     )
-    assert [(xid.pid, xid.process) for xid in KernelLog(log, -1).take([ADDRESS])] == [expected]
+    assert [(xid.pid, xid.process) for xid in KernelLog(log, Bookmark()).take([ADDRESS])] == [expected]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_the_process_is_the_one_that_follows_the_number_and_its_name_stays_text(
 )
 def test_an_nvswitchs_error_is_read_by_its_word(tmp_path, rest, kinds):
     (log := tmp_path / "kmsg").write_text(f"4,1,1,-;nvidia-nvswitch2: SXid (PCI:0000:c5:00.0): 20034, {rest}\n")
-    assert [xid.event.kind for xid in KernelLog(log, -1).take([NVSWITCHES])] == kinds
+    assert [xid.event.kind for xid in KernelLog(log, Bookmark()).take([NVSWITCHES])] == kinds
 
 
 def test_what_was_dealt_with_or_came_before_a_reload_of_the_module_is_left_out(tmp_path):

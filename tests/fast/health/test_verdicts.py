@@ -150,16 +150,16 @@ def test_a_reading_that_was_overtaken_is_no_reset(tmp_path):
     monitor = monitor_in(tmp_path)
     for evidence in (Event(EventKind.XID, 119), Reading(3, 4, energy=900), Reading(1, 2, energy=899)):
         monitor.on_evidence({"GPU-a": evidence}, 5)
-    assert monitor._history("GPU-a").fault.code == "xid-119"
+    assert monitor._histories.of("GPU-a").fault.code == "xid-119"
 
 
 def test_an_error_that_names_no_fault_counts_only_at_the_third_poll_in_a_row(tmp_path):
     monitor, codes = monitor_in(tmp_path), []
     for n, fails in enumerate([False, True, True, False, True, True, True]):
         monitor.on_evidence({"GPU-a": Reading(n + 1, n + 1.5, failure="Unknown Error" if fails else None)}, 5)
-        codes.append(verdict(monitor._history("GPU-a"), None, 0, SETTLE).code)
+        codes.append(verdict(monitor._histories.of("GPU-a"), None, 0, SETTLE).code)
     assert codes == [""] * 6 + ["failing-queries"]
-    assert monitor._history("GPU-a").outage.cure == "reset"
+    assert monitor._histories.of("GPU-a").outage.cure == "reset"
 
 
 def test_time_without_evidence_is_not_clean_time():

@@ -1,33 +1,15 @@
-"""Keeps evidence from counting twice, and a GPU that cannot make up its mind from flooding the API server."""
+"""Keeps a GPU that cannot make up its mind from flooding the API server."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from draplugin.gpu.model import Event
 from draplugin.health.model import REMAP_PENDING, STARTING, SUSPECT, Finding, Health
 
-_ECHO_SECONDS = 30
 _BURST = 10
 _SECONDS_PER_CHANGE = 20
 # A change of nothing but the reason may use up only the rest, so that one that matters seldom waits.
 _RESERVE = 7
-
-
-class Echoes:
-    """An XID arrives twice, from NVML and from the kernel's log, in either order."""
-
-    def __init__(self) -> None:
-        # Where each came from, and when.
-        self._unmatched: dict[tuple[str, int], tuple[str, float]] = {}
-
-    def is_echo(self, source: str, uuid: str, event: Event) -> bool:
-        now = time.monotonic()
-        first, at = self._unmatched.pop((uuid, event.number), (source, now))
-        if first != source and now - at < _ECHO_SECONDS:
-            return True
-        self._unmatched[uuid, event.number] = (source, now)
-        return False
 
 
 @dataclass
