@@ -23,8 +23,6 @@ from draplugin.gpu.model import ComputeMode, Event, Failure, Gpu, InstanceMemory
 # Without persistence mode, NVML needs a few seconds for each GPU.
 DEADLINE_SECONDS = 60
 _CHECK_SECONDS = 10
-# A reset may take this many times as long as any other call.
-_RESET_FACTOR = 3
 
 Wanted = Callable[[], bool]
 Evidence = dict[str, Reading] | dict[str, Event]
@@ -96,16 +94,19 @@ class NvmlClient:
     def flush(self, seconds: float) -> None:
         """Wait, for so long at most, until `watch` has handed on every event that its worker has had by now."""
         self._flushed.clear()
-        with suppress(OSError, ValueError):  # It has just ended.
-            if self._worker and self._worker.stdin:
-                self._worker.stdin.write(b"?")
-                self._flushed.wait(seconds)
+        if self._tell_worker(b"?"):
+            self._flushed.wait(seconds)
 
     def ask_for_memory(self) -> None:
         """Of the GPUs that `watch` is listening to. It does not wait."""
-        with suppress(OSError, ValueError):
+        self._tell_worker(b"m")
+
+    def _tell_worker(self, request: bytes) -> bool:
+        with suppress(OSError, ValueError):  # It has just ended.
             if self._worker and self._worker.stdin:
-                self._worker.stdin.write(b"m")
+                self._worker.stdin.write(request)
+                return True
+        return False
 
     def is_running(self) -> bool:
         return self._worker is not None and self._worker.poll() is None
@@ -126,7 +127,8 @@ class NvmlClient:
         self, library: Path, wanted: Wanted = lambda: True, minors: Collection[int] | None = None
     ) -> Inventory:
         """With `minors`, the other GPUs are hidden from NVML."""
-        for answer in list(self._answers({} if minors is None else {"minors": sorted(minors)}, library, 0, wanted)):
+        task = {"job": "list", "minors": None if minors is None else sorted(minors)}
+        for answer in list(self._answers(task, library, 0, wanted)):
             return msgspec.convert(answer, Inventory)
         raise Problem("the search for GPUs was called off")
 
@@ -145,7 +147,7 @@ class NvmlClient:
         Without `libcuda`, the readings of GPUs from before Hopper say nothing of the fabric.
         """
         switched = [gpu.uuid for gpu in gpus if gpu.has_nvswitch and libcuda]
-        task = _about(gpus) | {"seconds": seconds, "usage": with_usage, "switched": switched, "libcuda": str(libcuda)}
+        task = _task("watch", gpus, seconds=seconds, usage=with_usage, switched=switched, libcuda=str(libcuda))
         task["stall_seconds"] = self._deadline / 2
         with closing(self._answers(task, library, seconds, wanted)) as answers:
             for answer in answers:
@@ -159,7 +161,8 @@ class NvmlClient:
                     readings = {uuid: _reading(fields) for uuid, fields in answer["readings"].items()}
                     yield readings
                     # The worker is still in a call for the usage, and would hang as it shuts NVML down.
-                    if with_usage and not seconds and not all(each.usage or each.failure for each in readings.values()):
+                    is_complete = all(reading.usage or reading.failure for reading in readings.values())
+                    if with_usage and not seconds and not is_complete:
                         return
 
     def read(self, library: Path, gpu: Gpu, libcuda: Path | None = None) -> Reading:
@@ -170,51 +173,37 @@ class NvmlClient:
 
     def mig(self, library: Path, gpu: Gpu, change: str = "", *arguments: object) -> tuple[MigState, int]:
         """Make one of the worker's changes, or none. The answer is the GPU's MIG set-up and its minor."""
-        task = _about([gpu]) | {"change": change, "arguments": arguments}
-        for answer in list(self._answers(task, library, 0, lambda: True)):
-            return msgspec.convert(answer["mig"], MigState), answer["minor"]
-        raise Problem("the NVML worker ended without an answer: see the driver's log")
+        answer = self._answer(_task("mig", [gpu], change=change, arguments=arguments), library)
+        return msgspec.convert(answer["mig"], MigState), answer["minor"]
 
     def compute_mode(self, library: Path, gpu: Gpu, new: ComputeMode | None = None) -> ComputeMode:
         """The GPU's compute mode, after setting it if a `new` one is given."""
-        for answer in list(self._answers(_about([gpu]) | {"compute_mode": new}, library, 0, lambda: True)):
-            return ComputeMode(answer["compute_mode"])
-        raise Problem("the NVML worker ended without an answer: see the driver's log")
+        return ComputeMode(self._answer(_task("compute mode", [gpu], new=new), library)["compute_mode"])
 
     def set_time_slice(self, library: Path, nvidia_smi: Path, gpu: Gpu, level: int) -> None:
         """NVML has no public call for this, so here nvidia-smi is the worker."""
         command = [str(nvidia_smi), "compute-policy", "-i", gpu.uuid, "--set-timeslice", str(level)]
         self.run_program("nvidia-smi", command, os.environ | {"LD_PRELOAD": str(library)})
 
-    def set_persistence(self, library: Path, nvidia_smi: Path, gpu: Gpu, *, is_on: bool) -> None:
-        self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "-pm", str(int(is_on))], self._deadline)
-
-    def set_power_limit(self, library: Path, nvidia_smi: Path, gpu: Gpu, milliwatts: int) -> None:
-        self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "-pl", f"{milliwatts / 1000:g}"], self._deadline)
-
-    def reset(self, library: Path, nvidia_smi: Path, gpu: Gpu) -> None:
-        """NVML has no public call for this either."""
-        self._nvidia_smi(library, nvidia_smi, ["-i", gpu.uuid, "--gpu-reset"], _RESET_FACTOR * self._deadline)
-
-    def _nvidia_smi(self, library: Path, nvidia_smi: Path, arguments: list[str], seconds: float) -> None:
+    def nvidia_smi(self, library: Path, nvidia_smi: Path, arguments: list[str], *, patience: float = 1) -> None:
+        """It may take `patience` times as long as any other call."""
         if self._fake_hardware:
             command = [sys.executable, "-P", "-m", "draplugin.gpu.fake.nvidia_smi", str(self._fake_hardware)]
             environment = dict(os.environ)
         else:
             command, environment = [str(nvidia_smi)], os.environ | {"LD_PRELOAD": str(library)}
-        self.run_program("nvidia-smi", [*command, *arguments], environment, seconds)
+        self.run_program("nvidia-smi", [*command, *arguments], environment, patience * self._deadline)
 
     def test(self, cuda_libraries: Iterable[Path], uuid: str, visible: str, wanted: Wanted = lambda: True) -> Outcome:
         """`visible` is the UUID of this GPU or of one of its MIG instances."""
-        task = {"compute": visible, "on_gpu": uuid, "cuda_libraries": list(map(str, cuda_libraries))}
+        task = {"job": "test", "visible": visible, "on_gpu": uuid, "cuda_libraries": list(map(str, cuda_libraries))}
         told: dict[str, Any] = {}
         try:
             for answer in self._answers(task, Path(), 0, wanted):
                 told |= answer
         except (Problem, OSError) as problem:
             told["trouble"] = str(problem)
-        wrong, trouble = told.get("wrong", ""), told.get("trouble", "")
-        return Outcome("values" in told, told.get("speed", 0), wrong, trouble, "crashed" in told)
+        return Outcome(**told)
 
     def run_program(
         self, name: str, command: list[str], environment: dict[str, str], seconds: float | None = None
@@ -244,10 +233,15 @@ class NvmlClient:
         if self._worker and self._worker is not self._excused and self.is_running():
             raise WorkerUnresponsive(f"NVML worker {self._worker.pid} is stuck in the kernel: reboot the node")
 
+    def _answer(self, task: dict[str, Any], library: Path) -> Any:
+        if not (answers := list(self._answers(task, library, 0, lambda: True))):
+            raise Problem("the NVML worker ended without an answer: see the driver's log")
+        return answers[0]
+
     def _answers(self, task: dict[str, Any], library: Path, pause: float, wanted: Wanted) -> Generator[Any, None, None]:
         self.check_not_stuck()
         task = task | {"library": str(library), "fake": str(self._fake_hardware or "")}
-        self._minors = task.get("minors", ())
+        self._minors = task.get("minors") or ()
         self._worker = worker = self._start(json.dumps(task))
         assert worker.stdin
         assert worker.stdout
@@ -307,8 +301,9 @@ def _reading(fields: dict[str, Any]) -> Reading:
     return Reading(**fields, usage=usage and msgspec.convert(usage, Usage))
 
 
-def _about(gpus: Sequence[Gpu]) -> dict[str, Any]:
-    return {"gpus": {gpu.uuid: gpu.pci_bus_id for gpu in gpus}, "minors": [gpu.minor for gpu in gpus]}
+def _task(job: str, gpus: Sequence[Gpu], **details: object) -> dict[str, Any]:
+    bus_ids = {gpu.uuid: gpu.pci_bus_id for gpu in gpus}
+    return {"job": job, "gpus": bus_ids, "minors": [gpu.minor for gpu in gpus], **details}
 
 
 def _status(worker: subprocess.Popen[bytes] | ForkedWorker) -> int | None:

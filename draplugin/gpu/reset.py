@@ -13,6 +13,8 @@ from draplugin.gpu.scanner import Machine, Scan
 
 # Our own scan, or someone's nvidia-smi, may have the GPU open for a moment.
 _TRIES_WHILE_IN_USE = 3
+# A reset may take this many times as long as any other call.
+_RESET_PATIENCE = 3
 # nvidia-smi ends with 255 for most causes, so only its words tell them apart. It has dozens of ways to refuse a reset,
 # and these few to say that it has begun one.
 _BEGUN = re.compile(
@@ -74,15 +76,15 @@ class GpuReset:
 
     def restore_power_limit(self, wanted: int | None) -> None:
         if wanted and self.read().power_limit not in (None, wanted):
-            self._worker.set_power_limit(self.scan.library, self.scan.nvidia_smi, self.gpu, wanted)
+            self._nvidia_smi("-pl", f"{wanted / 1000:g}")
 
     def restore_mig(self, wanted: MigState) -> None:
         state = self._mig()
         if wanted.enabled and not state.enabled:
             state = self._enter_mig_mode()
-        for instance in sorted(wanted.instances, key=lambda each: each.id):
+        for instance in sorted(wanted.instances, key=lambda instance: instance.id):
             if not state.at(instance.profile, instance.start):
-                computes = sorted(instance.computes, key=lambda each: each.id)
+                computes = sorted(instance.computes, key=lambda compute: compute.id)
                 sizes = ((compute.compute_slices, compute.multiprocessors) for compute in computes)
                 state = self._mig("create", instance.profile, instance.start, instance.size, *sizes)
 
@@ -123,12 +125,17 @@ class GpuReset:
         return self._worker.mig(self.scan.library, self.gpu, change, *arguments)[0]
 
     def _set_persistence(self, *, is_on: bool) -> None:
-        self._worker.set_persistence(self.scan.library, self.scan.nvidia_smi, self.gpu, is_on=is_on)
+        self._nvidia_smi("-pm", str(int(is_on)))
+
+    def _nvidia_smi(self, *arguments: str, patience: float = 1) -> None:
+        scan = self.scan
+        self._worker.nvidia_smi(scan.library, scan.nvidia_smi, ["-i", self.gpu.uuid, *arguments], patience=patience)
 
     def _reset_once_free(self) -> None:
         for _ in range(_TRIES_WHILE_IN_USE):
             try:
-                return self._worker.reset(self.scan.library, self.scan.nvidia_smi, self.gpu)
+                # NVML has no public call for this.
+                return self._nvidia_smi("--gpu-reset", patience=_RESET_PATIENCE)
             except ProgramFailed as failure:
                 words = " ".join(str(failure).split())
                 was_killed = failure.status is not None and failure.status < 0
@@ -162,7 +169,8 @@ def processes_using(processes: Path, device_node: str) -> list[str]:
         with suppress(OSError):
             if process_has_open(process, device_node):
                 name = (process / "comm").read_text(errors="replace").strip()
-                found += [] if name in NVIDIAS_DAEMONS else [f"{name} (PID {process.name})"]
+                if name not in NVIDIAS_DAEMONS:
+                    found.append(f"{name} (PID {process.name})")
     return found
 
 

@@ -19,7 +19,7 @@ def start_cuda_on_fake(hardware: FakeHardware, uuids: list[str]) -> int:
     return SYSTEM_NOT_READY if has_no_fabric else 0
 
 
-def compute_on_fake(hardware: FakeHardware, gpu_uuid: str, visible: str) -> int:
+def compute_on_fake(hardware: FakeHardware, gpu_uuid: str, visible: str) -> None:
     """`visible` is the UUID of the GPU or of one of its MIG instances, as in CUDA_VISIBLE_DEVICES."""
     gpu = _gpu(hardware, gpu_uuid)
     if gpu.lost or gpu.mig_mode != visible.startswith("MIG-"):
@@ -28,7 +28,6 @@ def compute_on_fake(hardware: FakeHardware, gpu_uuid: str, visible: str) -> int:
         raise Problem("cuInit failed with CUDA_ERROR_SYSTEM_NOT_READY (802)")
     if "wrong-results" in gpu.faults:
         raise WrongResult("the kernel ran, and its results are wrong")
-    return 1
 
 
 def exercise_fake(hardware: FakeHardware, uuid: str) -> float:

@@ -11,8 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +48,26 @@ def _load(task: dict[str, Any]) -> Any:
     return pynvml
 
 
-def _change(nvml: Any, task: dict[str, Any], mask: Callable[[], AbstractContextManager[object]]) -> Message:
+def _mask(nvml: Any, task: dict[str, Any]) -> AbstractContextManager[object]:
+    """Hides the GPUs that the task is not about."""
+    if (minors := task.get("minors")) is None:
+        return nullcontext()
+    return FakeNvml.only_minors(nvml, minors) if task["fake"] else only_minors(minors)
+
+
+def _list(nvml: Any, task: dict[str, Any]) -> Message:
+    with _mask(nvml, task):
+        return dataclasses.asdict(discover(nvml))
+
+
+def _mig(nvml: Any, task: dict[str, Any]) -> Message:
     """Make the change, if one is asked for, and tell how the GPU is after it."""
     ((uuid, bus_id),) = task["gpus"].items()
 
     def look(gpu: object) -> Message:
         return {"mig": dataclasses.asdict(mig.state(nvml, gpu)), "minor": nvml.nvmlDeviceGetMinorNumber(gpu)}
 
-    with initialised_for(nvml, task["gpus"], mask()):
+    with initialised_for(nvml, task["gpus"], _mask(nvml, task)):
         try:
             gpu = open_gpu(nvml, uuid, bus_id)
             if change := task["change"]:
@@ -68,76 +79,66 @@ def _change(nvml: Any, task: dict[str, Any], mask: Callable[[], AbstractContextM
                 return {"problem": "another process is using it: see nvidia-smi on the node", "busy": True}
             return {"problem": f"NVML answered '{error}'"}
     # A change of mode voids the handle, and may give the GPU another minor.
-    with initialised_for(nvml, task["gpus"], mask()):
+    with initialised_for(nvml, task["gpus"], _mask(nvml, task)):
         return look(open_gpu(nvml, uuid, bus_id))
 
 
-def _compute_mode(nvml: Any, task: dict[str, Any], mask: AbstractContextManager[object]) -> Message:
+def _compute_mode(nvml: Any, task: dict[str, Any]) -> Message:
     ((uuid, bus_id),) = task["gpus"].items()
-    with initialised_for(nvml, task["gpus"], mask):
+    with initialised_for(nvml, task["gpus"], _mask(nvml, task)):
         gpu = open_gpu(nvml, uuid, bus_id)
-        if task["compute_mode"] is not None:
-            nvml.nvmlDeviceSetComputeMode(gpu, task["compute_mode"])
+        if task["new"] is not None:
+            nvml.nvmlDeviceSetComputeMode(gpu, task["new"])
         return {"compute_mode": nvml.nvmlDeviceGetComputeMode(gpu)}
 
 
 def _test(task: dict[str, Any]) -> Iterator[Message]:
-    """Run a small kernel on one GPU or MIG instance, and then the thorough test."""
+    """Run a small kernel on one GPU or MIG instance, and then the thorough test. It tells the fields of an Outcome."""
     if task["fake"]:
         hardware = FakeHardware(Path(task["fake"]))
-        yield {"values": compute_on_fake(hardware, task["on_gpu"], task["compute"])}
+        compute_on_fake(hardware, task["on_gpu"], task["visible"])
+        yield {"has_computed": True}
         yield {"speed": exercise_fake(hardware, task["on_gpu"])}
         return
-    os.environ["CUDA_VISIBLE_DEVICES"] = task["compute"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = task["visible"]
     # libcuda asks the loader for its compiler by name, and is given the copy that is already loaded.
     for library in task["cuda_libraries"]:
         with suppress(OSError):  # Any that is needed is named by the failure that follows.
             ctypes.CDLL(library, os.RTLD_LAZY | os.RTLD_GLOBAL)
-    if not (values := sum(each.values for each in compute_on_each_gpu())):
-        raise Problem(f"CUDA does not find {task['compute']}")
-    yield {"values": values}
+    if not compute_on_each_gpu():
+        raise Problem(f"CUDA does not find {task['visible']}")
+    yield {"has_computed": True}
     yield {"speed": exercise_gpu()}
 
 
-def _watch(
-    nvml: Any, task: dict[str, Any], mask: AbstractContextManager[object], backlog: Backlog | None
-) -> Iterator[Message]:
+def _watch(nvml: Any, task: dict[str, Any], backlog: Backlog | None) -> Iterator[Message]:
     def start(uuids: list[str]) -> int | None:
         if task["fake"]:
             return start_cuda_on_fake(FakeHardware(Path(task["fake"])), uuids)
         return start_cuda(task["libcuda"], uuids)
 
+    mask = _mask(nvml, task)
     options = {"with_usage": task["usage"], "switched": task["switched"], "start_cuda": start}
     return watch(nvml, task["gpus"], task["seconds"], mask, backlog, stall_seconds=task["stall_seconds"], **options)
 
 
 def _answers(task: dict[str, Any], backlog: Backlog | None = None) -> Iterator[Message]:
     try:
-        if "compute" in task:
-            yield from _test(task)
-            return
-        nvml = _load(task)
-        if "minors" not in task:
-            yield dataclasses.asdict(discover(nvml))
-            return
-        mask = (
-            partial(FakeNvml.only_minors, nvml, task["minors"])
-            if task["fake"]
-            else partial(only_minors, task["minors"])
-        )
-        if "gpus" not in task:
-            with mask():
-                yield dataclasses.asdict(discover(nvml))
-        elif "change" in task:
-            yield _change(nvml, task, mask)
-        elif "compute_mode" in task:
-            yield _compute_mode(nvml, task, mask())
-        else:
-            yield from _watch(nvml, task, mask(), backlog)
+        match task["job"]:
+            case "list":
+                yield _list(_load(task), task)
+            case "watch":
+                yield from _watch(_load(task), task, backlog)
+            case "mig":
+                yield _mig(_load(task), task)
+            case "compute mode":
+                yield _compute_mode(_load(task), task)
+            case "test":
+                yield from _test(task)
     except WrongResult as wrong:
         yield {"wrong": str(wrong)}
     except KernelCrashed as crash:
-        yield {"trouble": str(crash), "crashed": True}
+        yield {"trouble": str(crash), "has_crashed": True}
     except (Problem, OSError) as problem:
         yield {"problem": str(problem)}
 

@@ -107,7 +107,8 @@ def test_the_server_and_its_workers_die_with_the_driver(hardware):
     faults.hang(hardware)
     script = (
         "import json, sys; from draplugin.gpu.fork_server import ForkServer\n"
-        "(server := ForkServer()).keep_running(); worker = server.fork(json.dumps({'fake': sys.argv[1]}))\n"
+        "(server := ForkServer()).keep_running()\n"
+        "worker = server.fork(json.dumps({'job': 'list', 'fake': sys.argv[1]}))\n"
         "print(server._running[0].pid, worker.pid, flush=True); input()"
     )
     command = [sys.executable, "-c", script, hardware.directory]
