@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draplugin.errors import Problem
-from draplugin.mps import closed_door, mounts
+from draplugin.gpu import mounts
+from draplugin.mps import closed_door
 from draplugin.mps.daemon_dir import CONTROL, PID_FILE, PIPE_DIRECTORY, DaemonDir, DaemonSettings, Request
 from draplugin.storage.flock import try_lock
 from draplugin.timing import wait_until

@@ -8,8 +8,8 @@ import stat
 import sys
 from pathlib import Path
 
+from draplugin.gpu.mounts import BIND, NOSYMFOLLOW, RECURSIVE, REMOUNT, SLAVE, mount, new_namespace
 from draplugin.mps.daemon_dir import CONTROL, PID_FILE, PIPE_DIRECTORY, DaemonDir
-from draplugin.mps.mounts import BIND, NOSYMFOLLOW, RECURSIVE, REMOUNT, SLAVE, mount, new_namespace
 
 # Where the daemon has its directory. A server runs as its clients' user, who may not enter the kubelet's.
 _HOME = Path("/mnt")

@@ -24,4 +24,4 @@ def unmount(target: Path) -> None:
 
 def _check(result: int, doing: str) -> None:
     if result:
-        raise OSError(f"cannot {doing} ({os.strerror(ctypes.get_errno())}): run the MPS pod privileged")
+        raise OSError(f"cannot {doing} ({os.strerror(ctypes.get_errno())}): run the pod privileged")
