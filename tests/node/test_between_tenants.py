@@ -8,7 +8,6 @@ import pytest
 
 from draplugin.gpu.fake import faults
 from draplugin.gpu.fake.cuda import is_being_tested
-from draplugin.gpu.fake.load import blame_leak_on
 from draplugin.health import tested
 from draplugin.health.timeline import Timeline
 from draplugin.storage.safe_dir import SafeDir
@@ -49,7 +48,7 @@ def test_only_memory_that_is_nobodys_withholds_a_device_also_after_a_restart(nod
     command("fake", "load", "gpu-1", "90")
     command("fake", "load", "gpu-2", "0", "--memory=600Mi")
     with process_on(node, 0) as culprit, process_on(node, 0) as monitor:
-        blame_leak_on(node.hardware, gpus[0].uuid, culprit)
+        node.hardware.blame_leak_on(gpus[0].uuid, culprit)
         for name in ("gpu-0", "gpu-3"):
             command("fake", "fault", name, "leaked-memory")
         eventually(lambda: len(node.offered()) == 3, "the GPU and one instance to leave")

@@ -7,7 +7,7 @@ import time
 from draplugin.errors import Problem
 from draplugin.gpu.cuda import SYSTEM_NOT_READY, KernelCrashed
 from draplugin.gpu.exercises import WrongResult
-from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware
+from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.storage.flock import try_lock
 from draplugin.storage.safe_dir import SafeDir
 
@@ -21,7 +21,7 @@ def start_cuda_on_fake(hardware: FakeHardware, uuids: list[str]) -> int:
 
 def compute_on_fake(hardware: FakeHardware, gpu_uuid: str, visible: str) -> None:
     """`visible` is the UUID of the GPU or of one of its MIG instances, as in CUDA_VISIBLE_DEVICES."""
-    gpu = _gpu(hardware, gpu_uuid)
+    gpu = hardware.gpu(gpu_uuid)
     if gpu.lost or gpu.mig_mode != visible.startswith("MIG-"):
         raise Problem("cuInit failed with CUDA_ERROR_NO_DEVICE (100)")
     if "fabric-down" in gpu.faults and not gpu.mig_mode:
@@ -32,9 +32,9 @@ def compute_on_fake(hardware: FakeHardware, gpu_uuid: str, visible: str) -> None
 
 def exercise_fake(hardware: FakeHardware, uuid: str) -> float:
     # Both locks last until the process ends, as a CUDA context does.
-    for descriptor in (hardware.open_device(_gpu(hardware, uuid)), _open_test_lock(hardware, uuid)):
+    for descriptor in (hardware.open_device(hardware.gpu(uuid)), _open_test_lock(hardware, uuid)):
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-    while "test-hangs" in (faults := _gpu(hardware, uuid).faults):
+    while "test-hangs" in (faults := hardware.gpu(uuid).faults):
         time.sleep(0.1)
     if "test-cannot-run" in faults:
         raise Problem("cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY (2)")
@@ -55,7 +55,3 @@ def is_being_tested(hardware: FakeHardware, uuid: str) -> bool:
 
 def _open_test_lock(hardware: FakeHardware, uuid: str) -> int:
     return SafeDir(hardware.directory).open(f"test.{uuid}", os.O_RDONLY | os.O_CREAT)
-
-
-def _gpu(hardware: FakeHardware, uuid: str) -> FakeGpu:
-    return next(gpu for gpu in hardware.read().gpus if gpu.uuid == uuid)

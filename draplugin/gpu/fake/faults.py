@@ -115,9 +115,10 @@ def raise_xid(
         xids = [*gpu.xids, (time.time(), xid, instance)][-_EVENTS_KEPT:]
         return {"xids": xids, "lost": gpu.lost or xid == _FELL_OFF_THE_BUS}
 
-    for gpu in (gpu for gpu in hardware.read().gpus if gpu.uuid == uuid):
-        place = f"PCI:{gpu.address.removesuffix('.0')}" + ("" if instance is None else f" GPU-I:{instance:02}")
-        write_log(hardware, f"NVRM: Xid ({place}): {xid}, {process}, raised by draplugin fake")
+    where = f"PCI:{hardware.gpu(uuid).address.removesuffix('.0')}" + (
+        "" if instance is None else f" GPU-I:{instance:02}"
+    )
+    write_log(hardware, f"NVRM: Xid ({where}): {xid}, {process}, raised by draplugin fake")
     hardware.change_gpu(uuid, happen)
 
 
@@ -127,7 +128,7 @@ def lose(hardware: FakeHardware, uuid: str) -> None:
 
 def add_fault(hardware: FakeHardware, uuid: str, fault: str) -> None:
     if fault in _LOGGED:
-        (gpu,) = (gpu for gpu in hardware.read().gpus if gpu.uuid == uuid)
+        gpu = hardware.gpu(uuid)
         if fault != "off-the-bus" and not MODELS[gpu.model].has_nvswitch:
             raise Problem(f"a machine with the model {gpu.model} has no NVSwitch")
         write_log(hardware, _LOGGED[fault].format(address=gpu.address))
@@ -162,9 +163,9 @@ def _with_instances(gpu: FakeGpu, shapes: Sequence[Shape]) -> FakeGpu | None:
         return gpu
     shape, *rest = shapes
     # The largest profile has all of the GPU's compute slices.
-    profiles = {profile.shape.id: profile.shape for profile in MODELS[gpu.model].mig_profiles}
-    taken = sum(profiles[each.profile].compute_slices for each in gpu.instances)
-    if taken + sum(each.compute_slices for each in shapes) > max(each.compute_slices for each in profiles.values()):
+    most = max(profile.shape.compute_slices for profile in MODELS[gpu.model].mig_profiles)
+    taken = sum(gpu.profile_of(instance).shape.compute_slices for instance in gpu.instances)
+    if taken + sum(wanted.compute_slices for wanted in shapes) > most:
         return None
     for instance in filter(None, (place(gpu, shape, start) for start in shape.starts)):
         whole = dataclasses.replace(instance, computes=[shape.compute_slices])

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from draplugin.gpu.fake.models import MODELS, Shape
+from draplugin.gpu.fake.models import MODELS, Profile, Shape
 from draplugin.storage.flock import dir_lock
 from draplugin.storage.safe_dir import SafeDir
 
@@ -51,6 +51,9 @@ class FakeGpu:
     def is_listed(self) -> bool:
         """Whether NVML counts it."""
         return {"init-failed", "vfio", "unbound"}.isdisjoint(self.faults)
+
+    def profile_of(self, instance: FakeInstance) -> Profile:
+        return next(profile for profile in MODELS[self.model].mig_profiles if profile.shape.id == instance.profile)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ class FakeHardware:
         status = os.stat(self._state_file)
         return _read(self._state_file, status.st_ino, status.st_mtime_ns)
 
+    def gpu(self, uuid: str) -> FakeGpu:
+        return next(gpu for gpu in self.read().gpus if gpu.uuid == uuid)
+
     @cached_property
     def _state_file(self) -> str:
         return os.path.join(self.directory, _STATE)
@@ -126,6 +132,13 @@ class FakeHardware:
 
     def set_power_limit(self, uuid: str, milliwatts: int) -> None:
         (self.directory / f"powerlimit.{uuid}").write_text(str(milliwatts))
+
+    def leaking_processes(self) -> dict[str, int]:
+        """By UUID, the PID that NVML names as the one that has the GPU's "leaked-memory"."""
+        return self._settings("leak")
+
+    def blame_leak_on(self, uuid: str, pid: int) -> None:
+        (self.directory / f"leak.{uuid}").write_text(str(pid))
 
     def _settings(self, name: str) -> dict[str, int]:
         """Each has a file of its own, since the previous release refuses a state.json with a new field."""
@@ -159,7 +172,7 @@ def _read(path: str, *_version: int) -> FakeState:
 def place(gpu: FakeGpu, shape: Shape, start: int) -> FakeInstance | None:
     """None if there is no room."""
     for other in gpu.instances:
-        its = next(each.shape for each in MODELS[gpu.model].mig_profiles if each.shape.id == other.profile)
+        its = gpu.profile_of(other).shape
         if (start < other.start + its.size and other.start < start + shape.size) or (shape.media and its.media):
             return None
     return FakeInstance(min(set(range(1, 15)) - {other.id for other in gpu.instances}), shape.id, start)

@@ -44,20 +44,18 @@ def read_loads(hardware: FakeHardware) -> dict[str, Load]:
 
 def memory_of(gpu: FakeGpu, instance: int | None) -> int:
     """In bytes, of the GPU or of one of its MIG instances."""
-    model = MODELS[gpu.model]
     if instance is None:
-        return model.memory_mib << 20
-    profile = next(each.profile for each in gpu.instances if each.id == instance)
-    return next(each.memory_mib for each in model.mig_profiles if each.shape.id == profile) << 20
+        return MODELS[gpu.model].memory_mib << 20
+    return next(gpu.profile_of(made).memory_mib for made in gpu.instances if made.id == instance) << 20
 
 
 def instance_named(hardware: FakeHardware, uuid: str, name: str) -> int:
     """By what follows -mig- in a device's name, which ends in its profile's ID and its first memory slice."""
-    gpu = next(each for each in hardware.read().gpus if each.uuid == uuid)
     numbers = [int(part) for part in name.split("-") if part.isdecimal()][:2]
-    if (found := next((each.id for each in gpu.instances if [each.profile, each.start] == numbers), None)) is None:
-        raise Problem(f"this GPU has no MIG instance {name}: see 'draplugin status'")
-    return found
+    for instance in hardware.gpu(uuid).instances:
+        if [instance.profile, instance.start] == numbers:
+            return instance.id
+    raise Problem(f"this GPU has no MIG instance {name}: see 'draplugin status'")
 
 
 def set_load(
@@ -70,7 +68,7 @@ def set_load(
     is_video: bool = False,
 ) -> None:
     """With None for the memory, it takes the same percentage of that."""
-    gpu = next(each for each in hardware.read().gpus if each.uuid == uuid)
+    gpu = hardware.gpu(uuid)
     ids = [each.id for each in gpu.instances]
     if instance not in (ids if gpu.mig_mode else [None]):
         if not gpu.mig_mode:
@@ -88,15 +86,3 @@ def set_load(
         folder.write(_FILE, json.dumps({key: asdict(load) for key, load in loads.items()}).encode(), durable=False)
         # The fake NVML reads the loads again whenever the state has been written.
         hardware.write(hardware.read())
-
-
-def blame_leak_on(hardware: FakeHardware, uuid: str, pid: int) -> None:
-    """Makes NVML name this process as the one that has the GPU's "leaked-memory"."""
-    (hardware.directory / f"leak.{uuid}").write_text(str(pid))
-
-
-def leaking_process(hardware: FakeHardware, uuid: str) -> int | None:
-    try:
-        return int((hardware.directory / f"leak.{uuid}").read_text())
-    except (FileNotFoundError, ValueError):
-        return None

@@ -41,7 +41,7 @@ def _reset(hardware: FakeHardware, gpu: FakeGpu) -> tuple[int, str]:
     # The lock is kept until this process exits, so that nobody opens the GPU in the middle of its reset.
     if "persistence-off" not in gpu.faults or "nvidia-drm" in gpu.faults or not try_lock(hardware.open_device(gpu)):
         return _OTHER_ERROR, f"{refusal}In use by another client"
-    while "reset-hangs" in _find(hardware, gpu.uuid).faults:
+    while "reset-hangs" in hardware.gpu(gpu.uuid).faults:
         time.sleep(0.1)
     if "reset-fails" in gpu.faults:
         return _OTHER_ERROR, f"{refusal}Unknown Error"
@@ -55,13 +55,9 @@ def _reset(hardware: FakeHardware, gpu: FakeGpu) -> tuple[int, str]:
     return 0, f"GPU {gpu.address} was successfully reset."
 
 
-def _find(hardware: FakeHardware, uuid: str) -> FakeGpu:
-    return next(gpu for gpu in hardware.read().gpus if gpu.uuid == uuid)
-
-
 def main(directory: str, _flag: str, uuid: str, *action: str) -> int:
     hardware = FakeHardware(Path(directory))
-    if (gpu := _find(hardware, uuid)).lost or not gpu.is_listed:
+    if (gpu := hardware.gpu(uuid)).lost or not gpu.is_listed:
         status, output = _NOT_FOUND, "No devices were found"
     elif action == ("--gpu-reset",):
         status, output = _reset(hardware, gpu)

@@ -125,7 +125,7 @@ class FakeMig(FakeBase):
 
     def nvmlGpuInstanceGetInfo(self, gpuInstance: MigHandle) -> Any:
         instance = self._instance(gpuInstance)
-        size = _profile(self._gpu(gpuInstance.gpu), instance.profile).shape.size
+        size = self._gpu(gpuInstance.gpu).profile_of(instance).shape.size
         return pynvml.c_nvmlGpuInstanceInfo_t(
             id=instance.id, profileId=instance.profile, placement=(instance.start, size)
         )
@@ -137,7 +137,7 @@ class FakeMig(FakeBase):
         )
 
     def nvmlGpuInstanceGetComputeInstanceProfileInfo(self, device: MigHandle, profile: int, engProfile: int) -> Any:
-        whole = _profile(self._gpu(device.gpu), self._instance(device).profile)
+        whole = self._gpu(device.gpu).profile_of(self._instance(device))
         slices = _COMPUTE_SLICES.get(profile, 0)
         _unless(0 < slices <= whole.shape.compute_slices, pynvml.NVML_ERROR_NOT_SUPPORTED)
         info = pynvml.c_nvmlComputeInstanceProfileInfo_v2_t()
@@ -153,7 +153,7 @@ class FakeMig(FakeBase):
             time.sleep(0.1)
         _unless(not self._has(gpuInstance.gpu, "mig-fails-halfway"), pynvml.NVML_ERROR_UNKNOWN)
         gpu, instance = self._gpu(gpuInstance.gpu), self._instance(gpuInstance)
-        whole, (plain, larger) = _profile(gpu, instance.profile), _one_slice_sizes(gpu)
+        whole, (plain, larger) = gpu.profile_of(instance), _one_slice_sizes(gpu)
         # NVML describes these two also where they cannot be made.
         _unless(profileId != _NVL, pynvml.NVML_ERROR_NOT_SUPPORTED)
         _unless(profileId != _REV1 or plain < larger <= whole.multiprocessors, pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -194,7 +194,7 @@ class FakeMig(FakeBase):
 
     def nvmlDeviceGetAttributes(self, device: MigHandle) -> Any:
         instance = self._instance(device)
-        whole, slices = _profile(self._gpu(device.gpu), instance.profile), instance.computes[device.compute]
+        whole, slices = self._gpu(device.gpu).profile_of(instance), instance.computes[device.compute]
         multiprocessors = whole.multiprocessors * slices // whole.shape.compute_slices
         if abs(slices) == 1 < whole.shape.compute_slices:
             multiprocessors = _one_slice_sizes(self._gpu(device.gpu))[slices < 0]

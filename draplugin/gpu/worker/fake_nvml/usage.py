@@ -8,7 +8,7 @@ import pynvml
 
 from draplugin.gpu.fake.cuda import is_being_tested
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
-from draplugin.gpu.fake.load import RESERVED_BYTES, Load, leaking_process, load_key, memory_of, read_loads
+from draplugin.gpu.fake.load import RESERVED_BYTES, Load, load_key, memory_of, read_loads
 from draplugin.gpu.fake.models import MODELS
 from draplugin.gpu.worker.fake_nvml.mig import FakeMig, MigHandle
 
@@ -50,7 +50,7 @@ class FakeUsage(FakeMig):
 
     def nvmlDeviceGetComputeRunningProcesses(self, handle: int) -> list[Any]:
         gpu, loads = self._gpu_and_loads(handle)
-        if not (loads and "leaked-memory" in gpu.faults and (pid := leaking_process(self._hardware, gpu.uuid))):
+        if not (loads and "leaked-memory" in gpu.faults and (pid := self._hardware.leaking_processes().get(gpu.uuid))):
             return []
         instance = gpu.instances[0].id if gpu.mig_mode else 0xFFFFFFFF
         return [SimpleNamespace(pid=pid, usedGpuMemory=loads[0].memory_bytes, gpuInstanceId=instance)]
