@@ -1,16 +1,13 @@
 """The devices and files for GDRCopy, GPUDirect Storage and InfiniBand."""
 
-import os
-import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from posixpath import split
+from posixpath import join, split
 
 from draplugin.claims.cdi import Edits, merged
 from draplugin.gpu.cdi import device_edits, read_only_edits
-from draplugin.gpu.host_files.device_nodes import DeviceNode
+from draplugin.gpu.host_files.device_nodes import DeviceNode, node_in
 from draplugin.gpu.host_files.finder import Mount
 from draplugin.gpu.host_files.root import Root
 
@@ -66,9 +63,7 @@ class GpuDirect:
 
 
 def _nodes(root: Root, pattern: str) -> Iterator[DeviceNode]:
-    directory, wanted = split(f"/dev/{pattern}")
-    for path in (f"{directory}/{name}" for name in root.names_in(directory) if fnmatch(name, wanted)):
-        with suppress(OSError):
-            if stat.S_ISCHR((status := root.local(path).stat()).st_mode):
-                number = status.st_rdev
-                yield DeviceNode(path.removeprefix("/dev/"), root.host(path), os.major(number), os.minor(number))
+    directory, wanted = split(pattern)
+    for name in root.names_in(f"/dev/{directory}"):
+        if fnmatch(name, wanted) and (node := node_in(root, join(directory, name))):
+            yield node

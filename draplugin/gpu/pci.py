@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from pathlib import Path
 
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, text_of
 from draplugin.gpu.model import Inventory, identifiers
 
 # In place of a GPU's UUID or address, where it is not known which GPU is meant.
@@ -17,7 +17,7 @@ _DENIED = "check its /dev/nvidia* file, and that the driver runs privileged"
 _NVIDIA = "0x10de"
 # VGA and 3D controllers.
 _GPU_CLASSES = ("0x0300", "0x0302")
-_NVSWITCH_CLASS = "0x0680"
+_NVSWITCH_CLASSES = ("0x0680",)
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,24 @@ class Absences:
 
 
 def gpus_on_bus(host: Root) -> list[PciGpu]:
-    gpus = []
-    for address in host.names_in("/sys/bus/pci/devices"):
-        device = host.local(f"/sys/bus/pci/devices/{address}")
-        is_gpu = _text(device / "vendor") == _NVIDIA and _text(device / "class").startswith(_GPU_CLASSES)
+    return [
+        PciGpu(device.name, _link(device / "driver"), _link(device / "iommu_group"))
+        for device in _nvidia_devices(host, _GPU_CLASSES)
         # A virtual function is a part of a GPU, for a virtual machine.
-        if is_gpu and not os.path.lexists(device / "physfn"):
-            gpus.append(PciGpu(address, _link(device / "driver"), _link(device / "iommu_group")))
-    return gpus
+        if not os.path.lexists(device / "physfn")
+    ]
 
 
 def has_nvswitch(host: Root) -> bool:
     """Until Fabric Manager has trained its links, a GPU need not know that they lead to one."""
-    devices = (host.local(f"/sys/bus/pci/devices/{address}") for address in host.names_in("/sys/bus/pci/devices"))
-    return any(
-        _text(path / "class").startswith(_NVSWITCH_CLASS) and _text(path / "vendor") == _NVIDIA for path in devices
-    )
+    return any(_nvidia_devices(host, _NVSWITCH_CLASSES))
+
+
+def _nvidia_devices(host: Root, classes: tuple[str, ...]) -> Iterator[Path]:
+    for address in host.names_in("/sys/bus/pci/devices"):
+        device = host.local(f"/sys/bus/pci/devices/{address}")
+        if text_of(device / "vendor") == _NVIDIA and text_of(device / "class").startswith(classes):
+            yield device
 
 
 def find_absences(
@@ -79,9 +81,8 @@ def find_absences(
             found.set_up_faults[ANY_GPU] = f"NVML may not open it: {_DENIED}"
         return found
     # NVML numbers the GPUs that it counts in the order of their addresses.
-    denied = [
-        gpu for index, gpu in enumerate(each for each in bus if each.driver == "nvidia") if index in inventory.denied
-    ]
+    counted = [gpu for gpu in bus if gpu.driver == "nvidia"]
+    denied = [gpu for index, gpu in enumerate(counted) if index in inventory.denied]
     unexplained = []
     for gpu in bus:
         if gpu.address in listed:
@@ -116,12 +117,6 @@ def _link(file: Path) -> str | None:
     return file.readlink().name if file.is_symlink() else None
 
 
-def _text(file: Path) -> str:
-    with suppress(OSError):
-        return file.read_text(errors="replace").strip()
-    return ""
-
-
 @dataclass(frozen=True)
 class Topology:
     pcie_root: str | None = None
@@ -149,7 +144,5 @@ def read_topology(sysfs: Path, bus_id: str | None) -> Topology:
 
 def host_memory(proc: Path) -> int:
     """In bytes, rounded down to MiB; 0 if it cannot be read."""
-    with suppress(OSError):
-        if total := re.search(r"^MemTotal:\s*(\d+) kB", (proc / "meminfo").read_text(), re.MULTILINE):
-            return int(total[1]) >> 10 << 20
-    return 0
+    total = re.search(r"^MemTotal:\s*(\d+) kB", text_of(proc / "meminfo"), re.MULTILINE)
+    return int(total[1]) >> 10 << 20 if total else 0

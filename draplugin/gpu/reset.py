@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.client import NvmlClient, ProgramFailed, process_has_open
+from draplugin.gpu.host_files.root import text_of
 from draplugin.gpu.model import Gpu, MigState, Reading
 from draplugin.gpu.scanner import Machine, Scan
 
@@ -152,7 +153,7 @@ class GpuReset:
         users = processes_using(self.machine.processes, f"nvidia{self.gpu.minor}")
         # It holds every GPU while it sets display modes, and may hold them otherwise.
         module = self.machine.host.local("/sys/module/nvidia_drm")
-        if module.exists() and (not users or _reads(module / "parameters/modeset", "Y")):
+        if module.exists() and (not users or text_of(module / "parameters/modeset") == "Y"):
             users.append("the kernel module nvidia_drm (run 'modprobe -r nvidia_drm' on the node)")
         return ", ".join(users) or "a process or kernel module that we cannot see"
 
@@ -172,9 +173,3 @@ def processes_using(processes: Path, device_node: str) -> list[str]:
                 if name not in NVIDIAS_DAEMONS:
                     found.append(f"{name} (PID {process.name})")
     return found
-
-
-def _reads(file: Path, word: str) -> bool:
-    with suppress(OSError):
-        return file.read_text().strip() == word
-    return False

@@ -160,7 +160,7 @@ def test_the_usage_agrees_with_nvidia_smi(tmp_path):
 
 
 def test_nvmls_answers_are_recorded_and_play_back():
-    library = FileFinder(HOST, DRIVER_ROOT).nvml()
+    library = FileFinder(HOST, DRIVER_ROOT).nvml_candidates()[0]
     done = subprocess.run([sys.executable, "-m", "tests.gpu.record", library], cwd=REPO, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     inventory, readings = record.ask(record.Player(json.loads(done.stdout)))

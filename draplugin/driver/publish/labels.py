@@ -5,13 +5,12 @@ import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from draplugin.cluster.api import ApiError
 from draplugin.driver.devices import Catalog, Device
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, text_of
 from draplugin.gpu.model import Gpu
 from draplugin.gpu.scanner import Scan
 from draplugin.logs import ChangeLogger
@@ -144,15 +143,11 @@ def _of_model(gpu: Gpu) -> _Labels:
 
 
 def _of_node(scan: Scan, host: Root) -> _Labels:
-    def text(path: str) -> str:
-        with suppress(OSError):
-            return host.local(path).read_text(errors="replace").strip()
-        return "unknown"
-
     gpus = [usable.gpu for usable in scan.gpus]
-    modes = {_MODES.get(text(f"/sys/bus/pci/devices/{gpu.pci_bus_id}/class")[:6], "unknown") for gpu in gpus}
+    classes = (text_of(host.local(f"/sys/bus/pci/devices/{gpu.pci_bus_id}/class")) for gpu in gpus)
+    modes = {_MODES.get(pci_class[:6], "unknown") for pci_class in classes}
     labels: _Labels = {
-        "gpu.machine": text("/sys/class/dmi/id/product_name"),
+        "gpu.machine": text_of(host.local("/sys/class/dmi/id/product_name"), "unknown"),
         "gpu.mode": modes.pop() if len(modes) == 1 else "unknown",
         "mig.capable": any(gpu.mig_profiles or gpu.mig.enabled for gpu in gpus),
         "vgpu.present": any(gpu.is_vgpu for gpu in gpus),

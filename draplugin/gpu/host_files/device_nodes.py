@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from draplugin.errors import Problem
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, text_of
 from draplugin.gpu.host_files.search import Search
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,19 @@ class DeviceNode:
 
 def majors(host: Root) -> dict[str, int]:
     """Of the character devices that the kernel has, by name."""
-    try:
-        listed = host.local("/proc/devices").read_text().partition("Block devices")[0]
-    except OSError:
-        return {}
+    listed = text_of(host.local("/proc/devices")).partition("Block devices")[0]
     found = {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", listed, re.MULTILINE)}
     # Drivers before 550 register under another name.
     return found | ({"nvidia": found["nvidia-frontend"]} if "nvidia-frontend" in found else {})
+
+
+def node_in(root: Root, name: str) -> DeviceNode | None:
+    """None unless the tree's /dev has a character device of that name."""
+    with suppress(OSError):
+        status = root.local(path := f"/dev/{name}").stat()
+        if stat.S_ISCHR(status.st_mode):
+            return DeviceNode(name, root.host(path), os.major(status.st_rdev), os.minor(status.st_rdev))
+    return None
 
 
 def make_on_host(host: Root, nodes: Iterable[DeviceNode]) -> None:
@@ -111,13 +117,10 @@ class NodeFinder:
         return node if major is None or (node and node.major == major) else DeviceNode(name, None, major, minor)
 
     def _on_host(self, name: str) -> DeviceNode | None:
-        path = f"/dev/{name}"
         for root in self._roots:
-            self._search.rely_on(root, path)
-            with suppress(OSError):
-                status = root.local(path).stat()
-                if stat.S_ISCHR(status.st_mode):
-                    return DeviceNode(name, root.host(path), os.major(status.st_rdev), os.minor(status.st_rdev))
+            self._search.rely_on(root, f"/dev/{name}")
+            if node := node_in(root, name):
+                return node
         return None
 
     def _needed(self, name: str, node: DeviceNode | None) -> DeviceNode:

@@ -125,9 +125,6 @@ class FileFinder:
         self.stamps = self._search.stamps
         self._search.rely_on(self._driver, "/")
 
-    def nvml(self) -> Path:
-        return self.nvml_candidates()[0]
-
     def nvml_candidates(self) -> list[Path]:
         return list(map(self._driver.local, self._libraries.nvml_candidates()))
 

@@ -53,3 +53,11 @@ class Root:
     def subtree(self, path: str) -> "Root":
         real = self.resolve(path)
         return Root(self.local(real), PurePosixPath(self.host(real)))
+
+
+def text_of(file: Path, default: str = "") -> str:
+    """For a file of /proc or /sys, which may be missing or hidden."""
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError:
+        return default

@@ -142,7 +142,7 @@ def test_an_unusable_candidate_does_not_end_a_search(host, kind):
         UNUSABLE[kind](file)
     host.root.local(f"/lib/firmware/updates/nvidia/{VERSION}").mkdir(parents=True)
     assert host.edits() == before
-    assert host.finder.nvml() == host.root.local(f"/usr/lib64/libnvidia-ml.so.{VERSION}")
+    assert host.finder.nvml_candidates()[0] == host.root.local(f"/usr/lib64/libnvidia-ml.so.{VERSION}")
 
 
 def test_the_loaders_get_their_vendor_files_and_the_paths_that_those_name(host):
