@@ -52,10 +52,10 @@ def _entry_like(devices: list[SliceDevice]) -> SliceDevice:
         name: {k: _BLANK[k] for k in typed} for name, typed in devices[0]["attributes"].items() if name in common
     }
     capacity: dict[str, JsonObject] = {}
-    for name, each in (pair for device in devices for pair in (device.get("capacity") or {}).items()):
-        if not name.startswith("memorySlice") and quantity(each["value"]) >= quantity(
-            capacity.get(name, each)["value"]
-        ):
-            capacity[name] = {"value": each["value"]}
+    for device in devices:
+        for name, offered in (device.get("capacity") or {}).items():
+            largest = capacity.get(name, offered)
+            if not name.startswith("memorySlice") and quantity(offered["value"]) >= quantity(largest["value"]):
+                capacity[name] = {"value": offered["value"]}
     entry: SliceDevice = {"attributes": attributes | {"type": {"string": PADDING}}}
     return entry | {"capacity": capacity} if capacity else entry

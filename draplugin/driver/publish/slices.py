@@ -40,29 +40,21 @@ class SliceBuilder:
     missing_features: set[Feature] = field(default_factory=set)
 
     def offer(self) -> DesiredPool:
-        snapshot = self.snapshot
-        plain = (
-            [describe(each, snapshot.scan) for each in snapshot.catalog.monitors] if self.sharing.dynamic_mig else []
-        )
-        partitioned = []
+        plain, partitioned = [], []
+        if self.sharing.dynamic_mig:
+            plain += [describe(monitor, self.snapshot.scan) for monitor in self.snapshot.catalog.monitors]
         for gpu in sorted(self.snapshot.gpus, key=self._preference):
             devices = self.snapshot.catalog.by_gpu.get(gpu.name, [])
-            if self._partitions(gpu):
-                partitioned += [self._with_counters(gpu, devices)] if devices else []
-            else:
-                # The whole GPU cannot be offered while it still has instances from when dynamicMig was on.
-                is_partitioned = self.snapshot.changes.get(gpu.uuid, NO_CHANGES).mig_mode
-                plain += [
-                    self._describe(d)
-                    for d in devices
-                    if self._is_shown(d) and (d.static or not (d.profile or is_partitioned))
-                ]
+            if not self._partitions(gpu):
+                plain += self._without_counters(gpu, devices)
+            elif devices:
+                partitioned.append(self._with_counters(gpu, devices))
         shared = [device for device in plain if "allowMultipleAllocations" in device]
         plain = [device for device in plain if "allowMultipleAllocations" not in device]
         chunks = [*_in_slices(plain, DEVICES_PER_SLICE), *_in_slices(shared, DEVICES_PER_SLICE - LEAST_PADDING)]
         contents = [*chunks, *self._packed(partitioned)] or [{}]
         published = {device["name"] for content in contents for device in content.get("devices") or []}
-        return DesiredPool(contents, self._note(published), node_note(snapshot))
+        return DesiredPool(contents, self._note(published), node_note(self.snapshot))
 
     def _preference(self, gpu: DeviceState) -> tuple[bool, int]:
         place = self.order.index(gpu.name) if gpu.name in self.order else len(self.order)
@@ -130,6 +122,12 @@ class SliceBuilder:
             self.lacks.append("a GPU whose memory size is not known is not shared by memory")
             return None
         return self.sharing.shares
+
+    def _without_counters(self, gpu: DeviceState, devices: list[Device]) -> list[SliceDevice]:
+        # The whole GPU cannot be offered while it still has instances from when dynamicMig was on.
+        is_partitioned = self.snapshot.changes.get(gpu.uuid, NO_CHANGES).mig_mode
+        shown = filter(self._is_shown, devices)
+        return [self._describe(device) for device in shown if device.static or not (device.profile or is_partitioned)]
 
     def _with_counters(self, gpu: DeviceState, devices: list[Device]) -> PartitionedGpu:
         name, counters = f"{gpu.name}-counter-set", counters_of(devices)
