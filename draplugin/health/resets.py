@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 
@@ -93,6 +94,9 @@ class ResetStore:
 
     def get(self, uuid: str) -> ResetState:
         return self.latest.get(uuid) or ResetState(self._boot_id)
+
+    def update(self, uuid: str, **fields: Any) -> None:
+        self.put(uuid, replace(self.get(uuid), **fields))
 
     def put(self, uuid: str, state: ResetState) -> None:
         """It is written before it counts, so that no step is taken that the next driver would not know of."""

@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 
 from draplugin.claims.model import Claim
@@ -112,8 +112,9 @@ class Evictor:
         has_outage = self._settings.evict and bool(failed)
         self._restraint.note_recovered(_recovered(snapshot))
         # A GPU with no pod counts for the brake too.
-        for device in (device for device in failed if has_outage and clock.now() >= self._confirmed_at(device)):
-            self._restraint.allows(device, len(snapshot.gpus))
+        for device in failed:
+            if has_outage and clock.now() >= self._confirmed_at(device):
+                self._restraint.allows(device, len(snapshot.gpus))
         self._watch(snapshot if has_outage else None)
         failures = []
         for watched in self._watched.values():
@@ -121,13 +122,14 @@ class Evictor:
                 self._handle(watched, snapshot)
             except ApiError as error:
                 failures.append(error)  # One claim must not keep the others on their GPUs.
-        if (spared := {uid: each.suits_kubernetes for uid, each in self._watched.items()}) != self._spared:
+        if (spared := {uid: watched.suits_kubernetes for uid, watched in self._watched.items()}) != self._spared:
             self._spared = spared
             self.changed.notify()
-        if not (is_moving := any(each.is_moving for each in self._watched.values())) or self._node_taint.has_expired():
+        is_moving = any(watched.is_moving for watched in self._watched.values())
+        if not is_moving or self._node_taint.has_expired():
             self._node_taint.remove()
-            for each in self._watched.values():
-                each.is_moving = False
+            for watched in self._watched.values():
+                watched.is_moving = False
         if failures:
             raise failures[0]
         return 0.3 if is_moving else 1 if self._watched or has_outage else UNTIL_WOKEN
@@ -155,12 +157,13 @@ class Evictor:
         self._follow_asked(watched, snapshot)
         if watched.is_moving or now > watched.read_at + _REREAD_SECONDS:
             self._read(watched)
-        if not (failed := list(_failed_devices(watched.allocation, snapshot))) or watched.allocation is None:
-            watched.is_moving = False
-            watched.suits_kubernetes = watched.allocation is None
-            return
         allocation = watched.allocation
-        due_at, device = min(((self._due_at(watched, allocation, each), each) for each in failed), key=lambda x: x[0])
+        if allocation is None or not (failed := _failed_devices(allocation, snapshot)):
+            watched.is_moving = False
+            watched.suits_kubernetes = allocation is None
+            return
+        device = min(failed, key=partial(self._due_at, watched, allocation))
+        due_at = self._due_at(watched, allocation, device)
         named = (PodName(watched.claim.namespace, name, uid) for uid, name in allocation.pods.items())
         staying = (pod for pod in named if pod.uid not in watched.evicted)
         pods = [pod for pod in staying if pod not in watched.asked or not self._can_run(pod, device)]
@@ -168,11 +171,12 @@ class Evictor:
         if kept and allocation.is_shared_by_name:
             watched.is_moving = False  # It cannot move while one pod stays, so neither taint nor eviction would help.
         elif now >= due_at and pods and self._restraint.has_allowed(device.uuid):
-            if not self._restraint.is_dry_run:
+            if self._restraint.is_dry_run:
+                for pod in pods:
+                    self._restraint.rehearse(device, "evict", f"evict pod {pod.namespace}/{pod.name}", [pod])
+            else:
                 self._evict_claim(watched, allocation, device, pods)
-            for pod in pods if self._restraint.is_dry_run else ():
-                self._restraint.rehearse(device, "evict", f"evict pod {pod.namespace}/{pod.name}", [pod])
-        watched.suits_kubernetes = self._suits_kubernetes(watched, allocation, failed)
+        watched.suits_kubernetes = self._suits_kubernetes(watched, allocation, failed, due_at)
 
     def _follow_asked(self, watched: _Watched, snapshot: NodeSnapshot) -> None:
         staying = {pod.uid for pod in self._cache.pods if not (pod.is_terminating or pod.has_ended)}
@@ -220,19 +224,22 @@ class Evictor:
         except Problem as problem:
             watched.complaint.say(f"not evicting the pods of claim {watched.claim}: {problem}")
             return math.inf
-        tolerated = seconds_by_toleration(allocation, device.name, self._paths.driver_name, device.verdict.code)
+        tolerated = self._tolerated(allocation, device)
         return max(self._confirmed_at(device), device.outage.since + max(annotated, tolerated))
 
-    def _suits_kubernetes(self, watched: _Watched, allocation: Allocation, failed: list[DeviceState]) -> bool:
-        if any(each.admin_access for each in allocation.allocated_devices):
+    def _tolerated(self, allocation: Allocation, device: DeviceState) -> float:
+        return seconds_by_toleration(allocation, device.name, self._paths.driver_name, device.verdict.code)
+
+    def _suits_kubernetes(
+        self, watched: _Watched, allocation: Allocation, failed: list[DeviceState], due_at: float
+    ) -> bool:
+        if any(allocated.admin_access for allocated in allocation.allocated_devices):
             return False
-        tolerated = (seconds_by_toleration(allocation, d.name, self._paths.driver_name, d.verdict.code) for d in failed)
-        if min(tolerated) == math.inf:
+        if all(self._tolerated(allocation, device) == math.inf for device in failed):
             return True
-        is_due = clock.now() >= min(self._due_at(watched, allocation, each) for each in failed)
         if allocation.is_shared_by_name and (allocation.pods or watched.evicted):
             return False
-        return is_due and allocation.pods.keys() <= watched.evicted
+        return clock.now() >= due_at and allocation.pods.keys() <= watched.evicted
 
     def _evict_claim(self, watched: _Watched, allocation: Allocation, device: DeviceState, pods: list[PodName]) -> None:
         assert device.outage
@@ -299,10 +306,9 @@ def _recovered(snapshot: NodeSnapshot) -> set[str]:
 
 
 def _devices_of(allocation: Allocation | None) -> set[str]:
-    return {each.device for each in allocation.allocated_devices} if allocation else set()
+    return {allocated.device for allocated in allocation.allocated_devices} if allocation else set()
 
 
-def _failed_devices(allocation: Allocation | None, snapshot: NodeSnapshot) -> Iterator[DeviceState]:
-    for allocated in allocation.allocated_devices if allocation else ():
-        if not allocated.admin_access and (device := snapshot.find(allocated.device)) and device.outage:
-            yield device
+def _failed_devices(allocation: Allocation, snapshot: NodeSnapshot) -> list[DeviceState]:
+    names = (allocated.device for allocated in allocation.allocated_devices if not allocated.admin_access)
+    return [device for device in map(snapshot.find, names) if device and device.outage]

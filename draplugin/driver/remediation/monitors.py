@@ -6,7 +6,6 @@ waits for the reset. What we have paused shows in the label's value and the GPU'
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from http import HTTPStatus
 
 from draplugin.claims.model import Claim
@@ -54,7 +53,7 @@ class Monitors:
             return
         state, first = self._store.get(gpu.uuid), [*admins, *operands][0]
         owners = tuple(sorted({*state.monitor_owners, *(pod.owner_uid for pod in admins if pod.owner_uid)}))
-        self._store.put(gpu.uuid, replace(state, awaits_monitors=True, monitor_owners=owners))
+        self._store.update(gpu.uuid, awaits_monitors=True, monitor_owners=owners)
         try:
             self._relabel({key: _PAUSED for pod in operands for key in pod.selects_on & self._labels_with("true")})
             for pod in (pod for pod in admins if pod not in operands):
@@ -69,7 +68,7 @@ class Monitors:
         """`still_paused` are the UUIDs of the GPUs that wait for them. Returns whether to look again soon."""
         for uuid, state in self._store.latest.items():
             if state.awaits_monitors and uuid not in still_paused:
-                self._store.put(uuid, replace(state, awaits_monitors=False))
+                self._store.update(uuid, awaits_monitors=False)
         if still_paused:
             return True
         self._relabel(dict.fromkeys(self._labels_with(_PAUSED), "true"))
@@ -89,7 +88,7 @@ class Monitors:
             return False  # It is not prepared yet.
         for pod in (pod for pod in pods if gpu.name not in has[pod]):
             self._delete(pod, f"so that its replacement has {gpu.name} again")
-        self._store.put(gpu.uuid, replace(state, monitor_owners=()))
+        self._store.update(gpu.uuid, monitor_owners=())
         return True
 
     def _pods_of(self, claim: Claim) -> list[NodePod]:

@@ -17,7 +17,7 @@ from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, DeviceHeld, NotActive, Problem
 from draplugin.gpu.model import Reading
 from draplugin.gpu.reset import GpuReset, GpuSetUp, ResetRefused, ResetUnsupported
-from draplugin.health.model import REMAP_PENDING, Cure, Finding, Health
+from draplugin.health.model import REMAP_PENDING, Cure, Finding, Health, Outage
 from draplugin.health.polls import POLLS_TO_FAIL
 from draplugin.health.resets import ResetState
 from draplugin.health.rules import awaits_fabric, symptoms
@@ -36,7 +36,7 @@ _SCAN_SECONDS = 120
 # Five minutes, by default.
 _PATIENCES_FOR_MONITORS = 15
 # A reset cures these, so a GPU that still shows one has not been cured.
-_MEMORY_SYMPTOMS = ("remap-pending", "ecc")
+_MEMORY_SYMPTOMS = (REMAP_PENDING, "ecc")
 
 
 class ResetController:
@@ -103,7 +103,7 @@ class ResetController:
             self._store.put(gpu.uuid, replace(state.ended(), cause="", reset_at=()))
         elif state.needs:
             # Someone has mended it by other means.
-            if state.needs == Cure.REBOOT and not (state.to_restore or self._has_outage(gpu, snapshot)):
+            if state.needs == Cure.REBOOT and not (state.to_restore or _outages(gpu, snapshot)):
                 self._store.put(gpu.uuid, state.ended())
         elif state.failed_test and not state.to_restore:
             self._test_after_reboot(gpu, snapshot)
@@ -116,12 +116,9 @@ class ResetController:
         finding = self._settings.xids.regraded(Finding(Health.UNHEALTHY, code, ""), in_instance=False)
         return finding is None or finding.health != Health.UNHEALTHY
 
-    def _has_outage(self, gpu: DeviceState, snapshot: NodeSnapshot) -> bool:
-        return any(each.outage for each in _with_instances(gpu, snapshot))
-
     def _wants_reset(self, gpu: DeviceState, snapshot: NodeSnapshot) -> bool:
         """A cordoned GPU is the operator's to deal with."""
-        cures = {each.outage.cure for each in _with_instances(gpu, snapshot) if each.outage}
+        cures = {outage.cure for outage in _outages(gpu, snapshot)}
         is_needed = cures == {Cure.RESET} or (not cures and gpu.verdict.code == REMAP_PENDING)
         return self._settings.auto_reset and gpu.cordon is None and is_needed
 
@@ -137,13 +134,10 @@ class ResetController:
             error = f"{held}; move its pods with 'draplugin gpu drain'"
         except Problem as problem:
             state = self._store.get(gpu.uuid)
-            outlook = (
-                ". It is out of service, and the driver will try again"
-                if state.to_restore and (not state.needs)
-                else ""
-            )
-            error = f"{problem}{outlook}"
-        self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), answered=request, error=error))
+            error = str(problem)
+            if state.to_restore and not state.needs:
+                error += ". It is out of service, and the driver will try again"
+        self._store.update(gpu.uuid, answered=request, error=error)
 
     def _on_fault(self, gpu: DeviceState, snapshot: NodeSnapshot, state: ResetState) -> None:
         now = clock.now()
@@ -161,10 +155,10 @@ class ResetController:
             try:
                 self._try(gpu, snapshot, is_automatic=not state.to_restore or self._settings.auto_reset)
             except Busy as busy:
-                self._note(gpu, progress=f"it will be reset, but {busy}")
+                self._store.update(gpu.uuid, progress=f"it will be reset, but {busy}")
                 if isinstance(busy, NotOursToStop) and not state.retry_at:
                     # With this set, a GPU that only has a remap pending is offered again.
-                    self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), retry_at=now))
+                    self._store.update(gpu.uuid, retry_at=now)
             except Problem:
                 pass  # It is in the GPU's state, which says when to try again.
 
@@ -242,7 +236,7 @@ class ResetController:
         try:
             self._test(steps)
         except Problem:
-            self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), failed_test=True))
+            self._store.update(gpu.uuid, failed_test=True)
             raise
         # The GPU must not return with the devices or the minor that a scan found in the middle of all this.
         self._scanner.look_again(urgently=True)
@@ -257,7 +251,7 @@ class ResetController:
     def _next_step(self, gpu: DeviceState, progress: str) -> None:
         if self._stopping.is_set():
             raise NotActive
-        self._note(gpu, progress=progress)
+        self._store.update(gpu.uuid, progress=progress)
 
     def _test(self, steps: GpuReset) -> None:
         end = time.monotonic() + (self._settings.fabric_seconds or 0)
@@ -301,7 +295,7 @@ class ResetController:
         state = self._store.get(gpu.uuid)
         if isinstance(problem, ResetRefused):
             state = replace(state, to_restore=before.to_restore)
-        if not (state.to_restore or self._has_outage(gpu, snapshot)):
+        if not (state.to_restore or _outages(gpu, snapshot)):
             # It was in service, and nothing has been done to it. A pending remap can wait.
             is_pending = gpu.verdict.code == REMAP_PENDING
             self._store.put(
@@ -320,11 +314,10 @@ class ResetController:
         state = self._store.get(gpu.uuid)
         if gpu.outage and not (state.to_restore or state.needs):
             why = f"{gpu.verdict.without_advice}; {why}"
-        self._store.put(gpu.uuid, replace(state, needs=needs, cause=cause, failure=why, progress=""))
-
-    def _note(self, gpu: DeviceState, *, progress: str) -> None:
-        self._store.put(gpu.uuid, replace(self._store.get(gpu.uuid), progress=progress))
+        self._store.update(gpu.uuid, needs=needs, cause=cause, failure=why, progress="")
 
 
-def _with_instances(gpu: DeviceState, snapshot: NodeSnapshot) -> list[DeviceState]:
-    return [gpu, *(each for each in snapshot.instances.values() if each.uuid == gpu.uuid)]
+def _outages(gpu: DeviceState, snapshot: NodeSnapshot) -> list[Outage]:
+    """Its own, and those of its MIG instances."""
+    instances = (instance for instance in snapshot.instances.values() if instance.uuid == gpu.uuid)
+    return [device.outage for device in (gpu, *instances) if device.outage]
