@@ -5,11 +5,22 @@ A *symptom* is found by polling, and lasts for as long as the polls find it. A G
 either returns once it has had neither for the settling time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from draplugin.gpu.model import MigState, Reading
-from draplugin.health.model import REMAP_PENDING, STARTING, Cure, Finding, Health, Identity, Outage, unhealthy
+from draplugin.health.model import (
+    REMAP_PENDING,
+    STARTING,
+    SUSPECT,
+    Cure,
+    Finding,
+    Health,
+    Identity,
+    Outage,
+    degraded,
+    unhealthy,
+)
 from draplugin.health.rules import DEADLY, LASTING, awaits_fabric, cure_of, gravity, symptoms
 
 HEALTHY = Finding(Health.HEALTHY, "", "")
@@ -18,6 +29,12 @@ _DAY = 24 * 3600
 # A mild event shows for this many settling times.
 _MILD_EVENT_FACTOR = 10
 FABRIC_SECONDS = 300
+# A repeated program error is noted only this often, since each note is written to disk.
+_REPEAT_SECONDS = 3600
+_MOST_WORKLOADS = 16
+# Two faulty programs in a day are common where people develop.
+_WORKLOADS_TO_SUSPECT = 3
+_SUSPICION = degraded(SUSPECT, "several unrelated workloads have had XID 13 or 31 on it", "it is tested when next free")
 
 
 @dataclass(frozen=True)
@@ -168,6 +185,32 @@ def after_reset(history: History, now: float) -> History:
     """For a reset that the driver has made and tested itself. A GPU that had failed still has to settle."""
     clean_since = now if history.out_for else None
     return replace(history, fault=None, symptoms=(), counters=None, concern=None, failed_at=0, clean_since=clean_since)
+
+
+def gpus_of(workload: str, histories: Mapping[str, History], now: float) -> list[str]:
+    """The UUIDs of those on which it has lately had a program error."""
+    errors = {uuid: history.program_errors for uuid, history in histories.items()}
+    return [uuid for uuid, times in errors.items() if workload in times and now - times[workload] < _DAY]
+
+
+def after_program_error(histories: Mapping[str, History], uuid: str, workload: str, now: float) -> dict[str, History]:
+    """Pod or GPU? XIDs 13 and 31 follow a faulty program from GPU to GPU, and stay with a faulty GPU."""
+    history = histories[uuid]
+    # What a suspicion rests on does not expire.
+    errors = {other: at for other, at in history.program_errors.items() if history.suspicion or now - at < _DAY}
+    if workload not in errors or now - errors[workload] > _REPEAT_SECONDS:
+        errors[workload] = now
+    errors = dict(sorted(errors.items(), key=lambda error: error[1])[-_MOST_WORKLOADS:])
+    after = {**histories, uuid: replace(history, program_errors=errors)}
+    # A workload that fails on another GPU too is no witness against either.
+    for gpu in gpus_of(workload, after, now):
+        witnesses = [
+            other
+            for other, at in after[gpu].program_errors.items()
+            if (after[gpu].suspicion or now - at < _DAY) and set(gpus_of(other, after, now)) <= {gpu}
+        ]
+        after[gpu] = replace(after[gpu], suspicion=_SUSPICION if len(witnesses) >= _WORKLOADS_TO_SUSPECT else None)
+    return after
 
 
 def after_test(history: History, failure: str | None, now: float) -> History:

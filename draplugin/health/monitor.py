@@ -15,13 +15,21 @@ from draplugin.gpu.reset import GpuSetUp
 from draplugin.gpu.scanner import GpuScanner, Machine, Scan, UsableGpu
 from draplugin.health.damper import Damper
 from draplugin.health.histories import Histories, instance_key, is_instance_key
-from draplugin.health.history import FABRIC_SECONDS, after_reset, after_silence, after_test, in_boot, verdict
+from draplugin.health.history import (
+    FABRIC_SECONDS,
+    after_program_error,
+    after_reset,
+    after_silence,
+    after_test,
+    gpus_of,
+    in_boot,
+    verdict,
+)
 from draplugin.health.intake import EventIntake
 from draplugin.health.model import Finding, Health, Identity, Outage
 from draplugin.health.overrides import Overrides, OverrideStore
 from draplugin.health.polls import GRACE_SECONDS, Polls
 from draplugin.health.store import HistoryStore
-from draplugin.health.suspects import after_program_error, gpus_of
 from draplugin.health.usage import UsageTracker
 from draplugin.health.watchers import Assignment, Watchers
 from draplugin.health.xids import XidPolicy

@@ -23,8 +23,7 @@ from draplugin.gpu.exercises import WrongResult
 from draplugin.gpu.fake.cuda import compute_on_fake, exercise_fake, start_cuda_on_fake
 from draplugin.gpu.fake.hardware import FakeHardware
 from draplugin.gpu.worker import forking, mig
-from draplugin.gpu.worker.calls import initialised_for, open_gpu
-from draplugin.gpu.worker.device_mask import only_minors
+from draplugin.gpu.worker.calls import initialised_for, only_minors, open_gpu
 from draplugin.gpu.worker.discovery import discover
 from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
 from draplugin.gpu.worker.usage import MemoryReader

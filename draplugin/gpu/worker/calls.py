@@ -1,12 +1,14 @@
 """How the worker calls NVML. `nvml` is the `pynvml` module, or the fake that has its shape."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from draplugin.errors import Problem
+from draplugin.gpu.mounts import BIND, NODEV, RECURSIVE, REMOUNT, SLAVE, mount, new_namespace, unmount
 
 _FIXES = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
@@ -36,6 +38,32 @@ def initialised(nvml: Any) -> Iterator[None]:
     except pynvml.NVMLError as error:
         fix = _FIXES.get(error.value, "see whether nvidia-smi works on the node")
         raise Problem(f"NVML does not work ({error}): {fix}") from error
+
+
+@contextmanager
+def only_minors(minors: Collection[int], directory: Path = Path("/dev")) -> Iterator[None]:
+    """Hides the other GPUs, by mounting their nodes over themselves with `nodev` in this thread's own mount namespace.
+
+    NVML opens every GPU that it can when it starts, and an open GPU can neither be reset nor change its MIG mode. With
+    its flag for not opening GPUs, NVML finds none at all. But it does skip a device node that it may not open.
+    """
+    wanted = {f"nvidia{minor}" for minor in minors}
+    others = [node for node in directory.glob("nvidia[0-9]*") if node.name not in wanted]
+    if others:
+        new_namespace()
+        # Our mounts must reach nobody, while the host's unmounts must still reach us.
+        mount("", "/", RECURSIVE | SLAVE)
+    hidden = []
+    try:
+        for node in others:
+            mount(node, node, BIND)
+            hidden.append(node)
+            mount("", node, REMOUNT | BIND | NODEV)
+        yield
+    finally:
+        for node in hidden:
+            with suppress(OSError):
+                unmount(node)
 
 
 @contextmanager

@@ -347,7 +347,7 @@ def test_the_device_mask_closes_the_other_gpus_nodes_to_this_process_alone(tmp_p
         os.mknod(tmp_path / name, stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
     script = """
 import os, pathlib, sys
-from draplugin.gpu.worker.device_mask import only_minors
+from draplugin.gpu.worker.calls import only_minors
 def look():
     names = sorted(os.listdir(sys.argv[1]))
     print(*(name for name in names if not os.system(f"cat {sys.argv[1]}/{name} 2>&-")), flush=True)

@@ -12,9 +12,8 @@ from draplugin.gpu.fake.hardware import FakeHardware, new_machine
 from draplugin.gpu.model import Failure
 from draplugin.gpu.worker.fake_nvml.nvml import FakeNvml
 from draplugin.gpu.worker.wear import Wear, per_minute
-from draplugin.health.history import HEALTHY, History, after_regrading, after_test
+from draplugin.health.history import HEALTHY, History, after_program_error, after_regrading, after_test, gpus_of
 from draplugin.health.store import HistoryStore
-from draplugin.health.suspects import after_program_error, gpus_of
 from draplugin.health.xids import Grade, XidPolicy
 from draplugin.storage.safe_dir import SafeDir
 from tests.fast.health.test_verdicts import SETTLE, Gpu, reset

@@ -22,7 +22,7 @@ class FakeBase:
 
     @contextmanager
     def only_minors(self, minors: Collection[int]) -> Iterator[None]:
-        """As `device_mask.only_minors`, for GPUs that have no device nodes of their own."""
+        """As `calls.only_minors`, for GPUs that have no device nodes of their own."""
         self._unmasked_minors = minors
         try:
             yield
