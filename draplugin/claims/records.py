@@ -35,6 +35,11 @@ class Record:
     def devices(self) -> set[str]:
         return {allocated.device for allocated in self.allocated_devices}
 
+    @property
+    def held_devices(self) -> list[AllocatedDevice]:
+        """All but those with admin access, which keep nothing from another claim."""
+        return [allocated for allocated in self.allocated_devices if not allocated.admin_access]
+
 
 def encode(record: Record) -> bytes:
     stored_devices = {(entry["request"], entry["name"]): entry for entry in record.stored.get("devices", [])}

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from draplugin.cluster.api import Api, unless_gone
+from draplugin.cluster.pods import PodName
 from draplugin.cluster.types import JsonObject
 
 # On the ConfigMap and the Leases, with the brake's name as its value.
@@ -39,28 +39,6 @@ class BrakeName:
 
     def lease_name(self, node: str) -> str:
         return f"{self.name}-{node}"
-
-
-@dataclass(frozen=True, order=True)
-class PodName:
-    namespace: str
-    name: str
-    uid: str
-
-    @property
-    def path(self) -> str:
-        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
-
-    def evict(self, api: Api) -> None:
-        """Raises an ApiError with the status 429 while its PodDisruptionBudget does not allow that."""
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": self.name, "namespace": self.namespace},
-            "deleteOptions": {"preconditions": {"uid": self.uid}},
-        }
-        with unless_gone():
-            api.request("POST", f"{self.path}/eviction", eviction)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from draplugin.claims.model import Claim
 from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.claims import consumers_of, results_of
+from draplugin.cluster.pods import NodePod, PodName
 from draplugin.cluster.types import (
     AllocationResult,
     Condition,
@@ -67,6 +68,9 @@ class EventRecorder:
     def node_event(self, event: Event) -> None:
         # The kubelet, too, puts the name in place of the UID, and `kubectl describe node` looks for that.
         self.event({"kind": "Node", "name": self.node_name, "uid": self.node_name}, event)
+
+    def pod_event(self, pod: NodePod | PodName, event: Event) -> None:
+        self.event({"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}, event)
 
     def pod_events(self, claim: Claim, event: Event) -> None:
         for pod in consumers_of(self._claim(claim) or {}):

@@ -1,4 +1,4 @@
-"""The little that the driver keeps of each pod on its node."""
+"""The little that the driver keeps of each pod on its node, and how it evicts one."""
 
 import posixpath
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
+from draplugin.cluster.api import Api, unless_gone
 from draplugin.cluster.types import JsonObject
 
 _ALWAYS_READ_ONLY = {"configMap", "secret", "projected", "downwardAPI", "image"}
@@ -47,6 +48,28 @@ class ReadOnlyMounts:
     def covers(self, path: str) -> bool:
         directories = tuple(f"{directory.rstrip('/')}/" for directory in self.paths)
         return path.startswith(directories) or _resolved(path).startswith(directories)
+
+
+@dataclass(frozen=True, order=True)
+class PodName:
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+
+    def evict(self, api: Api) -> None:
+        """Raises an ApiError with the status 429 while its PodDisruptionBudget does not allow that."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": self.name, "namespace": self.namespace},
+            "deleteOptions": {"preconditions": {"uid": self.uid}},
+        }
+        with unless_gone():
+            api.request("POST", f"{self.path}/eviction", eviction)
 
 
 @dataclass(frozen=True)

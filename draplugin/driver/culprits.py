@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from draplugin.cluster.events import Event
 from draplugin.cluster.pods import NodePod
-from draplugin.cluster.types import ObjectReference
 from draplugin.driver.devices import gpu_of
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.snapshot import NodeSnapshot, instance_ids
@@ -72,8 +71,7 @@ class Culprits:
         while self._events:
             pod, event = self._events.popleft()
             with suppress(Problem):
-                about: ObjectReference = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-                self._state.recorder.event(about, event)
+                self._state.recorder.pod_event(pod, event)
         return UNTIL_WOKEN
 
     def _trace(self, xid: Sighting, snapshot: NodeSnapshot) -> None:
@@ -127,7 +125,7 @@ class Culprits:
         claims = {
             (record.claim.namespace, record.claim.name)
             for record in reservations.records()
-            if any(is_meant(allocated.device) and not allocated.admin_access for allocated in record.allocated_devices)
+            if any(is_meant(held.device) for held in record.held_devices)
             and record.hold / 1e9 <= xid.at
             and reservations.is_prepared(record.claim.uid)
         }

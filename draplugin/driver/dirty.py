@@ -120,7 +120,7 @@ class DirtyDevices:
     def check(self, record: Record, scan: Scan) -> None:
         """For a new claim. NVML is asked only about a device that was last seen with memory in use."""
         catalog = self.names.catalog(scan)
-        for name in {each.device for each in record.allocated_devices if not each.admin_access}:
+        for name in {held.device for held in record.held_devices}:
             device = catalog.devices[name]
             # An instance that is made on demand is new, but its GPU has to be free to enter MIG mode.
             device = catalog.devices.get(gpu_of(name), device) if device.is_dynamic else device
@@ -203,7 +203,7 @@ class DirtyDevices:
         """A claim whose first prepare is still waiting has no container."""
         uid = record.claim.uid
         return (
-            any(each.device in devices and not each.admin_access for each in record.allocated_devices)
+            any(held.device in devices for held in record.held_devices)
             and self.reservations.is_prepared(uid)
             and (record.hold == REBUILT or self.checkpoint.specs.has(uid))
         )

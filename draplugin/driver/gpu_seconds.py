@@ -90,8 +90,7 @@ class GpuSeconds:
                 yield f"{pod.uid}/{device}", [_Use(pod.namespace, device, 1, since)]
 
     def _of_claim(self, record: Record, since: float) -> list[_Use]:
-        working = (each for each in record.allocated_devices if not each.admin_access)
-        return [_Use(record.claim.namespace, each.device, self._part(each), since) for each in working]
+        return [_Use(record.claim.namespace, held.device, self._part(held), since) for held in record.held_devices]
 
     def _part(self, allocated: AllocatedDevice) -> float:
         """The larger of its parts of the shares and of the memory. One that books neither counts as all."""

@@ -37,8 +37,7 @@ class DriverMetrics:
         if not ((active := self._active()) and (snapshot := active.observer.snapshot())):
             return
         yield gauges("mode", "1 for the driver's mode", "mode", (([mode], mode == snapshot.mode) for mode in Mode))
-        states = [*snapshot.gpus, *snapshot.instances.values()]
-        health = (([each.name, each.uuid, each.verdict.health, each.verdict.code], 1) for each in states)
+        health = (([gpu.name, gpu.uuid, gpu.verdict.health, gpu.verdict.code], 1) for gpu in snapshot.devices)
         yield gauges("gpu_health", "Each GPU's verdict", "gpu uuid health reason", health)
         cordons = (([gpu.name, gpu.uuid], gpu.cordon is not None) for gpu in snapshot.gpus)
         yield gauges("gpu_cordoned", "Whether the operator has cordoned the GPU", "gpu uuid", cordons)
@@ -83,7 +82,7 @@ class DriverMetrics:
     def _holders(self, active: ActiveDriver) -> Iterator[tuple[Claim, set[str], list[str]]]:
         kubelet_claims, known, end = read_kubelet_checkpoint(self._paths) or {}, {}, time.monotonic() + _API_SECONDS
         for record in active.state.reservations.records():
-            if not (devices := {each.device for each in record.allocated_devices if not each.admin_access}):
+            if not (devices := {held.device for held in record.held_devices}):
                 continue
             key = (record.claim.uid, entry.pod_uids if (entry := kubelet_claims.get(record.claim.uid)) else ())
             if key in self._pods:

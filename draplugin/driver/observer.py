@@ -112,12 +112,8 @@ class NodeObserver:
         """
         if self._sharing.shares and not self._sharing.dynamic_mig:
             return frozenset()
-        return frozenset(
-            allocated.device
-            for record in self._reservations.records()
-            for allocated in record.allocated_devices
-            if allocated.share and not allocated.admin_access
-        )
+        records = self._reservations.records()
+        return frozenset(held.device for record in records for held in record.held_devices if held.share)
 
     def look(self) -> float:
         """For what no signal announces: rivals, shares that are not counted, and a full disk."""

@@ -56,6 +56,11 @@ class NodeSnapshot:
     # By name, the devices that somebody else offers or holds. They are withheld too.
     taken: Mapping[str, Taken] = field(default_factory=dict)
 
+    @property
+    def devices(self) -> list[DeviceState]:
+        """All that have a verdict of their own."""
+        return [*self.gpus, *self.instances.values()]
+
     def plugin_pods(self, name: str) -> list[tuple[str, NodePod]]:
         """The pods that have this device, or an instance on this GPU, from a device plugin. Each with its device."""
         return [

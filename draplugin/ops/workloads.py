@@ -10,8 +10,8 @@ from http import HTTPStatus
 from typing import Self
 
 from draplugin.cluster.api import Api, ApiError
-from draplugin.cluster.brake import PodName
 from draplugin.cluster.claims import consumers_of, is_reserved_for_group, results_of
+from draplugin.cluster.pods import PodName
 from draplugin.cluster.types import AllocationResult, Pod, ResourceClaim
 from draplugin.ops.view.objects import claims_named_by, has_ended
 

@@ -18,8 +18,9 @@ import msgspec
 
 from draplugin.claims.model import is_object_name
 from draplugin.cluster.api import Api, ApiError, unless_gone
-from draplugin.cluster.brake import GRANTED, RELEASE, STATE, BrakeName, BrakeState, NodeLease, PodName
+from draplugin.cluster.brake import GRANTED, RELEASE, STATE, BrakeName, BrakeState, NodeLease
 from draplugin.cluster.informer import Informer
+from draplugin.cluster.pods import PodName
 from draplugin.ops.text import duration
 from draplugin.ops.uninstall.helm import Release
 from draplugin.timing import UNTIL_WOKEN, Loop, Signal

@@ -54,7 +54,7 @@ class OrphanContainers:
 
     def note(self, record: Record, pod_uids: Iterable[str]) -> None:
         pods = tuple(pod_uids)
-        for allocated in (allocated for allocated in record.allocated_devices if not allocated.admin_access):
+        for allocated in record.held_devices:
             with self._lock:
                 earlier = self._users.get(allocated.device, {})
                 # Pruning reads the disk, so it is done only when a shared device has collected many users.

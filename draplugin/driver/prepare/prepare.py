@@ -216,7 +216,7 @@ class Preparer:
         return homes_of(self.checkpoint.paths, record.claim.uid, record.allocated_devices)
 
     def _check_no_orphan(self, record: Record, catalog: Catalog, capacity: Callable[[str], Capacity]) -> None:
-        for allocated in (allocated for allocated in record.allocated_devices if not allocated.admin_access):
+        for allocated in record.held_devices:
             device = allocated.device
             self.orphans.check(record.claim, catalog.overlapping(device))
             if not allocated.share:
@@ -226,15 +226,15 @@ class Preparer:
                 self.orphans.check_beside(device, room, is_booked=lambda uid: bool(self.reservations.record(uid)))
 
     def _check_no_mps_daemon(self, record: Record, catalog: Catalog) -> None:
-        for allocated in record.allocated_devices:
-            if self.mps and not allocated.admin_access:
+        if self.mps:
+            for allocated in record.held_devices:
                 self.mps.check_free(record.claim, allocated, catalog)
 
     def _check_not_taken(self, record: Record, scan: Scan) -> None:
         if not (taken := self.conflicts.taken(scan)):
             return
         catalog = self.names.catalog(scan)
-        for device in (allocated.device for allocated in record.allocated_devices if not allocated.admin_access):
+        for device in (held.device for held in record.held_devices):
             for name in taken.keys() & {device, gpu_of(device), *catalog.overlapping(device)}:
                 if conflict := taken[name].conflict:
                     raise Problem(conflict)

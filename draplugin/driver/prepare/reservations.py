@@ -45,10 +45,6 @@ def _terms(allocated: AllocatedDevice) -> _Terms:
     return allocated.time_slice if allocated.share else None
 
 
-def _holding(record: Record) -> list[AllocatedDevice]:
-    return [allocated for allocated in record.allocated_devices if not allocated.admin_access]
-
-
 class Reservations:
     def __init__(self, checkpoint: Checkpoint, kubelet_claims: dict[str, KubeletClaim]) -> None:
         self._checkpoint = checkpoint
@@ -136,7 +132,7 @@ class Reservations:
     ) -> None:
         """Reserve all of the record's devices, or none."""
         with self._lock:
-            for allocated in _holding(record):
+            for allocated in record.held_devices:
                 for device in (allocated.device, *overlapping(allocated.device)):
                     for terms, uids in self._by_device.get(device, {}).items():
                         if not (device == allocated.device and allocated.share and terms == allocated.time_slice):
@@ -184,13 +180,10 @@ class Reservations:
         """The scheduler can overbook a device when it places pods together, or after a force-deletion."""
 
         def fits() -> bool:
-            own = (
-                [each for each in _holding(self._records[uid]) if each.device == allocated.device]
-                if uid in self._records
-                else []
-            )
-            memory = self._booked[allocated.device, "memory"] - sum(each.memory for each in own)
-            shares = self._booked[allocated.device, "shares"] - sum(each.shares for each in own)
+            earlier = self._records[uid].held_devices if uid in self._records else []
+            own = [held for held in earlier if held.device == allocated.device]
+            memory = self._booked[allocated.device, "memory"] - sum(held.memory for held in own)
+            shares = self._booked[allocated.device, "shares"] - sum(held.shares for held in own)
             return memory + allocated.memory <= capacity.memory and shares + allocated.shares <= capacity.shares
 
         if fits():
@@ -214,7 +207,7 @@ class Reservations:
         self._reserved_at[record.claim.uid] = time.monotonic()
         self.version += 1
         self._claims_per_device.update(record.devices)
-        for allocated in _holding(record):
+        for allocated in record.held_devices:
             self._by_device.setdefault(allocated.device, {}).setdefault(_terms(allocated), set()).add(record.claim.uid)
             self._book(allocated, 1)
 
@@ -223,7 +216,7 @@ class Reservations:
         self._reserved_at.pop(uid, None)
         if record := self._records.pop(uid, None):
             self._claims_per_device.subtract(record.devices)
-            for allocated in _holding(record):
+            for allocated in record.held_devices:
                 self._by_device[allocated.device][_terms(allocated)].discard(uid)
                 self._book(allocated, -1)
 

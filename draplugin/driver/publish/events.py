@@ -157,9 +157,7 @@ class HealthReporter:
                     self._recorder.pod_events(record.claim, event)
             for _, pod in snapshot.plugin_pods(gpu.name):
                 if pod.name:
-                    self._recorder.event(
-                        {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}, event
-                    )
+                    self._recorder.pod_event(pod, event)
 
         verdict = gpu.verdict
         limiter = self._gpus.setdefault(gpu.name, _EventLimiter((Health.HEALTHY, "")))
@@ -177,7 +175,7 @@ def _node_condition(snapshot: NodeSnapshot, *, awaits_nvml: bool) -> Condition:
     wanted = {gpu.name for gpu in snapshot.gpus if gpu.cordon is None} | set(unusable)
     usable = wanted - {*unusable, *(gpu.name for gpu in snapshot.gpus if gpu.verdict.health == Health.UNHEALTHY)}
     count = f"only {len(usable)} of {len(wanted)} GPUs usable" if usable else "no usable GPU"
-    if bad := unhealthy_ones([*snapshot.gpus, *snapshot.instances.values()]):
+    if bad := unhealthy_ones(snapshot.devices):
         needs = {gpu.needs for gpu in snapshot.gpus}
         reason = next((reason for cure, reason in _REPAIR_REASONS.items() if cure in needs), "GPUUnhealthy")
         return condition("True", reason, "; ".join([count, *bad] if usable != wanted and not scan.paused else bad))

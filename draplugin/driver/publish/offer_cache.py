@@ -38,7 +38,7 @@ class OfferCache:
         partitioned = {uuid: (each.mig_mode, bool(each.instances)) for uuid, each in snapshot.changes.items()}
         inputs = (replace(snapshot, changes={}), partitioned, sharing, no_extended_resources, order)
         # A failed GPU's taint also depends on its pods, which no snapshot has.
-        has_outage = any(each.outage for each in (*snapshot.gpus, *snapshot.instances.values()))
+        has_outage = any(device.outage for device in snapshot.devices)
         if self._last and not has_outage:
             built_from, features, offer = self._last
             if built_from == inputs and all(has(feature) == was_on for feature, was_on in features.items()):

@@ -110,7 +110,7 @@ class GpuOrder:
         return [each for each in self._state.reservations.records() if self._state.checkpoint.holds.has(each.claim.uid)]
 
     def _free(self, snapshot: NodeSnapshot) -> list[str]:
-        devices = (each.device for record in self._held() for each in record.allocated_devices if not each.admin_access)
+        devices = (held.device for record in self._held() for held in record.held_devices)
         taken = set(map(gpu_of, (*devices, *snapshot.withheld)))
         return [
             gpu.name
@@ -121,7 +121,7 @@ class GpuOrder:
     def _has_only_singles(self) -> bool:
         records = {record.claim.uid: record for record in self._state.reservations.records()}
         for record in (record for uid, record in records.items() if uid not in self._counted):
-            if count := len({each.device for each in record.allocated_devices if not each.admin_access}):
+            if count := len({held.device for held in record.held_devices}):
                 self._counts.append(count)
         self._counted = set(records)
         return len(self._counts) >= _LEAST_SINGLES and max(self._counts) == 1

@@ -27,8 +27,7 @@ class ReportWriter:
         if (snapshot := self._observer.snapshot()) is None:
             return 1
         self._log("the driver's mode", snapshot.mode, snapshot.why, usual=Mode.NORMAL)
-        states = [*snapshot.gpus, *snapshot.instances.values()]
-        for gpu in states:
+        for gpu in snapshot.devices:
             self._log(gpu.name, gpu.verdict.health, gpu.reason, usual=Health.HEALTHY)
         for gpu in snapshot.gpus:
             cordon = "not cordoned" if gpu.cordon is None else "cordoned"
@@ -37,7 +36,7 @@ class ReportWriter:
         pausing = snapshot.overrides.paused and self._machine.nvml_is_open()
         if not pausing and snapshot.overrides.paused == snapshot.scan.paused:
             self._obeyed = snapshot.overrides.serial
-        report = Report(snapshot.mode, snapshot.why, self._obeyed, tuple(map(for_the_report, states)))
+        report = Report(snapshot.mode, snapshot.why, self._obeyed, tuple(map(for_the_report, snapshot.devices)))
         self._file.update(**asdict(report))
         return 0.1 if pausing else UNTIL_WOKEN
 

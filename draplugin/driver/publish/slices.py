@@ -61,7 +61,7 @@ class SliceBuilder:
         return gpu.verdict.health == Health.DEGRADED, place
 
     def _note(self, published: set[str]) -> str:
-        notes = {each.name: for_the_slice(each) for each in (*self.snapshot.gpus, *self.snapshot.instances.values())}
+        notes = {device.name: for_the_slice(device) for device in self.snapshot.devices}
         for gpu in self.snapshot.gpus:
             has_dynamic = self._partitions(gpu)
             devices = (d for d in self.snapshot.catalog.by_gpu.get(gpu.name, []) if has_dynamic or not d.is_dynamic)

@@ -11,9 +11,9 @@ from http import HTTPStatus
 
 from draplugin.claims.model import Claim
 from draplugin.cluster.api import ApiError
-from draplugin.cluster.brake import PodName
 from draplugin.cluster.claims import Allocation, NotAllocated
 from draplugin.cluster.events import Event, timestamp
+from draplugin.cluster.pods import PodName
 from draplugin.cluster.types import ObjectReference, Pod
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
@@ -108,7 +108,7 @@ class Evictor:
     def _step(self) -> float:
         if (snapshot := self._observer.snapshot()) is None:
             return 1
-        failed = [device for device in (*snapshot.gpus, *snapshot.instances.values()) if device.outage]
+        failed = [device for device in snapshot.devices if device.outage]
         has_outage = self._settings.evict and bool(failed)
         self._restraint.note_recovered(_recovered(snapshot))
         # A GPU with no pod counts for the brake too.
@@ -298,7 +298,7 @@ class Evictor:
 
 
 def _recovered(snapshot: NodeSnapshot) -> set[str]:
-    devices = (*snapshot.gpus, *snapshot.instances.values())
+    devices = snapshot.devices
     ailing = (
         device for device in devices if not device.verdict.health.is_usable or device.verdict.code == REMAP_PENDING
     )

@@ -85,7 +85,7 @@ class HistoryWriter:
         """A claim stands for its pods if the API server does not tell them."""
         pods = [str(pod) for _, pod in snapshot.plugin_pods(device.name)]
         for record in self._reservations.records():
-            held = [allocated.device for allocated in record.allocated_devices if not allocated.admin_access]
+            held = [allocated.device for allocated in record.held_devices]
             if device.name in {*held, *map(gpu_of, held)}:
                 claim, names = record.claim, []
                 if (seconds := self._asks_until - time.monotonic()) > 0:

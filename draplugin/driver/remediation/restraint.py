@@ -15,9 +15,10 @@ from typing import Generic, TypeVar
 import msgspec
 
 from draplugin.cluster.api import ApiError, unless_gone
-from draplugin.cluster.brake import LABEL, REQUEST, BrakeName, NodeLease, PodName, Request
+from draplugin.cluster.brake import LABEL, REQUEST, BrakeName, NodeLease, Request
 from draplugin.cluster.events import Event, EventRecorder
 from draplugin.cluster.informer import NodeCache
+from draplugin.cluster.pods import PodName
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.health.timeline import Happening, Timeline
@@ -132,9 +133,7 @@ class Restraint:
         with suppress(ApiError):
             self._recorder.node_event(event := Event(reason, message, True, time.time()))
             for pod in pods:
-                self._recorder.event(
-                    {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}, event
-                )
+                self._recorder.pod_event(pod, event)
 
     def _step(self) -> float:
         failed, rehearsed, evictions = self._failed.ages(), self._rehearsed.ages(), self._evictions.ages()
