@@ -17,12 +17,12 @@ from draplugin.cli.common.host import (
 from draplugin.cli.common.options import add_node_arguments, node_settings, option, stop_signal
 from draplugin.cluster.quantity import quantity
 from draplugin.gpu.scanner import Machine
+from draplugin.loops import Loop
 from draplugin.mps.clean_up import CleanUp
 from draplugin.mps.supervisor import Supervisor
 from draplugin.ops.node.undo import end_unprepared_mps_daemons, undo_unprepared
 from draplugin.plugin.probes import serve_probes
 from draplugin.plugin.watchdog import MountedDirectories, Watchdog, is_in_pod
-from draplugin.timing import Loop
 
 
 def size(text: str) -> int:

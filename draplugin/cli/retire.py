@@ -8,11 +8,11 @@ from functools import partial
 
 from draplugin.cli.common.options import add_log_arguments, between, object_name, option, path, stop_signal, switch
 from draplugin.cluster.api import Api
+from draplugin.loops import Loop
 from draplugin.ops.uninstall.helm import Release
 from draplugin.retirer.brake import Brake, Limit
 from draplugin.retirer.retire import Retirer
 from draplugin.retirer.rollout import RolloutWatcher, detach_draining_mps_pods
-from draplugin.timing import Loop
 
 
 def add_arguments(parser: ArgumentParser) -> None:

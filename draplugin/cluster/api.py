@@ -22,8 +22,8 @@ import urllib3
 
 from draplugin.cluster.connection import USER_AGENT, Connection, connect, load_client
 from draplugin.errors import Problem
+from draplugin.loops import Signal
 from draplugin.names import RESOURCE_API_VERSIONS
-from draplugin.timing import Signal
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from draplugin.cluster.api import Api, ApiError, Query
 from draplugin.cluster.pods import NodePod, ReadOnlyMounts
 from draplugin.cluster.types import Metadata, Node, ResourceSlice
-from draplugin.timing import UNTIL_WOKEN, Loop, Signal
+from draplugin.loops import UNTIL_WOKEN, Loop, Signal
 
 # A watch that ends sooner than this counts as a failure, and is followed by a growing pause.
 _HEALTHY_WATCH_SECONDS = 1

@@ -9,8 +9,9 @@ from draplugin.claims.model import Claim, PrepareResult
 from draplugin.errors import NoAnswer, Problem
 from draplugin.kubelet.client import Client
 from draplugin.kubelet.protocol import CALL_SECONDS
+from draplugin.loops import Loop
 from draplugin.paths import NodePaths
-from draplugin.timing import Loop, wait_until
+from draplugin.timing import wait_until
 
 
 class StandInKubelet:

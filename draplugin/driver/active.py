@@ -39,8 +39,9 @@ from draplugin.errors import NotActive, Problem
 from draplugin.gpu.direct import GpuDirect
 from draplugin.kubelet.checkpoint import tidy
 from draplugin.kubelet.services import health_updates
+from draplugin.loops import UNTIL_WOKEN, Loop, in_turn
 from draplugin.plugin.service import refuse
-from draplugin.timing import UNTIL_WOKEN, Deadline, Loop, in_turn
+from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
 

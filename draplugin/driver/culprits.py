@@ -16,9 +16,9 @@ from draplugin.errors import Problem
 from draplugin.health.intake import Sighting
 from draplugin.health.timeline import Happening
 from draplugin.health.xids import PROGRAM_ERRORS
+from draplugin.loops import UNTIL_WOKEN, Signal
 from draplugin.names import FAULTY_WORKLOAD, PROGRAM_ERROR
 from draplugin.storage import clock
-from draplugin.timing import UNTIL_WOKEN, Signal
 
 log = logging.getLogger(__name__)
 

@@ -31,9 +31,10 @@ from draplugin.gpu.scanner import GpuScanner, Machine, Scan
 from draplugin.health.resets import ResetStore
 from draplugin.health.timeline import Happening, Timeline
 from draplugin.health.usage import UsageTracker
+from draplugin.loops import Signal
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Signal, wait_until
+from draplugin.timing import wait_until
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from draplugin.driver.devices import Device, gpu_of
 from draplugin.driver.observer import NodeObserver
 from draplugin.driver.snapshot import NodeSnapshot
 from draplugin.driver.state import NodeState
-from draplugin.timing import UNTIL_WOKEN
+from draplugin.loops import UNTIL_WOKEN
 
 # A namespace that has had no GPU for this long loses its series.
 _KEEP_SECONDS = 86400

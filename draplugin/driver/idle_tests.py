@@ -19,8 +19,9 @@ from draplugin.gpu.reset import cuda_libraries
 from draplugin.health.model import STARTING, SUSPECT, Health
 from draplugin.health.tested import Tested
 from draplugin.health.timeline import Happening
+from draplugin.loops import UNTIL_WOKEN, Loop
 from draplugin.storage import clock
-from draplugin.timing import UNTIL_WOKEN, Loop, wait_until
+from draplugin.timing import wait_until
 
 log = logging.getLogger(__name__)
 

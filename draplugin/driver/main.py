@@ -20,13 +20,14 @@ from draplugin.errors import NotActive, Problem
 from draplugin.gpu.scanner import GpuScanner, Machine
 from draplugin.health.overrides import OverrideStore
 from draplugin.logs import ChangeLogger
+from draplugin.loops import DirtyCheck, Loop
 from draplugin.plugin.peers import Flag, Role
 from draplugin.plugin.probes import serve_probes
 from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.flock import try_lock_dir
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Deadline, DirtyCheck, Loop, wait_until
+from draplugin.timing import Deadline, wait_until
 
 log = logging.getLogger(__name__)
 

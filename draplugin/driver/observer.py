@@ -12,7 +12,7 @@ from draplugin.driver.state import NodeState
 from draplugin.gpu.configurator import PROHIBITED
 from draplugin.health.model import REMAP_PENDING
 from draplugin.health.monitor import HealthSnapshot
-from draplugin.timing import Signal
+from draplugin.loops import Signal
 
 # `changed` is notified this often in any case, so that a loop which has missed something still converges.
 _RESYNC_SECONDS = 50

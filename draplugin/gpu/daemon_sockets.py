@@ -12,10 +12,6 @@ from draplugin.storage.safe_dir import SafeDir
 
 log = logging.getLogger(__name__)
 
-PERSISTENCED_SOCKET = "/run/nvidia-persistenced/socket"
-FABRIC_MANAGER_SOCKET = "/run/nvidia-fabricmanager/socket"
-DAEMON_SOCKETS = (PERSISTENCED_SOCKET, FABRIC_MANAGER_SOCKET)
-
 
 def link_socket(on_node: Path | None, ours: Path) -> None:
     folder = SafeDir(ours.parent)

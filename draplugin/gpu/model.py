@@ -6,6 +6,12 @@ from enum import IntEnum, StrEnum
 
 # As NVIDIA's DRA driver publishes a brand or an architecture that it cannot name.
 UNKNOWN = "Unknown"
+# The kernel module that CUDA needs beside `nvidia`, and its device node.
+UVM = "nvidia-uvm"
+# Where NVML looks for NVIDIA's daemons.
+PERSISTENCED_SOCKET = "/run/nvidia-persistenced/socket"
+FABRIC_MANAGER_SOCKET = "/run/nvidia-fabricmanager/socket"
+DAEMON_SOCKETS = (PERSISTENCED_SOCKET, FABRIC_MANAGER_SOCKET)
 
 
 class ComputeMode(IntEnum):

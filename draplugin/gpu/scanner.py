@@ -14,19 +14,20 @@ from draplugin.gpu.ailing import ailing_gpus, as_known, lacks_an_answer
 from draplugin.gpu.cdi import common_edits
 from draplugin.gpu.changes import NO_CHANGES, ChangeLog
 from draplugin.gpu.client import NvmlClient, Wanted, WorkerUnresponsive
-from draplugin.gpu.daemon_sockets import DAEMON_SOCKETS, link_socket
+from draplugin.gpu.daemon_sockets import link_socket
 from draplugin.gpu.fork_server import ForkServer
-from draplugin.gpu.host_files.device_nodes import UVM, DeviceNode, majors, make_on_host
+from draplugin.gpu.host_files.device_nodes import DeviceNode, make_on_host
 from draplugin.gpu.host_files.finder import DriverFiles, FileFinder
 from draplugin.gpu.host_files.hook import ShippedHook
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, majors
 from draplugin.gpu.host_files.search import stamp
 from draplugin.gpu.indexes import Indexes
-from draplugin.gpu.model import Failure, Gpu, Inventory, Reading, identifiers
+from draplugin.gpu.model import DAEMON_SOCKETS, UVM, Failure, Gpu, Inventory, Reading, identifiers
 from draplugin.gpu.pci import ANY_GPU, Topology, find_absences, gpus_on_bus, has_nvswitch, host_memory, read_topology
 from draplugin.gpu.stalls import Stalls
+from draplugin.loops import Loop, Signal
 from draplugin.reasons import Reason
-from draplugin.timing import Backoff, Deadline, Loop, Signal
+from draplugin.timing import Backoff, Deadline
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from draplugin.health.histories import Histories
 from draplugin.health.history import after_event
 from draplugin.health.model import Health
 from draplugin.health.xids import PROGRAM_ERRORS, SIDE_EFFECTS, XidPolicy
+from draplugin.loops import Signal
 from draplugin.storage import clock
-from draplugin.timing import Signal
 
 log = logging.getLogger(__name__)
 

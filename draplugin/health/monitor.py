@@ -33,9 +33,9 @@ from draplugin.health.store import HistoryStore
 from draplugin.health.usage import UsageTracker
 from draplugin.health.watchers import Assignment, Watchers
 from draplugin.health.xids import XidPolicy
+from draplugin.loops import Loop, Signal
 from draplugin.storage import clock
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop, Signal
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from draplugin.loops import Signal
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.flock import dir_lock
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Signal
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import msgspec
 
 from draplugin.gpu.reset import GpuSetUp
 from draplugin.health.model import REMAP_PENDING, RESETTING, Cure, Finding, Health, unhealthy
+from draplugin.loops import Signal
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Signal
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from typing import Protocol
 from draplugin.errors import Problem
 from draplugin.gpu.client import Evidence, NvmlClient
 from draplugin.gpu.scanner import Machine, UsableGpu
-from draplugin.timing import UNTIL_WOKEN, Loop, wait_until
+from draplugin.loops import UNTIL_WOKEN, Loop
+from draplugin.timing import wait_until
 
 log = logging.getLogger(__name__)
 

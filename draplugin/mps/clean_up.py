@@ -12,10 +12,10 @@ from draplugin.claims.holds import Holds
 from draplugin.errors import Busy, Problem
 from draplugin.gpu.changes import ChangeLog
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
+from draplugin.loops import Loop
 from draplugin.mps.daemon_dir import DaemonDir, daemon_dirs
 from draplugin.paths import NodePaths
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop
 
 log = logging.getLogger(__name__)
 

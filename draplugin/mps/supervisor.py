@@ -15,12 +15,13 @@ from pathlib import Path
 
 from draplugin.errors import Problem
 from draplugin.logs import ChangeLogger
+from draplugin.loops import Loop, why_failing
 from draplugin.mps import closed_door
 from draplugin.mps.clean_up import CleanUp
 from draplugin.mps.control import ControlDaemon, remove_shm
 from draplugin.mps.daemon_dir import DaemonDir, Request, Status, daemon_dirs
 from draplugin.paths import NodePaths, unwritable
-from draplugin.timing import Loop, wait_until, why_failing
+from draplugin.timing import wait_until
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from draplugin.cluster.claims import is_shared_by_name
 from draplugin.cluster.node_taint import DRAIN_RENEWAL_SECONDS, set_taint
 from draplugin.cluster.types import AllocationResult, ResourceClaim
 from draplugin.driver.devices import gpu_of
+from draplugin.loops import Loop
 from draplugin.names import draining_taint_key
 from draplugin.ops.view.devices import join_devices
 from draplugin.ops.view.objects import full_name
 from draplugin.ops.view.snapshot import Lister
 from draplugin.ops.workloads import Workload, claims_with, evict_all, workloads_with
-from draplugin.timing import Loop
 
 _POLL_SECONDS = 1
 

@@ -21,11 +21,12 @@ from draplugin.kubelet.registration import Registration, RegistrationLinks
 from draplugin.kubelet.server import PluginServer
 from draplugin.kubelet.wire.registration_pb2 import PluginInfo
 from draplugin.logs import ChangeLogger
+from draplugin.loops import DirtyCheck, Loop, Signal
 from draplugin.paths import NodePaths
 from draplugin.plugin.peers import Flag, Peer, Peers, Role
 from draplugin.storage.flock import dir_lock
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Backoff, DirtyCheck, Loop, Signal
+from draplugin.timing import Backoff
 
 log = logging.getLogger(__name__)
 

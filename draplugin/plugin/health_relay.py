@@ -9,8 +9,8 @@ from contextlib import suppress
 from draplugin.claims.model import DeviceHealth
 from draplugin.errors import NoAnswer
 from draplugin.kubelet.services import HEALTH_REPEAT_SECONDS, health_updates
+from draplugin.loops import UNTIL_WOKEN, Loop
 from draplugin.plugin.peers import Peers
-from draplugin.timing import UNTIL_WOKEN, Loop
 
 _NO_DRIVER = "the driver is not running, so nobody is watching this GPU"
 

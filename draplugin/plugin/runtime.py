@@ -9,6 +9,7 @@ from draplugin.claims.checkpoint import Checkpoint
 from draplugin.kubelet.checkpoint import pending_unprepares
 from draplugin.kubelet.services import end_idle_threads
 from draplugin.logs import also_write
+from draplugin.loops import Loop, in_turn, why_failing
 from draplugin.plugin.drain import DrainHooks, drain
 from draplugin.plugin.election import Election
 from draplugin.plugin.peers import Flag, Peers, Role
@@ -20,7 +21,6 @@ from draplugin.plugin.watchdog import MountedDirectories, Watchdog, is_in_pod
 from draplugin.storage import clock
 from draplugin.storage.journal import Journal
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import Loop, in_turn, why_failing
 
 _REGISTRATION_SECONDS = 10
 

@@ -21,9 +21,9 @@ from draplugin.cluster.api import Api, ApiError, unless_gone
 from draplugin.cluster.brake import GRANTED, RELEASE, STATE, BrakeName, BrakeState, NodeLease
 from draplugin.cluster.informer import Informer
 from draplugin.cluster.pods import PodName
+from draplugin.loops import UNTIL_WOKEN, Loop, Signal
 from draplugin.ops.text import duration
 from draplugin.ops.uninstall.helm import Release
-from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from draplugin.claims.model import Claim, DeviceHealth, PrepareResult
 from draplugin.errors import NotActive, Problem
 from draplugin.kubelet.checkpoint import pending_unprepares, tidy
 from draplugin.logs import ChangeLogger
+from draplugin.loops import UNTIL_WOKEN, Loop
 from draplugin.names import NODE_TAINT_FILE, evicting_taint_key
 from draplugin.plugin.peers import Flag, Role
 from draplugin.plugin.probes import page_of, serve_probes
@@ -18,7 +19,7 @@ from draplugin.plugin.runtime import PluginRuntime
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.flock import try_lock_dir
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import UNTIL_WOKEN, Deadline, Loop
+from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
 

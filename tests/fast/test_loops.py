@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from draplugin.errors import Problem
-from draplugin.timing import UNTIL_WOKEN, Loop, Signal, in_turn
+from draplugin.loops import UNTIL_WOKEN, Loop, Signal, in_turn
 from tests.waiting import eventually
 
 

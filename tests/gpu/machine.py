@@ -9,8 +9,8 @@ from pathlib import Path
 from draplugin.demo.node import StandInNode
 from draplugin.gpu.changes import ChangeLog
 from draplugin.gpu.client import NvmlClient
-from draplugin.gpu.host_files.device_nodes import UVM, majors
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, majors
+from draplugin.gpu.model import UVM
 from draplugin.gpu.pci import gpus_on_bus
 from draplugin.gpu.scanner import Machine
 from draplugin.storage.safe_dir import SafeDir

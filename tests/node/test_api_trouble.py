@@ -6,8 +6,8 @@ import pytest
 
 from draplugin.cluster.api import Api, ApiError
 from draplugin.cluster.informer import Informer
+from draplugin.loops import Signal
 from draplugin.ops.workloads import workloads_of
-from draplugin.timing import Signal
 from tests.fast.helpers import QUICK, free_port, mode_becomes, probe, says
 from tests.waiting import eventually
 

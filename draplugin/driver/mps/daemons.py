@@ -12,9 +12,9 @@ from draplugin.driver.devices import Catalog
 from draplugin.driver.prepare.orphan_containers import OrphanContainers
 from draplugin.driver.prepare.reservations import Reservations
 from draplugin.errors import Busy, DeviceHeld
+from draplugin.loops import Signal
 from draplugin.mps.daemon_dir import DaemonDir, Request, daemon_dirs
 from draplugin.paths import NodePaths, unwritable
-from draplugin.timing import Signal
 
 _NO_POD = "see whether the node's MPS pod is running"
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from draplugin.cluster.events import Event
 from draplugin.driver.state import NodeState
 from draplugin.errors import Busy, Problem
+from draplugin.loops import UNTIL_WOKEN, Loop, Signal
 from draplugin.mps import closed_door
 from draplugin.mps.daemon_dir import DaemonDir, Request
-from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
 log = logging.getLogger(__name__)
 

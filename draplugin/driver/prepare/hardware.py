@@ -21,7 +21,7 @@ from draplugin.gpu.configurator import ChangeHooks, GpuConfigurator
 from draplugin.gpu.host_files.device_nodes import MONITOR, DeviceNode, access_to, capability_nodes
 from draplugin.gpu.model import ComputeMode, Gpu
 from draplugin.gpu.scanner import Machine, Scan
-from draplugin.timing import Signal
+from draplugin.loops import Signal
 
 _LONGEST_RETRY_SECONDS = 120
 

@@ -20,8 +20,8 @@ from draplugin.gpu.scanner import GpuScanner, Scan
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.kubelet.protocol import CALL_SECONDS
 from draplugin.logs import ChangeLogger
+from draplugin.loops import DirtyCheck, Loop, Signal
 from draplugin.storage import clock
-from draplugin.timing import DirtyCheck, Loop, Signal
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from draplugin.driver.snapshot import Mode, NodeSnapshot, unhealthy_ones
 from draplugin.driver.state import NodeState
 from draplugin.errors import Problem
 from draplugin.health.model import Cure, Health
+from draplugin.loops import Signal
 from draplugin.names import NODE_CONDITION
-from draplugin.timing import Signal
 
 # Gravest first.
 _REPAIR_REASONS = {Cure.REPLACE: "GPUNeedsReplacement", Cure.REBOOT: "GPUNeedsReboot"}

@@ -14,8 +14,9 @@ from draplugin.gpu.host_files.root import Root, text_of
 from draplugin.gpu.model import Gpu
 from draplugin.gpu.scanner import Scan
 from draplugin.logs import ChangeLogger
+from draplugin.loops import UNTIL_WOKEN
 from draplugin.plugin.node_labels import label_patch
-from draplugin.timing import UNTIL_WOKEN, Backoff, Deadline
+from draplugin.timing import Backoff, Deadline
 
 if TYPE_CHECKING:  # `draplugin switch` imports this module, and needs no driver.
     from draplugin.driver.observer import NodeObserver

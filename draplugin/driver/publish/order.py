@@ -19,7 +19,7 @@ from draplugin.driver.state import NodeState
 from draplugin.gpu.closeness import closeness
 from draplugin.gpu.scanner import Scan
 from draplugin.health.model import Health
-from draplugin.timing import UNTIL_WOKEN, Signal
+from draplugin.loops import UNTIL_WOKEN, Signal
 
 # A node seems so if it has had this many claims at least, and all of the latest were for one GPU.
 _LEAST_SINGLES, _REMEMBERED = 3, 8

@@ -20,9 +20,9 @@ from draplugin.driver.state import NodeState
 from draplugin.driver.taints import Taints
 from draplugin.errors import Problem
 from draplugin.logs import ChangeLogger
+from draplugin.loops import UNTIL_WOKEN, Loop
 from draplugin.names import NoExtendedResources
 from draplugin.reasons import Reason, tagged
-from draplugin.timing import UNTIL_WOKEN, Loop
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from draplugin.driver.reports import Report, report_file
 from draplugin.driver.snapshot import Mode
 from draplugin.driver.state import NodeState
 from draplugin.health.model import Health
+from draplugin.loops import UNTIL_WOKEN
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import UNTIL_WOKEN
 
 log = logging.getLogger(__name__)
 

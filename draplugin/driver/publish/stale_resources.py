@@ -11,7 +11,8 @@ from draplugin.driver.rivals import is_named_for_gpus
 from draplugin.driver.state import NodeState
 from draplugin.kubelet.device_manager import read_device_manager
 from draplugin.logs import ChangeLogger
-from draplugin.timing import UNTIL_WOKEN, Deadline
+from draplugin.loops import UNTIL_WOKEN
+from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
 

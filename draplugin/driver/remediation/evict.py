@@ -27,8 +27,8 @@ from draplugin.health.model import REMAP_PENDING
 from draplugin.health.timeline import Happening
 from draplugin.kubelet.checkpoint import read_kubelet_checkpoint
 from draplugin.logs import ChangeLogger
+from draplugin.loops import UNTIL_WOKEN, Loop, Signal
 from draplugin.storage import clock
-from draplugin.timing import UNTIL_WOKEN, Loop, Signal
 
 log = logging.getLogger(__name__)
 

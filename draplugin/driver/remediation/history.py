@@ -12,8 +12,8 @@ from draplugin.driver.state import NodeState
 from draplugin.errors import Problem
 from draplugin.health.model import Health
 from draplugin.health.timeline import Happening
+from draplugin.loops import UNTIL_WOKEN
 from draplugin.storage import clock
-from draplugin.timing import UNTIL_WOKEN
 
 _DAY = 24 * 3600
 # For the names of all pods in one step.

@@ -14,10 +14,10 @@ from draplugin.cluster.informer import NodeCache
 from draplugin.cluster.node_taint import DRAIN_RENEWAL_SECONDS, has_taint, set_taint
 from draplugin.driver.state import NodeState
 from draplugin.logs import ChangeLogger
+from draplugin.loops import UNTIL_WOKEN
 from draplugin.names import NODE_TAINT_FILE, draining_taint_key, evicting_taint_key
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import UNTIL_WOKEN
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,9 @@ from draplugin.health.polls import POLLS_TO_FAIL
 from draplugin.health.resets import ResetState
 from draplugin.health.rules import awaits_fabric, symptoms
 from draplugin.health.timeline import Happening
+from draplugin.loops import UNTIL_WOKEN, Loop
 from draplugin.storage import clock
-from draplugin.timing import UNTIL_WOKEN, Deadline, Loop
+from draplugin.timing import Deadline
 
 log = logging.getLogger(__name__)
 

@@ -22,10 +22,11 @@ from draplugin.cluster.pods import PodName
 from draplugin.driver.device_state import DeviceState
 from draplugin.driver.devices import gpu_of
 from draplugin.health.timeline import Happening, Timeline
+from draplugin.loops import UNTIL_WOKEN, Loop, Signal
 from draplugin.plugin.settings import NodeSettings
 from draplugin.storage.checksummed import ChecksummedFile
 from draplugin.storage.safe_dir import SafeDir
-from draplugin.timing import UNTIL_WOKEN, Backoff, Deadline, Loop, Signal
+from draplugin.timing import Backoff, Deadline
 
 log = logging.getLogger(__name__)
 

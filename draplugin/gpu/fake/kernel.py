@@ -7,8 +7,8 @@ from pathlib import Path
 
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, FakeState
 from draplugin.gpu.fake.models import MODELS
-from draplugin.gpu.host_files.device_nodes import UVM, majors
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, majors
+from draplugin.gpu.model import UVM
 from draplugin.storage.flock import dir_lock
 from draplugin.storage.safe_dir import SafeDir
 

@@ -10,10 +10,10 @@ import sys
 import time
 from pathlib import Path
 
-from draplugin.gpu.daemon_sockets import FABRIC_MANAGER_SOCKET
 from draplugin.gpu.fake.faults import OUTLAST_A_RESET
 from draplugin.gpu.fake.hardware import FakeGpu, FakeHardware, powered_on
 from draplugin.gpu.fake.models import MODELS
+from draplugin.gpu.model import FABRIC_MANAGER_SOCKET
 from draplugin.storage.flock import try_lock
 
 _NOT_SUPPORTED, _NOT_FOUND, _OTHER_ERROR = 3, 6, 255

@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from draplugin.errors import Problem
-from draplugin.gpu.host_files.root import Root, text_of
+from draplugin.gpu.host_files.root import Root, majors
 from draplugin.gpu.host_files.search import Search
+from draplugin.gpu.model import UVM
 
 log = logging.getLogger(__name__)
 
 _CONTROL_MINOR, _MODESET_MINOR = 255, 254
-UVM = "nvidia-uvm"
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,6 @@ class DeviceNode:
     minor: int
     # Another name for it, under /dev.
     link: str | None = None
-
-
-def majors(host: Root) -> dict[str, int]:
-    """Of the character devices that the kernel has, by name."""
-    listed = text_of(host.local("/proc/devices")).partition("Block devices")[0]
-    found = {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", listed, re.MULTILINE)}
-    # Drivers before 550 register under another name.
-    return found | ({"nvidia": found["nvidia-frontend"]} if "nvidia-frontend" in found else {})
 
 
 def node_in(root: Root, name: str) -> DeviceNode | None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from posixpath import basename
 
 from draplugin.errors import DriverFilesMissing
-from draplugin.gpu.daemon_sockets import DAEMON_SOCKETS
 from draplugin.gpu.host_files.device_nodes import DeviceNode, NodeFinder
 from draplugin.gpu.host_files.hook import BASIC_COMMANDS, ShippedHook, choose_hook
 from draplugin.gpu.host_files.libraries import (
@@ -23,6 +22,7 @@ from draplugin.gpu.host_files.libraries import (
 )
 from draplugin.gpu.host_files.root import Root
 from draplugin.gpu.host_files.search import Search, has_content, is_program, may_load
+from draplugin.gpu.model import DAEMON_SOCKETS
 
 _BINARY_DIRS = (
     "/usr/bin",

@@ -1,6 +1,7 @@
 """A directory tree that was made to be `/` for someone else: the host's, or a driver container's."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -61,3 +62,11 @@ def text_of(file: Path, default: str = "") -> str:
         return file.read_text(errors="replace").strip()
     except OSError:
         return default
+
+
+def majors(host: Root) -> dict[str, int]:
+    """Of the character devices that the kernel has, by name."""
+    listed = text_of(host.local("/proc/devices")).partition("Block devices")[0]
+    found = {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", listed, re.MULTILINE)}
+    # Drivers before 550 register under another name.
+    return found | ({"nvidia": found["nvidia-frontend"]} if "nvidia-frontend" in found else {})

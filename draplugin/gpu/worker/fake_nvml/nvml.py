@@ -8,10 +8,9 @@ from typing import Any
 
 import pynvml
 
-from draplugin.gpu.daemon_sockets import PERSISTENCED_SOCKET
 from draplugin.gpu.fake.models import MODELS
-from draplugin.gpu.host_files.device_nodes import UVM, majors
-from draplugin.gpu.host_files.root import Root
+from draplugin.gpu.host_files.root import Root, majors
+from draplugin.gpu.model import PERSISTENCED_SOCKET, UVM
 from draplugin.gpu.worker.fake_nvml.mig import MigHandle
 from draplugin.gpu.worker.fake_nvml.usage import FakeUsage
 
