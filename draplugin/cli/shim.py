@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
 
 @contextmanager
 def _without_openssl() -> Iterator[None]:
-    """hashlib, and the asyncio that gRPC imports, load OpenSSL if they can: 2 MiB that would take it past 30.
+    """hashlib, and the asyncio that gRPC imports, load OpenSSL if they can, which takes the shim to 32 MiB.
 
     Both work without it. An import fails while its entry is None, and works again once that is removed.
     """
