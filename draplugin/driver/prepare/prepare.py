@@ -98,6 +98,8 @@ class Preparer:
                 # The reconciler writes the new boot ID to disk, so that a full disk cannot keep a pod from restarting.
                 self.reservations.update(dataclasses.replace(unchanged, boot_id=self.boot_id))
                 self._configure_and_write(call, unchanged, scan)
+                with suppress(OSError):  # The driver that began the record may have died before it had synced it.
+                    self.checkpoint.records.finish(unchanged)
             else:
                 record = self._new_record(call, allocation, allocated_devices)
                 with self._reserved(call, record, scan):

@@ -88,11 +88,21 @@ def test_a_full_disk_at_every_write_of_a_prepare_leaves_nothing(machine, monkeyp
     assert len(list(filter(None, errors))) > 15
 
 
-def test_a_prepare_answers_only_once_its_record_is_on_the_disk(machine, monkeypatch):
-    synced = []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.readlink(f"/proc/self/fd/{descriptor}")))
-    assert machine.prepare("a") is None
-    assert synced[-2:] == [str(machine.paths.claims / "a.json"), str(machine.paths.claims)]
+def test_a_prepare_answers_only_once_its_record_is_on_the_disk_wherever_an_earlier_one_died(machine, monkeypatch):
+    def fsync(descriptor):
+        synced.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    for step in itertools.count(1):
+        synced = []
+        died = killed(lambda: machine.prepare("a"), step, monkeypatch)
+        machine.start_driver()
+        assert machine.prepare("a") is None
+        assert synced[-2:] == [str(machine.paths.claims / "a.json"), str(machine.paths.claims)]
+        assert_nothing_leaked(machine)
+        if not died:
+            break
+    assert step > 20
 
 
 def test_a_loss_of_power_before_the_record_is_synced_costs_only_that_prepare(machine):
