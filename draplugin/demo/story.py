@@ -126,10 +126,8 @@ class _Story:
         self._show("The driver has exited, and the shim has withdrawn the node's GPUs.")
         self._shim.popen.terminate()
         self._await(lambda: claim.uid in self._shim.log.partition("staying until")[2], "the shim to drain")
-        self._show(
-            "Told to stop as well, the shim says: staying until"
-            + self._shim.log.partition("staying until")[2].strip("\n")
-        )
+        until = self._shim.log.partition("staying until")[2].splitlines()[0]
+        self._show(f"Told to stop as well, the shim says: staying until{until}")
         self.unprepare(claim)
         self._await(lambda: self._shim.has_exited, "the shim to exit")
         left = [*node.paths.registry.iterdir(), *node.paths.run.iterdir(), *node.paths.cdi_dir.iterdir()]
