@@ -20,13 +20,14 @@ from functools import partial
 
 from draplugin.cli.common.diagnostics import ALL_IS_WELL, DOES_NOT_KNOW, FOUND_TROUBLE, add_selector_argument
 from draplugin.cli.common.options import driver_name, object_name, option
-from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted
+from draplugin.cli.common.output import Text, is_for_program, say, say_body, say_fitted
 from draplugin.cli.common.watch import add_look_arguments, chosen_namespace, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.driver.reports import DeviceUsage
 from draplugin.durations import parse_duration
+from draplugin.logs import printable
 from draplugin.names import DEFAULT_DRIVER_NAME
-from draplugin.ops.text import duration, group_by, some
+from draplugin.ops.text import cut_middle, duration, group_by, some
 from draplugin.ops.top import SORT_KEYS, Device, Holder, Progress, Scope, Top, held_by, highest_first, read_top
 
 _ERASE_LINE = "\r\x1b[K"
@@ -34,7 +35,7 @@ _NOT_AVAILABLE = "not available"
 _HEADINGS = ("NODE", "GPU", "USE", "MEMORY", "POWER", "TEMP", "HELD BY", "FOR", "IDLE")
 _WIDE_HEADINGS = ("CLAIM", "HEALTH", "PRODUCT", "UUID", "NOTE")
 
-Row = tuple[str | None, ...]
+Row = tuple[Text | str | None, ...]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -203,7 +204,7 @@ def _figures(usage: DeviceUsage) -> Row:
     )
 
 
-def _who(holder: Holder, wide: bool) -> str:
+def _who(holder: Holder, wide: bool) -> Text:
     if holder.namespace is None:
         who = f"pod {holder.usage.pod_uid}" if holder.usage.pod_uid else f"claim {holder.usage.claim_uid}"
     elif not holder.pods:
@@ -212,7 +213,8 @@ def _who(holder: Holder, wide: bool) -> str:
         who = ",".join(f"{holder.namespace}/{pod}" for pod in holder.pods)
     else:
         who = f"{holder.namespace}/{holder.pods[0]} and {len(holder.pods) - 1} more"
-    return who if holder.usage.access == "exclusive" else f"{who} ({holder.usage.access})"
+    full = who if holder.usage.access == "exclusive" else f"{who} ({holder.usage.access})"
+    return Text(printable(full), lambda width: [cut_middle(printable(who), width)])
 
 
 def _idle(holder: Holder) -> str | None:

@@ -25,7 +25,7 @@ from draplugin.cli.common.diagnostics import (
     for_this_cluster,
 )
 from draplugin.cli.common.options import object_name
-from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted
+from draplugin.cli.common.output import is_for_program, say, say_body, say_fitted, terminal_width
 from draplugin.cli.common.watch import add_look_arguments, chosen_namespace, show_or_watch
 from draplugin.cluster.api import Api
 from draplugin.cluster.kubeconfig import default_namespace
@@ -141,7 +141,8 @@ def _say_causes(group: list[Answer]) -> None:
 
 
 def _say_wrapped(text: str) -> None:
-    for line in textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False):
+    width = min(_WIDTH, max(terminal_width() - 2, 0) or _WIDTH)
+    for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False):
         say(f"  {line}")
 
 

@@ -21,6 +21,13 @@ def test_a_node_with_no_usable_gpu_fails_doctor_and_is_mended_in_bulk(cluster, c
     assert "node1: 2 GPUs failed (xid-48); no usable GPU is left" in found["usable-gpus"]["detail"]
     assert "no usable GPU" in ask(cluster, "status")[1]["nodes"][0]["troubles"]
 
+    for command in (["list"], ["history", "gpu-0"]):
+        in_a_terminal = ["env", "COLUMNS=80", "draplugin", "gpu", *command, "--node=node1"]
+        lines = cluster.run(*in_a_terminal).splitlines()
+        table = lines[next(at for at, line in enumerate(lines) if line.startswith(("NAME", "TIME"))) :]
+        assert 60 < max(map(len, table)) <= 80
+        assert max(map(len, cluster.run(*in_a_terminal, "-o=wide").splitlines())) > 80
+
     cluster.run("draplugin", "gpu", "cordon", "--xid=XID 48", "--reason=storm", "--yes")
     assert cluster.run("draplugin", "gpu", "clear", "-l", "kubernetes.io/os=linux", "--yes").count(": done") == 2
     eventually(lambda: noted('"storm"') == 2 and not noted('"xid-48"'), "the cordons to outlast the verdicts")

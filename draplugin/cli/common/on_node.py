@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from draplugin.cli.common.options import add_cluster_arguments, driver_name, node_name, option, path
-from draplugin.cli.common.output import is_for_program, say, say_aside, say_body
+from draplugin.cli.common.output import is_for_program, say, say_aside, say_body, terminal_width
 from draplugin.cluster.api import Api
 from draplugin.errors import Problem
 from draplugin.names import DEFAULT_DRIVER_NAME
@@ -41,6 +41,8 @@ def ask_node(
     # The node's draplugin may be older, and know only these two formats.
     flags = [f"--output={'json' if is_for_program(output) else 'table'}"] if output else []
     words = ["draplugin", *command, *flags, *(["--", *operands] if operands else [])]
+    if output == "table" and (columns := terminal_width()):
+        words = ["env", f"COLUMNS={columns}", *words]  # There it has no terminal to fit its tables to.
     return executor(api, arguments, parts, arguments.node)(words)
 
 

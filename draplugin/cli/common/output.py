@@ -50,6 +50,11 @@ def is_for_program(output: str) -> bool:
     return output in ("json", "yaml")
 
 
+def terminal_width() -> int:
+    """0 in a pipe."""
+    return shutil.get_terminal_size((0, 0)).columns
+
+
 def say(line: str = "") -> None:
     print(printable(line), flush=True)
 
@@ -95,8 +100,7 @@ def say_fitted(
     """
     columns = {heading: list(map(_as_text, cells)) for heading, *cells in zip(headings, *rows, strict=True)}
     widths = {heading: max(len(heading), *(len(cell.full) for cell in cells), 0) for heading, cells in columns.items()}
-    terminal = shutil.get_terminal_size((0, 0)).columns
-    if terminal and not wide:
+    if (terminal := terminal_width()) and not wide:
         for heading in optional:
             if sum(min(width, _READABLE) + 2 for width in widths.values()) - 2 > terminal:
                 widths.pop(heading, None)

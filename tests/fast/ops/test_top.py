@@ -149,6 +149,15 @@ def test_the_table(office):
     assert {method for method, _ in office.requests} == {"GET"}
 
 
+def test_a_narrow_table_gives_up_the_kind_of_access_before_a_pods_name(fleet, monkeypatch):
+    holder = fleet.holder("a", "research-team/a-training-run-with-a-long-name-0-7f9c6", 60, 0, access="share")
+    fleet.pod("a", NodeUsage((gpu(0, holder),)))
+    monkeypatch.setenv("COLUMNS", "80")
+    _, row = fleet.top()[1].splitlines()
+    assert len(row) <= 80
+    assert re.search(r" research-team/\S*\.\.\.\S*7f9c6 ", row)
+
+
 def test_idle_names_only_those_who_were_seen_idle_and_says_of_whom_it_cannot_tell(office):
     assert office.pods_shown("--idle=1h") == ["old", "notebook"]
     assert office.pods_shown("--idle=1h", key="undecided") == ["unwatched", "small"]

@@ -218,6 +218,16 @@ def test_three_thousand_pods_on_a_thousand_nodes_read_like_their_three_causes(ca
     assert len(lines) < 30
 
 
+def test_an_answer_is_wrapped_to_the_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    pod = pending(CANNOT)
+    snapshot = o.snapshot(nodes=[o.node("node")], slices=[gpus(8, "node")], claims=[asking(o.request(count=9))])
+    say_answers(explain_all([pod], [], snapshot))
+    prose = [line for line in capsys.readouterr().out.splitlines() if re.match(r"  \S", line)]
+    assert len(prose) > 1
+    assert max(map(len, prose)) <= 60
+
+
 @pytest.mark.parametrize(
     ("inits", "containers", "before_1_35", "needed"),
     [([1], [1], 2, 1), ([4, 3], [1, 1], 9, 4), (["sidecar", 2], [1], 4, 3), ([2, "sidecar"], [1], 4, 2)],
