@@ -79,7 +79,8 @@ class VirtualNode:
         (kernel,), (initrd,) = system.glob("boot/vmlinuz-*"), system.glob("boot/initrd.img-*")
         return [
             *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35", "-accel", "tcg"),
-            *("-cpu", "max", "-smp", "2", "-m", "3G", "-device", "virtio-rng", "-serial", f"file:{self.home}/console"),
+            # With two emulated processors, Linux now and then panics on an int3 as it patches its own code.
+            *("-cpu", "max", "-smp", "1", "-m", "3G", "-device", "virtio-rng", "-serial", f"file:{self.home}/console"),
             *("-kernel", kernel, "-initrd", initrd, "-append", "root=/dev/vda rw console=ttyS0 mitigations=off"),
             *("-drive", f"file={self.home}/disk,format=raw,if=virtio,cache=unsafe"),
             *("-nic", "tap,ifname=vm,script=no,downscript=no,model=virtio-net-pci"),
